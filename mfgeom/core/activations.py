@@ -1,0 +1,97 @@
+"""Pooled activations, with the stimuli that produced them."""
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from mfgeom.core.errors import MfgeomError, excerpt
+from mfgeom.core.layers import Layers, as_layers, choose_layers, describe
+from mfgeom.core.provenance import Provenance
+from mfgeom.core.stimuli import Stimuli
+from mfgeom.core.tensors import allocate
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Activations:
+    """One float32 vector for each layer and each row of `stimuli`, on the CPU."""
+
+    values: Float[Tensor, "layer row d_model"]
+    stimuli: Stimuli
+    layers: tuple[int, ...]
+    provenance: Provenance = field(default_factory=Provenance)
+    norms: Float[Tensor, "layer row"] | None = None
+    """Each text's median token norm, leaving out position 0. Relative doses are measured against it."""
+
+    @classmethod
+    def from_tensor(cls, values: Any, stimuli: Stimuli, layers: Layers | None = None) -> "Activations":
+        """Wrap a `[layer, row, d_model]` tensor or array that was captured elsewhere."""
+        tensor = torch.as_tensor(values).detach().to("cpu", torch.float32)
+        if tensor.ndim != 3 or tensor.shape[1] != len(stimuli):
+            raise MfgeomError(
+                f"Activations must have the shape [layer, row, d_model] with one row for each of the "
+                f"{len(stimuli)} stimuli, not {list(tensor.shape)}."
+            )
+        numbers = as_layers(range(len(tensor)) if layers is None else layers)
+        if len(numbers) != len(tensor):
+            raise MfgeomError(f"{len(numbers)} layers are named, but the tensor holds {len(tensor)}.")
+        acts = cls(tensor, stimuli, numbers, Provenance(data_hash=stimuli.data_hash))
+        acts.require_finite()
+        return acts
+
+    def __repr__(self) -> str:
+        return (
+            f"Activations(layers {describe(self.layers)}, d_model {self.values.shape[-1]}, "
+            f"from {self.provenance.describe()}; {self.stimuli!r})"
+        )
+
+    @cached_property
+    def train(self) -> "Activations":
+        return self.select(self.stimuli.in_split("train"))
+
+    @cached_property
+    def test(self) -> "Activations":
+        return self.select(self.stimuli.in_split("test"))
+
+    @cached_property
+    def row_ids(self) -> Int[np.ndarray, " row"]:
+        """Equal for rows that are the same observation, such as a negative that two concepts share."""
+        rows = pd.DataFrame(self.values[-1, :, :4].numpy()).assign(text=self.stimuli.texts)
+        return rows.groupby(list(rows), sort=False).ngroup().to_numpy()
+
+    def select(self, keep: Any) -> "Activations":
+        """The rows where a boolean mask is true: `acts.select(acts.stimuli.frame.register == "dialogue")`."""
+        stimuli = self.stimuli.select(keep)
+        return self.take(torch.from_numpy(np.flatnonzero(keep)), stimuli)
+
+    def take(self, rows: Int[Tensor, " taken"], stimuli: Stimuli) -> "Activations":
+        """These rows, in this order, labelled by `stimuli`."""
+        values = allocate(len(self.layers), len(rows), self.values.shape[-1])
+        for source, target in zip(self.values, values, strict=True):
+            torch.index_select(source, 0, rows, out=target)
+        norms = None if self.norms is None else self.norms[:, rows]
+        provenance = replace(self.provenance, data_hash=stimuli.data_hash)
+        return Activations(values, stimuli, self.layers, provenance, norms)
+
+    def at(self, layers: Layers) -> "Activations":
+        """Only these layers."""
+        chosen = choose_layers(layers, self.layers, "this set of activations")
+        if chosen == self.layers:
+            return self
+        index = [self.layers.index(layer) for layer in chosen]
+        norms = None if self.norms is None else self.norms[index]
+        return replace(self, values=self.values[index], layers=chosen, norms=norms)
+
+    def require_finite(self) -> None:
+        for layer, values in zip(self.layers, self.values, strict=True):
+            for row in (~values.sum(-1).isfinite()).nonzero()[:1, 0].tolist():
+                raise MfgeomError(
+                    f"Non-finite activations (NaN or infinity) at layer {layer} for the text "
+                    f"{excerpt(self.stimuli.texts[row])}. Half precision can overflow: use float32 or "
+                    "bfloat16, and check the weights and any active hooks."
+                )

@@ -1,0 +1,142 @@
+"""Unit directions, one for each layer and concept."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+import torch
+import xarray as xr
+from jaxtyping import Float
+from torch import Tensor
+
+from mfgeom.core.errors import MfgeomError, listing, require_choice
+from mfgeom.core.files import PathLike
+from mfgeom.core.layers import Layers, as_layers, choose_layers, describe
+from mfgeom.core.provenance import Provenance
+from mfgeom.core.tensors import load_tensors, save_tensors, unit
+
+_TENSORS = ("values", "bias", "centre", "norms", "controls")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Directions:
+    """Unit vectors that point from a concept's negative class toward its positive one.
+
+    Resampled directions have a leading `draw` axis. A direction is NaN where the classes do not differ
+    at all, as at the embedding of a shared last token.
+    """
+
+    values: Float[Tensor, "*draw layer concept d_model"]
+    concepts: tuple[str, ...]
+    layers: tuple[int, ...]
+    provenance: Provenance = field(default_factory=Provenance)
+    bias: Float[Tensor, "*draw layer concept"] | None = None
+    """A row is classed as positive when `activation @ direction + bias > 0`."""
+    centre: Float[Tensor, "layer d_model"] | None = None
+    """The mean training activation, which `ablate(to="mean")` moves to."""
+    norms: Float[Tensor, " layer"] | None = None
+    """The median token norm in the training texts: the length of a relative dose of 1."""
+    controls: Float[Tensor, "layer control d_model"] | None = None
+    """Directions refitted on flipped labels, which `steering.sweep` runs as a null."""
+
+    @classmethod
+    def from_tensor(
+        cls, values: Any, concepts: Iterable[str] | None = None, layers: Layers | None = None
+    ) -> "Directions":
+        """Normalise a `[layer, concept, d_model]` tensor or array that was made elsewhere."""
+        tensor = torch.as_tensor(values).detach().to("cpu", torch.float64)
+        if tensor.ndim not in (3, 4):
+            raise MfgeomError(f"Directions need the shape [layer, concept, d_model], not {list(tensor.shape)}.")
+        n_layers, n_concepts = tensor.shape[-3:-1]
+        names = tuple(map(str, range(n_concepts) if concepts is None else concepts))
+        numbers = as_layers(range(n_layers) if layers is None else layers)
+        if (len(numbers), len(names), len(set(names))) != (n_layers, n_concepts, n_concepts):
+            raise MfgeomError(
+                f"The tensor holds {n_layers} layers and {n_concepts} concepts, but {len(numbers)} distinct "
+                f"layers and {len(set(names))} distinct concepts are named."
+            )
+        dirs = cls(unit(tensor).float(), names, numbers)
+        dirs.require_finite()
+        return dirs
+
+    def __repr__(self) -> str:
+        draws = f"{len(self.values)} draws, " if self.has_draws else ""
+        return (
+            f"Directions({draws}layers {describe(self.layers)}, d_model {self.values.shape[-1]}, "
+            f"from {self.provenance.describe()}; concepts: {listing(self.concepts)})"
+        )
+
+    @property
+    def has_draws(self) -> bool:
+        return self.values.ndim == 4
+
+    def select(self, concepts: str | Iterable[str] | None = None, layers: Layers | None = None) -> "Directions":
+        """Only these concepts and layers, in the order given."""
+        chosen = choose_layers(layers, self.layers, "this set of directions")
+        names = self.concepts if concepts is None else (concepts,) if isinstance(concepts, str) else tuple(concepts)
+        for name in names:
+            require_choice("concept", name, self.concepts)
+        if (names, chosen) == (self.concepts, self.layers):
+            return self
+        rows = torch.tensor([self.layers.index(layer) for layer in chosen])
+        columns = torch.tensor([self.concepts.index(name) for name in names], dtype=torch.long)
+        return Directions(
+            self.values[..., rows[:, None], columns, :],
+            names,
+            chosen,
+            self.provenance,
+            None if self.bias is None else self.bias[..., rows[:, None], columns],
+            *(None if extra is None else extra[rows] for extra in (self.centre, self.norms, self.controls)),
+        )
+
+    def transferable(self) -> "Directions":
+        """The same directions, free to be applied to another model or site of the same width."""
+        return replace(self, provenance=replace(self.provenance, model=None, revision=None, site=None))
+
+    def label(self, values: Any, name: str, **more_axes: Sequence[Any]) -> xr.DataArray:
+        """Name the axes of a result shaped `[*draw, layer, concept, *more_axes]`."""
+        coords = {"layer": self.layers, "concept": self.concepts, **more_axes}
+        return xr.DataArray(
+            torch.as_tensor(values).double().numpy(),
+            dims=[*(["draw"] if self.has_draws else []), *coords],
+            coords={axis: list(labels) for axis, labels in coords.items()},
+            name=name,
+            attrs=self.provenance.attrs(),
+        )
+
+    def require_width(self, d_model: int, owner: str) -> None:
+        if self.values.shape[-1] != d_model:
+            raise MfgeomError(
+                f"These directions have width (d_model) {self.values.shape[-1]}, but {owner} has width "
+                f"{d_model}. They were made for another model; fit them on this one."
+            )
+
+    def require_finite(self) -> None:
+        for *_, layer, concept in (~self.values.sum(-1).isfinite()).nonzero()[:1].tolist():
+            raise MfgeomError(
+                f"The direction of {self.concepts[concept]!r} at layer {self.layers[layer]} is zero or "
+                "non-finite, so it points nowhere. Leave that layer or concept out."
+            )
+
+    def require_single(self) -> None:
+        if self.has_draws:
+            raise MfgeomError("These directions have a `draw` axis. Pass the result of `fit` instead.")
+
+    def save(self, path: PathLike) -> None:
+        """Write a safetensors file that `Directions.load` reads."""
+        tensors = {name: getattr(self, name) for name in _TENSORS if getattr(self, name) is not None}
+        header = {"concepts": self.concepts, "layers": self.layers, "provenance": asdict(self.provenance)}
+        save_tensors(path, "directions", tensors, header)
+
+    @classmethod
+    def load(cls, path: PathLike) -> "Directions":
+        tensors, header = load_tensors(path, "directions")
+        try:
+            return cls(
+                concepts=tuple(header["concepts"]),
+                layers=tuple(header["layers"]),
+                provenance=Provenance(**header["provenance"]),
+                **{name: tensor.clone() for name, tensor in tensors.items()},
+            )
+        except (KeyError, TypeError) as error:
+            raise MfgeomError(f"{path} is a damaged directions file ({error}). Save it again.") from error

@@ -1,0 +1,50 @@
+"""The errors that mean bad input. Each message names the cause and the fix."""
+
+import difflib
+import importlib
+from collections.abc import Iterable
+from types import ModuleType
+
+
+class MfgeomError(ValueError):
+    """Input that mfgeom cannot use. The command line prints these without a traceback."""
+
+
+class Unsupported(MfgeomError):
+    """Valid stimuli that cannot support an analysis. `--analyses all` skips it and goes on."""
+
+
+def unknown(kind: str, name: object, known: Iterable[object]) -> MfgeomError:
+    """An error for a name that is not among `known`, with the nearest match as a suggestion."""
+    names = [str(item) for item in known]
+    close = difflib.get_close_matches(str(name), names, n=1)
+    hint = f" Did you mean {close[0]!r}?" if close else ""
+    return MfgeomError(f"Unknown {kind} {name!r}.{hint} Choose from: {listing(names, 30)}.")
+
+
+def require_choice(kind: str, name: object, known: Iterable[object]) -> None:
+    known = list(known)
+    if name not in known:
+        raise unknown(kind, name, known)
+
+
+def listing(items: Iterable[object], most: int = 8) -> str:
+    """`a, b, c and 4 more`, for messages."""
+    names = [str(item) for item in items]
+    rest = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest
+
+
+def excerpt(text: str, most: int = 60) -> str:
+    """The start of a text in quotes, for messages."""
+    return repr(text if len(text) <= most else text[:most] + "...")
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise MfgeomError(
+            f"This needs the `{extra}` extra ({error}). In mfgeom's folder, run: pip install '.[{extra}]'"
+        ) from error

@@ -1,0 +1,150 @@
+"""Labelled texts: the input of every analysis."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Bool
+
+from mfgeom.core.errors import MfgeomError, excerpt, listing, require_choice
+from mfgeom.core.files import digest
+from mfgeom.core.limits import MAX_CONCEPTS, MAX_ROWS, require_within
+from mfgeom.core.splits import assign_split
+
+COLUMNS = ["text", "concept", "positive", "group", "split"]
+DEFAULT_CONCEPT = "concept"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Stimuli:
+    """Texts in a frame with the columns `text, concept, positive, group, split`, and any others.
+
+    Within a concept, the rows of one group (a pair) are split and resampled together. Only `text` and
+    `positive` are required: by default there is one concept, each row is its own group, and the split is
+    seeded and stratified. For tables with other columns or labels, use `read_stimuli`.
+
+    >>> pair = {"text": ["She lied.", "She left."], "positive": [True, False], "group": 0}
+    >>> Stimuli(pd.DataFrame(pair)).paired
+    True
+    """
+
+    frame: pd.DataFrame
+    notes: tuple[str, ...] = ()
+    """How the source was read, such as which label counts as positive. Reports show these."""
+
+    def __init__(self, frame: Any, notes: tuple[str, ...] = ()) -> None:
+        table = frame.to_pandas() if hasattr(frame, "to_pandas") else pd.DataFrame(frame)
+        object.__setattr__(self, "frame", _complete(table.reset_index(drop=True)))
+        object.__setattr__(self, "notes", notes)
+
+    @classmethod
+    def from_texts(cls, texts: list[str]) -> "Stimuli":
+        """Texts without labels, which can be captured and projected but not fitted."""
+        return cls(pd.DataFrame({"text": pd.Series(texts, dtype=object), "positive": True, "split": "train"}))
+
+    def __len__(self) -> int:
+        return len(self.frame)
+
+    def __repr__(self) -> str:
+        test = int((self.frame["split"] == "test").sum())
+        design = "paired" if self.paired else "unpaired"
+        return f"Stimuli({len(self)} {design} rows, {test} held out; concepts: {listing(self.concepts)})"
+
+    @property
+    def texts(self) -> list[str]:
+        return list(self.frame["text"])
+
+    @cached_property
+    def concepts(self) -> tuple[str, ...]:
+        """In order of first appearance."""
+        return tuple(self.frame["concept"].unique())
+
+    @cached_property
+    def paired(self) -> bool:
+        """Whether every group holds both classes."""
+        return bool((self.frame.groupby(["concept", "group"])["positive"].nunique() == 2).all())
+
+    @cached_property
+    def data_hash(self) -> str:
+        return digest(self.frame[COLUMNS].astype(str).to_numpy().tolist())
+
+    @property
+    def train(self) -> "Stimuli":
+        return self.select(self.in_split("train"))
+
+    @property
+    def test(self) -> "Stimuli":
+        return self.select(self.in_split("test"))
+
+    def in_split(self, split: str) -> Bool[np.ndarray, " row"]:
+        keep = (self.frame["split"] == split).to_numpy()
+        if not keep.any():
+            raise MfgeomError(f"No row is in the {split} split. Add rows, or mark some as {split}.")
+        return keep
+
+    def of_concepts(self, *concepts: str) -> Bool[np.ndarray, " row"]:
+        for concept in concepts:
+            require_choice("concept", concept, self.concepts)
+        return self.frame["concept"].isin(concepts).to_numpy()
+
+    def select(self, keep: Any) -> "Stimuli":
+        """The rows where a boolean mask is true."""
+        return Stimuli(self.frame[np.asarray(keep, dtype=bool)], self.notes)
+
+    def require_both_classes(self, where: str = "") -> None:
+        classes = self.frame.groupby("concept", sort=False)["positive"].agg(["min", "max"])
+        for concept, row in classes[classes["min"] == classes["max"]].head(1).iterrows():
+            has, lacks = ("positive", "negative") if row["min"] else ("negative", "positive")
+            raise MfgeomError(
+                f"Concept {concept!r} has only one class{where}: all its rows are {has}. "
+                f"A direction needs both classes, so add {lacks} rows or drop the concept."
+            )
+
+
+def _complete(frame: pd.DataFrame) -> pd.DataFrame:
+    """Check the columns that are there, and fill in the rest."""
+    for name in ("text", "positive"):
+        if name not in frame:
+            raise MfgeomError(
+                f"The column {name!r} is missing (found: {listing(frame.columns)}). "
+                "Rename it, or use `read_stimuli`, which takes other layouts."
+            )
+    if frame.empty:
+        raise MfgeomError("There are no texts. Give at least one row.")
+    require_within("rows", len(frame), MAX_ROWS, "Use a sample of them.")
+    for row, text in enumerate(frame["text"]):
+        if not isinstance(text, str) or not text.strip():
+            what = "is empty" if isinstance(text, str) or pd.isna(text) else f"is not a string: {text!r}"
+            raise MfgeomError(f"The text at index {row} {what}. Fill it in or remove the row.")
+    for name in frame.columns.intersection(COLUMNS):
+        for row in np.flatnonzero(frame[name].isna())[:1]:
+            raise MfgeomError(f"The row of {excerpt(frame['text'][row])} has no {name!r}. Fill it in.")
+    if not frame["positive"].isin([True, False]).all():
+        raise MfgeomError(
+            f"The column 'positive' must be boolean, but holds {listing(frame['positive'].unique())}. "
+            "Convert it, or use `read_stimuli` with `positive_label=`."
+        )
+    frame = frame.assign(
+        positive=frame["positive"].astype(bool),
+        concept=frame["concept"].astype(str) if "concept" in frame else DEFAULT_CONCEPT,
+        group=frame.get("group", np.arange(len(frame))),
+    )
+    require_within("concepts", frame["concept"].nunique(), MAX_CONCEPTS, "Check the concept column.")
+    if "split" in frame:
+        _check_split(frame)
+    else:
+        frame["split"] = assign_split(frame)
+    return frame[COLUMNS + [name for name in frame if name not in COLUMNS]]
+
+
+def _check_split(frame: pd.DataFrame) -> None:
+    for split in frame["split"].unique():
+        require_choice("split", split, ["train", "test"])
+    splits = frame.groupby(["concept", "group"], sort=False)["split"].nunique()
+    for concept, group in splits[splits > 1].index[:1]:
+        raise MfgeomError(
+            f"Group {group!r} of concept {concept!r} is in both the train and the test split, "
+            "which would leak. Put all rows of a group in one split."
+        )

@@ -1,0 +1,86 @@
+"""Tensor files with a format name and version, and tensors too large for memory."""
+
+import json
+import math
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import psutil
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from mfgeom.core.errors import MfgeomError
+from mfgeom.core.files import PathLike, atomic, cache_folder, existing_file
+
+FORMAT_VERSIONS = {"directions": 1, "activations": 1, "progress": 1}
+MEMORY_SHARE = 0.25
+"""A tensor that needs more than this share of the free memory is kept on disk."""
+
+
+def save_tensors(path: PathLike, kind: str, tensors: Mapping[str, Tensor], header: Mapping[str, Any]) -> None:
+    metadata = {
+        "format": f"mfgeom.{kind}",
+        "format_version": str(FORMAT_VERSIONS[kind]),
+        "header": json.dumps(header),
+    }
+    with atomic(path) as scratch:
+        save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, scratch, metadata)
+
+
+def load_tensors(
+    path: PathLike, kind: str, only: list[str] | None = None
+) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """The tensors (all, or `only` some) and the header of a file that `save_tensors` wrote."""
+    file = existing_file(path)
+    try:
+        with safe_open(file, framework="pt") as opened:
+            metadata = opened.metadata() or {}
+            if metadata.get("format") != f"mfgeom.{kind}":
+                raise MfgeomError(f"{file} is a safetensors file, but not one of mfgeom's {kind} files.")
+            version = int(metadata["format_version"])
+            if version > FORMAT_VERSIONS[kind]:
+                raise MfgeomError(
+                    f"{file} has format version {version}, newer than the version "
+                    f"{FORMAT_VERSIONS[kind]} that this mfgeom reads. Upgrade mfgeom."
+                )
+            names = opened.keys() if only is None else only
+            return {name: opened.get_tensor(name) for name in names}, json.loads(metadata["header"])
+    except MfgeomError:
+        raise
+    except (SafetensorError, KeyError, ValueError) as error:
+        raise MfgeomError(
+            f"{file} is truncated, damaged or not an mfgeom {kind} file ({error}). Save or copy it again."
+        ) from error
+
+
+def allocate(*shape: int) -> Tensor:
+    """An uninitialised float32 tensor, backed by a nameless file if memory would not hold it."""
+    size = 4 * math.prod(shape)
+    if size <= MEMORY_SHARE * psutil.virtual_memory().available or size == 0:
+        return torch.empty(shape)
+    folder = cache_folder()
+    folder.mkdir(parents=True, exist_ok=True)
+    if size > shutil.disk_usage(folder).free:
+        raise MfgeomError(
+            f"This needs {size / 1e9:.1f} GB, more than is free in memory or in {folder}. "
+            "Use fewer layers or rows, or set MFGEOM_CACHE to a larger disk."
+        )
+    with tempfile.TemporaryFile(dir=folder) as file:
+        return torch.from_numpy(np.memmap(file, dtype=np.float32, mode="w+", shape=shape))
+
+
+def chunks(length: int, cost: int, budget: int) -> Iterator[slice]:
+    """Even slices of `range(length)` that cost about `budget` at most, when one item costs `cost`."""
+    count = math.ceil(length / max(1, budget // max(1, cost)))
+    for index in range(count):
+        yield slice(index * length // count, (index + 1) * length // count)
+
+
+def unit(vectors: Tensor) -> Tensor:
+    """Unit vectors along the last axis. A zero vector has no direction, and gives NaN."""
+    return vectors / torch.linalg.vector_norm(vectors, dim=-1, keepdim=True)
