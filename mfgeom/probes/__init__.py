@@ -1,0 +1,1 @@
+"""Estimators, resampling and what probes score. Pure tensor and array maths."""

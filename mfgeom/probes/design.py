@@ -1,0 +1,113 @@
+"""A concept's rows, and the ways of resampling them.
+
+Every scheme gives labels and row weights shaped `[draw, row]`, so a bootstrap draw, a label flip and a split
+half are all one batched fit. Groups are resampled whole. Concepts that are built from the same rows (one
+against the rest, or a shared pool of negatives) get the same draws, so nulls and intervals keep the noise
+that they share; other concepts are resampled independently.
+"""
+
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Bool, Float, Int
+
+from mfgeom.core.activations import Activations
+from mfgeom.core.errors import Unsupported
+
+NEGATIVE, POSITIVE, MIXED = range(3)
+
+
+class Draws(NamedTuple):
+    labels: Bool[np.ndarray, "draw row"]
+    weights: Float[np.ndarray, "draw row"]
+    """Each class's weights sum to one half."""
+
+
+@dataclass(frozen=True)
+class Design:
+    concept: str
+    rows: Int[np.ndarray, " row"]
+    """Indices into the activations."""
+    labels: Bool[np.ndarray, " row"]
+    groups: Int[np.ndarray, " row"]
+    kinds: Int[np.ndarray, " group"]
+    """Whether each group holds only negatives, only positives or both."""
+    anchors: Int[np.ndarray, " group"]
+    """The row id that identifies each group across concepts, in ascending order."""
+
+    def whole(self) -> Draws:
+        return self._balanced(self.labels[None], np.ones((1, len(self.kinds))))
+
+    def bootstrapped(self, n: int, seed: int) -> Draws:
+        """Groups drawn with replacement, separately for pairs, lone positives and lone negatives."""
+        counts = np.empty((n, len(self.kinds)))
+        for members in self._strata():
+            size = len(members)
+            counts[:, members] = self._rng(seed, members).multinomial(size, np.full(size, 1 / size), n)
+        return self._balanced(np.tile(self.labels, (n, 1)), counts)
+
+    def flipped(self, n: int, seed: int) -> Draws:
+        """Each pair's labels swapped on a coin toss, and the labels of one-class groups shuffled among them."""
+        flips = np.empty((n, len(self.kinds)), dtype=bool)
+        mixed, plain = np.flatnonzero(self.kinds == MIXED), np.flatnonzero(self.kinds != MIXED)
+        flips[:, mixed] = self._rng(seed, mixed).random((n, len(mixed))) < 0.5
+        shuffles = self._rng(seed, plain).random((n, len(plain))).argsort(-1)
+        flips[:, plain] = self.kinds[plain][shuffles] != self.kinds[plain]
+        return self._balanced(self.labels ^ flips[:, self.groups], np.ones(flips.shape))
+
+    def halved(self, n: int, seed: int) -> Draws:
+        """`n` random halves of the groups, followed by the `n` other halves."""
+        if self.fewest_groups < 2:
+            raise Unsupported(f"Concept {self.concept!r} needs two groups a class to be split in half.")
+        first = np.empty((n, len(self.kinds)), dtype=bool)
+        for members in self._strata():
+            ranks = self._rng(seed, members).random((n, len(members))).argsort(-1)
+            # An odd pair goes to one half and odd lone rows to the other, so both halves get both classes.
+            first[:, members] = ranks < (len(members) + (self.kinds[members[0]] == MIXED)) // 2
+        return self._balanced(np.tile(self.labels, (2 * n, 1)), np.concatenate([first, ~first]).astype(float))
+
+    @property
+    def fewest_groups(self) -> int:
+        """How many groups the rarer class appears in."""
+        return int(min((self.kinds != NEGATIVE).sum(), (self.kinds != POSITIVE).sum()))
+
+    def _strata(self) -> Iterator[Int[np.ndarray, " member"]]:
+        return (np.flatnonzero(self.kinds == kind) for kind in np.unique(self.kinds))
+
+    def _rng(self, seed: int, members: Int[np.ndarray, " member"]) -> np.random.Generator:
+        return np.random.default_rng([seed, zlib.crc32(self.anchors[members].tobytes())])
+
+    def _balanced(
+        self, labels: Bool[np.ndarray, "draw row"], counts: Float[np.ndarray, "draw group"]
+    ) -> Draws:
+        weights = counts[:, self.groups]
+        positive = (weights * labels).sum(-1, keepdims=True)
+        totals = np.where(labels, positive, weights.sum(-1, keepdims=True) - positive)
+        return Draws(labels, weights / (2 * totals))
+
+
+def designs(acts: Activations) -> list[Design]:
+    """One `Design` for each concept, in the order of `acts.stimuli.concepts`."""
+    frame = acts.stimuli.frame
+    labels, groups = frame["positive"].to_numpy(), pd.factorize(frame["group"])[0]
+    by_concept = frame.groupby("concept", sort=False).indices
+    return [
+        _design(concept, rows, labels[rows], groups[rows], acts.row_ids[rows])
+        for concept, rows in ((concept, by_concept[concept]) for concept in acts.stimuli.concepts)
+    ]
+
+
+def _design(
+    concept: str, rows: np.ndarray, labels: np.ndarray, groups: np.ndarray, ids: np.ndarray
+) -> Design:
+    groups = pd.factorize(groups)[0]
+    positives, sizes = np.bincount(groups, weights=labels), np.bincount(groups)
+    kinds = np.where(positives == 0, NEGATIVE, np.where(positives == sizes, POSITIVE, MIXED))
+    negatives_first = np.lexsort((ids, labels, groups))
+    anchors = ids[negatives_first[np.cumsum(sizes) - sizes]].astype(np.int64)
+    order = np.argsort(anchors, kind="stable")
+    return Design(concept, rows, labels, np.argsort(order)[groups], kinds[order], anchors[order])

@@ -1,0 +1,161 @@
+"""From activations to directions: the plain fit, and the fits on resampled rows."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import einops
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from mfgeom.core.activations import Activations
+from mfgeom.core.directions import Directions
+from mfgeom.core.limits import MAX_DRAWS, require_count
+from mfgeom.core.progress import progress
+from mfgeom.core.tensors import allocate, chunks
+from mfgeom.probes.adam import adam_probe
+from mfgeom.probes.design import Design, Draws, designs
+from mfgeom.probes.estimators import Estimator, mean_diff
+from mfgeom.probes.scores import check_readable
+
+CHUNK_VALUES = 16_000_000
+CONTROLS = 20
+"""With 20 controls a corrected p-value can reach 1/21, the first floor under 0.05."""
+
+
+def fit(
+    acts: Activations, estimator: Estimator = adam_probe, *, controls: int = CONTROLS, seed: int = 0
+) -> Directions:
+    """One unit direction for each layer and concept, from every row of `acts` (so pass `acts.train`).
+
+    Uneven classes are weighted equally. `controls` more directions a layer are fitted on flipped labels, going
+    round the concepts, and kept for `steering.sweep`; `seed` affects only those.
+    """
+    acts.stimuli.require_both_classes()
+    values, bias, flipped = [], [], []
+    plans = designs(acts)
+    for index, design in enumerate(plans):
+        share = len(range(index, controls, len(plans)))
+        draws = Draws(*map(np.concatenate, zip(design.whole(), design.flipped(share, seed), strict=True)))
+        vectors = torch.empty(len(draws.labels), len(acts.layers), acts.values.shape[-1])
+        bias.append(_fit_concept(acts, design, draws, estimator, vectors)[0])
+        values.append(vectors[0])
+        flipped.append(vectors[1:])
+    in_turn = [flipped[index % len(plans)][index // len(plans)] for index in range(controls)]
+    return replace(
+        _directions(acts, estimator, torch.stack(values, dim=1), torch.stack(bias, dim=1)),
+        controls=torch.stack(in_turn, dim=1) if controls else None,
+        **_scale_of(acts),
+    )
+
+
+def bootstrap(
+    acts: Activations, estimator: Estimator = adam_probe, n: int = 200, seed: int = 0
+) -> Directions:
+    """Directions refitted on `n` resamples of the groups (pairs), along a leading `draw` axis."""
+    require_count("bootstrap draws", n, MAX_DRAWS)
+    return _fit_draws(acts, estimator, n, lambda design: design.bootstrapped(n, seed), "Bootstrap")
+
+
+def label_flips(
+    acts: Activations, estimator: Estimator = adam_probe, n: int = 200, seed: int = 0
+) -> Directions:
+    """Directions refitted `n` times with labels flipped at random: what the estimator finds in no concept."""
+    require_count("label flips", n, MAX_DRAWS)
+    return _fit_draws(acts, estimator, n, lambda design: design.flipped(n, seed), "Label flips")
+
+
+def split_halves(
+    acts: Activations, estimator: Estimator = adam_probe, n: int = 20, seed: int = 0
+) -> tuple[Directions, Directions]:
+    """Directions from `n` random halves of the groups, and from the halves that those leave out."""
+    require_count("splits", n, MAX_DRAWS)
+    both = _fit_draws(acts, estimator, 2 * n, lambda design: design.halved(n, seed), "Split halves")
+    return replace(both, values=both.values[:n], bias=None), replace(both, values=both.values[n:], bias=None)
+
+
+def calibrate(dirs: Directions, acts: Activations) -> Directions:
+    """Give directions made elsewhere a threshold (midway between the class means), a centre and norms."""
+    dirs.require_single()
+    check_readable(dirs, acts)
+    acts = acts.at(dirs.layers)
+    acts = acts.select(acts.stimuli.of_concepts(*dirs.concepts))
+    acts.stimuli.require_both_classes()
+    plans = {design.concept: design for design in designs(acts)}
+    midpoints = [
+        _as_tensors(plans[concept].whole())[1][0] @ acts.values[:, plans[concept].rows]
+        for concept in dirs.concepts
+    ]
+    bias = -(torch.stack(midpoints, dim=1) * dirs.values).sum(-1)
+    return replace(dirs, bias=bias, **_scale_of(acts))
+
+
+def protocol_probe(paper: bool) -> Estimator:
+    """The probe of a protocol: the paper starts every probe from seed 42, and we start from zero."""
+    return partial(adam_probe, seed=42) if paper else adam_probe
+
+
+def _fit_draws(
+    acts: Activations, estimator: Estimator, n: int, scheme: Callable[[Design], Draws], what: str
+) -> Directions:
+    acts.stimuli.require_both_classes()
+    plans = designs(acts)
+    values = allocate(n, len(acts.layers), len(plans), acts.values.shape[-1])
+    bias = torch.empty(values.shape[:-1])
+    with progress(what, len(plans), "concept") as bar:
+        for index, design in enumerate(plans):
+            bias[:, :, index] = _fit_concept(acts, design, scheme(design), estimator, values[:, :, index])
+            bar.update()
+    return _directions(acts, estimator, values, bias)
+
+
+def _fit_concept(
+    acts: Activations,
+    design: Design,
+    draws: Draws,
+    estimator: Estimator,
+    out: Float[Tensor, "draw layer d_model"],
+) -> Float[Tensor, "draw layer"]:
+    """Write unit directions to `out`, and return their biases."""
+    labels, weights = _as_tensors(draws)
+    rows, groups = torch.from_numpy(design.rows), torch.from_numpy(design.groups)
+    biases = torch.empty(out.shape[:-1])
+    for layers in chunks(len(acts.layers), (len(rows) + len(labels)) * out.shape[-1], CHUNK_VALUES):
+        x = acts.values[layers].index_select(1, rows)
+        result = estimator(x, labels, weights, groups)
+        vectors, bias = result if isinstance(result, tuple) else (result, -((weights @ x) * result).sum(-1))
+        length = torch.linalg.vector_norm(vectors, dim=-1)
+        # Where the classes do not differ, an estimator can only have amplified rounding error.
+        gap = mean_diff(x, *_as_tensors(design.whole()))[:, 0]
+        length[gap.norm(dim=-1) <= 1e-6 * x[:, 0].norm(dim=-1)] = torch.nan
+        torch.div(
+            vectors, length[..., None], out=einops.rearrange(out[:, layers], "draw layer d -> layer draw d")
+        )
+        biases[:, layers] = (bias / length).T
+    return biases
+
+
+def _as_tensors(draws: Draws) -> tuple[Tensor, Tensor]:
+    return torch.from_numpy(draws.labels), torch.from_numpy(draws.weights).float()
+
+
+def _directions(acts: Activations, estimator: Estimator, values: Tensor, bias: Tensor) -> Directions:
+    provenance = replace(acts.provenance, estimator=_name(estimator))
+    return Directions(values, acts.stimuli.concepts, acts.layers, provenance, bias)
+
+
+def _scale_of(acts: Activations) -> dict[str, Any]:
+    return {
+        "centre": acts.values.mean(1),
+        "norms": None if acts.norms is None else acts.norms.nanmedian(1).values,
+    }
+
+
+def _name(estimator: Estimator) -> str:
+    if isinstance(estimator, partial):
+        settings = ", ".join(f"{key}={value!r}" for key, value in estimator.keywords.items())
+        return f"{_name(estimator.func)}({settings})"
+    return getattr(estimator, "__name__", type(estimator).__name__)

@@ -1,0 +1,164 @@
+"""Pooled fragility: how much Gaussian noise on the pooled test vectors a probe withstands.
+
+The noise never enters the model. For noise inside the forward pass, see `in_pass_fragility`.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+import xarray as xr
+from jaxtyping import Float
+from scipy.special import ndtr
+
+from mfgeom.core.activations import Activations
+from mfgeom.core.directions import Directions
+from mfgeom.core.errors import MfgeomError, require_choice
+from mfgeom.core.tensors import allocate
+from mfgeom.probes.adam import adam_probe
+from mfgeom.probes.design import Design, designs
+from mfgeom.probes.estimators import Estimator
+from mfgeom.probes.fitting import fit, protocol_probe
+from mfgeom.probes.scores import bias_of, own_scores
+
+THRESHOLD = 0.6
+PAPER_SIGMAS = (0.1, 0.3, 1.0, 3.0, 10.0)
+PAPER_SEEDS = range(42, 52)
+
+
+def pooled_fragility(
+    acts: Activations,
+    estimator: Estimator = adam_probe,
+    *,
+    scale: str = "raw",
+    threshold: float = THRESHOLD,
+    n: int = 200,
+    seed: int = 0,
+) -> xr.Dataset:
+    """The sigma at which expected test accuracy falls to `threshold`, in closed form.
+
+    Fits on `acts.train` and tests on `acts.test`. A test row at signed distance m from the boundary stays
+    right with probability Phi(m / sigma), so no noise is sampled and no grid caps the result. With
+    `scale="rms"`, activations are divided by their training root mean square and the probe is refitted.
+
+    Gives `critical_sigma` over `(layer, concept)`, NaN where the clean probe is not above the threshold;
+    `mean_sigma`, its geometric mean over layers; and 95% intervals from `n` resamples of the test groups.
+    """
+    if not 0.5 < threshold < 1:
+        raise MfgeomError(f"The threshold must lie between chance (0.5) and 1, not {threshold}.")
+    dirs, test = _probes(acts, estimator, scale)
+    sigma = np.full((1 + n, len(dirs.layers), len(dirs.concepts)), np.nan)
+    for index, design, scores in own_scores(dirs, test):
+        margins = (scores + bias_of(dirs)[:, index, None]) * (2 * design.labels - 1)
+        weights = np.concatenate([design.whole().weights, design.bootstrapped(n, seed).weights])
+        sigma[..., index] = np.stack([critical_sigma(row, weights, threshold) for row in margins], axis=-1)
+    point = dirs.label(sigma[0], "critical_sigma")
+    # A resample whose clean accuracy is under the threshold withstands no noise at all.
+    draws = point.expand_dims(draw=n).copy(data=sigma[1:])
+    bounds = draws.fillna(0).quantile([0.025, 0.975], "draw").where(point.notnull())
+    mean = _geometric_mean(point)
+    mean_bounds = _geometric_mean(draws.where(point.notnull())).quantile([0.025, 0.975], "draw")
+    named = {"critical_sigma": point, "mean_sigma": mean}
+    for prefix, pair in (("", bounds), ("mean_", mean_bounds)):
+        named |= {prefix + side: pair.isel(quantile=i, drop=True) for i, side in enumerate(("low", "high"))}
+    return xr.Dataset(named, attrs={**point.attrs, "scale": scale, "threshold": threshold})
+
+
+def critical_sigma(
+    margins: Float[np.ndarray, " row"], weights: Float[np.ndarray, "draw row"], threshold: float = THRESHOLD
+) -> Float[np.ndarray, " draw"]:
+    """The first sigma at which the weighted mean of Phi(margin / sigma) reaches the threshold, to about 1e-4."""
+    largest = np.abs(margins).max()
+    if not largest > 0:
+        return np.full(len(weights), np.nan)
+    # Phi(z) <= 0.5 + 0.4 z, so accuracy is under the threshold at the grid's top.
+    grid = np.geomspace(1e-7, 0.5 / (threshold - 0.5), 800) * largest
+    return first_crossing(weights @ ndtr(margins[:, None] / grid), grid, threshold)
+
+
+def first_crossing(
+    accuracy: Float[np.ndarray, "*batch sigma"], sigmas: Float[np.ndarray, " sigma"], threshold: float
+) -> Float[np.ndarray, "*batch"]:
+    """Where accuracy first drops under the threshold, interpolated in log sigma. NaN if that is off the grid."""
+    after = (accuracy < threshold).argmax(-1)
+    above, below = (np.take_along_axis(accuracy, i[..., None], -1)[..., 0] for i in (after - 1, after))
+    with np.errstate(invalid="ignore", divide="ignore"):
+        share = np.where(after > 0, (above - threshold) / (above - below), np.nan)
+    return np.asarray(sigmas[after - 1] * (sigmas[after] / sigmas[after - 1]) ** share)
+
+
+def grid_fragility(
+    acts: Activations,
+    *,
+    scale: str = "raw",
+    sigmas: Sequence[float] = PAPER_SIGMAS,
+    threshold: float = THRESHOLD,
+) -> xr.Dataset:
+    """Pooled fragility exactly as published: seeded probes, a grid of sigmas and ten noise seeds.
+
+    `critical_sigma` is NaN where the grid ends too early; `mean_sigma` counts those layers as the grid's top,
+    as the paper does, and `censored` gives their share. The interval covers the noise seeds only.
+    """
+    dirs, test = _probes(acts, protocol_probe(paper=True), scale)
+    grid = np.sort(np.asarray(sigmas, dtype=float))
+    correct = np.full((len(dirs.layers), len(dirs.concepts), len(PAPER_SEEDS), len(grid)), np.nan)
+    for index, design, scores in own_scores(dirs, test):
+        noisy = (scores + bias_of(dirs)[:, index, None])[:, None, None] + grid[:, None] * _noise_along(
+            dirs, index, design
+        )
+        correct[:, index] = np.where(np.isnan(noisy).any(-1), np.nan, ((noisy > 0) == design.labels).mean(-1))
+    by_seed = dirs.label(correct, "accuracy", noise_seed=PAPER_SEEDS, sigma=grid.tolist())
+    picks = np.random.RandomState(42).randint(len(PAPER_SEEDS), size=(1000, len(PAPER_SEEDS)))
+    shares = (picks[..., None] == np.arange(len(PAPER_SEEDS))).mean(1)
+    resampled = xr.dot(xr.DataArray(shares, dims=["draw", "noise_seed"]), by_seed, dim="noise_seed")
+    low, high = (
+        grid_summary(resampled, threshold)["mean_sigma"]
+        .quantile([0.025, 0.975], "draw")
+        .drop_vars("quantile")
+    )
+    accuracy = by_seed.mean("noise_seed")
+    result = grid_summary(accuracy, threshold).assign(accuracy=accuracy, mean_low=low, mean_high=high)
+    return result.assign_attrs(by_seed.attrs, scale=scale, threshold=threshold)
+
+
+def grid_summary(accuracy: xr.DataArray, threshold: float = THRESHOLD) -> xr.Dataset:
+    """The paper's reading of accuracies over `(layer, sigma)`: the first sigma strictly under the threshold."""
+    sigma = accuracy["sigma"].where(accuracy < threshold - 1e-9).min("sigma")
+    measured = accuracy.notnull().all("sigma")
+    capped = sigma.fillna(accuracy["sigma"].max()).where(measured)
+    return xr.Dataset(
+        {
+            "critical_sigma": sigma,
+            "mean_sigma": capped.mean("layer"),
+            "median_sigma": capped.median("layer"),
+            "censored": sigma.isnull().where(measured).mean("layer"),
+        }
+    )
+
+
+def _noise_along(dirs: Directions, index: int, design: Design) -> Float[np.ndarray, "layer seed 1 row"]:
+    """Each seed's noise matrix is reused for every sigma, layer and concept."""
+    shape = (len(design.rows), dirs.values.shape[-1])
+    along = [
+        dirs.values[:, index] @ torch.randn(shape, generator=torch.Generator().manual_seed(seed)).T
+        for seed in PAPER_SEEDS
+    ]
+    return torch.stack(along, dim=1)[:, :, None].double().numpy()
+
+
+def _probes(acts: Activations, estimator: Estimator, scale: str) -> tuple[Directions, Activations]:
+    require_choice("noise scale", scale, ["raw", "rms"])
+    acts.test.stimuli.require_both_classes(" in the test split")
+    if scale == "rms":
+        values, is_train = allocate(*acts.values.shape), acts.stimuli.in_split("train")
+        for design in designs(acts):
+            for source, target in zip(acts.values, values, strict=True):
+                rms = source[design.rows[is_train[design.rows]]].square().mean().sqrt().clamp(min=1e-8)
+                target[design.rows] = source[design.rows] / rms
+        acts = replace(acts, values=values)
+    return fit(acts.train, estimator, controls=0), acts.test
+
+
+def _geometric_mean(sigma: xr.DataArray) -> xr.DataArray:
+    return xr.ufuncs.exp(xr.ufuncs.log(sigma).mean("layer"))
