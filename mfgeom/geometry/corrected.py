@@ -1,0 +1,118 @@
+"""Cosines between mean-difference directions, with the sampling noise taken out.
+
+1. Noise lengthens each estimated vector, which shrinks every cosine: subtract it from the squared lengths.
+2. Concepts that share rows share noise, which inflates their product: subtract that too.
+3. Divide. Standard errors follow from each group's influence on the result (the delta method).
+"""
+
+from dataclasses import replace
+
+import einops
+import numpy as np
+import torch
+import xarray as xr
+from scipy import stats
+from torch import Tensor
+
+from mfgeom.core.activations import Activations
+from mfgeom.core.errors import MfgeomError
+from mfgeom.core.tensors import chunks
+from mfgeom.geometry.contrasts import Contrast, contrast, is_real, shared_groups
+from mfgeom.probes.design import Design, designs
+
+Links = list[tuple[int, int, np.ndarray, np.ndarray]]
+
+
+def corrected_cosine(acts: Activations) -> xr.DataArray:
+    """An estimate of the cosines that unlimited pairs would give, over `(layer, concept, other)`.
+
+    NaN where a direction cannot be told from noise. `corrected_interval` adds intervals.
+    """
+    return corrected_interval(acts)["estimate"].rename("corrected_cosine")
+
+
+def corrected_interval(acts: Activations, level: float = 0.95) -> xr.Dataset:
+    """The corrected cosine (`estimate`) with `low` and `high` bounds, the `raw` cosine and the `ceiling`.
+
+    The ceiling is the raw cosine that two concepts would show if their true directions were identical.
+    """
+    acts.stimuli.require_both_classes()
+    plans = designs(acts)
+    links = list(shared_groups(acts, plans))
+    parts = [
+        _estimate([contrast(acts.values[layers], plan) for plan in plans], plans, links)
+        for layers in chunks(len(acts.layers), acts.values[0].numel(), 8_000_000)
+    ]
+    estimate, error, raw, ceiling = (torch.cat(part).numpy() for part in zip(*parts, strict=True))
+    groups = np.array([plan.fewest_groups for plan in plans])
+    margin = error * stats.t.ppf((1 + level) / 2, np.minimum.outer(groups, groups) - 1)
+    results = {
+        "estimate": estimate,
+        "low": estimate - margin,
+        "high": estimate + margin,
+        "raw": raw,
+        "ceiling": ceiling,
+    }
+    names, attrs = list(acts.stimuli.concepts), replace(acts.provenance, estimator="mean_diff").attrs()
+    return (
+        xr.Dataset(
+            {
+                name: (("layer", "concept", "other"), value.clip(-1, 1), attrs)
+                for name, value in results.items()
+            },
+            coords={"layer": list(acts.layers), "concept": names, "other": names},
+            attrs={**attrs, "level": level},
+        )
+        .assign(error=(("layer", "concept", "other"), margin))
+        .assign_coords(n=("concept", groups))
+    )
+
+
+def pairs_needed(corrected: xr.Dataset, precision: float = 0.05) -> xr.DataArray:
+    """How many pairs a concept needs for the intervals of `corrected_interval` to be +/- `precision`.
+
+    Errors are taken to fall with the square root of the sample. At first they fall faster, so for more pairs
+    than you have this errs on the safe side.
+    """
+    if not precision > 0:
+        raise MfgeomError(f"The precision must be above 0, not {precision}.")
+    have = np.minimum.outer(corrected["n"].to_numpy(), corrected["n"].to_numpy())
+    needed = xr.ufuncs.ceil((corrected["error"] / precision) ** 2 * have)
+    return needed.where(corrected["concept"] != corrected["other"]).rename("pairs_needed")
+
+
+def _estimate(contrasts: list[Contrast], plans: list[Design], links: Links) -> tuple[Tensor, ...]:
+    vectors = torch.stack([item.vector for item in contrasts], dim=1)
+    signal = torch.stack([item.signal for item in contrasts], dim=1)
+    real = torch.stack([is_real(item, plan) for item, plan in zip(contrasts, plans, strict=True)], dim=1)
+    signal = signal.where(real, torch.nan)
+    observed = vectors @ vectors.mT
+    products = observed.clone()
+    products.diagonal(dim1=1, dim2=2).copy_(signal)
+    for a, b, first, second in links:
+        shared = (contrasts[a].residuals[:, first] * contrasts[b].residuals[:, second]).sum((1, 2))
+        products[:, a, b] = products[:, b, a] = observed[:, a, b] - shared
+    lengths, raw_lengths = _outer_root(signal), _outer_root(observed.diagonal(dim1=1, dim2=2))
+    estimate = products / lengths
+
+    influence = []
+    for a, item in enumerate(contrasts):
+        along = einops.einsum(
+            item.residuals, vectors, "layer group d, layer concept d -> layer group concept"
+        )
+        influence.append(
+            along / lengths[:, None, a] - along[..., [a]] * (estimate[:, a] / signal[:, [a]])[:, None]
+        )
+    variance = torch.stack([part.square().sum(1) for part in influence], dim=1)
+    for a, b, first, second in links:
+        variance[:, a, b] += 2 * (influence[a][:, first, b] * influence[b][:, second, a]).sum(1)
+    return (
+        estimate,
+        (variance + variance.mT).clamp(min=0).sqrt(),
+        observed / raw_lengths,
+        lengths / raw_lengths,
+    )
+
+
+def _outer_root(squares: Tensor) -> Tensor:
+    return einops.einsum(squares, squares, "layer a, layer b -> layer a b").sqrt()

@@ -1,0 +1,76 @@
+"""Cosines between directions, and the summaries that follow from them."""
+
+import einops
+import numpy as np
+import torch
+import xarray as xr
+
+from mfgeom.core.directions import Directions
+from mfgeom.core.errors import MfgeomError, Unsupported
+from mfgeom.probes.scores import shared_layers
+
+
+def cosine(a: Directions, b: Directions | None = None) -> xr.DataArray:
+    """Signed cosines over `(layer, concept, other)`, at the layers that both have, keeping any `draw` axis."""
+    a, b = (a, a) if b is None else comparable(a, b)
+    values = (a.values.double() @ b.values.double().mT).clamp(-1, 1)
+    return with_draws_of(a, b).label(values, "cosine", other=b.concepts)
+
+
+def matched_cosine(a: Directions, b: Directions) -> xr.DataArray:
+    """The cosine between each concept's direction in `a` and in `b`, over `(layer, concept)`."""
+    a, b = comparable(a, b.select(a.concepts))
+    values = einops.einsum(
+        a.values, b.values, "... layer concept d, ... layer concept d -> ... layer concept"
+    )
+    return with_draws_of(a, b).label(values.clamp(-1, 1), "cosine")
+
+
+def mean_cosine(source: Directions | xr.DataArray) -> xr.DataArray:
+    """The mean cosine between different concepts. It is NaN where any of them is."""
+    k = len(source.concepts) if isinstance(source, Directions) else source.sizes["concept"]
+    if k < 2:
+        raise Unsupported("Cosines between concepts need at least two concepts, and there is one.")
+    if isinstance(source, xr.DataArray):
+        return off_diagonal(source).mean("cell", skipna=False, keep_attrs=True).rename("mean_cosine")
+    # The squared length of the sum of k unit vectors is k plus all their cosines, so no matrix is needed.
+    total = torch.linalg.vector_norm(source.values.sum(-2), dim=-1, keepdim=True).double().square()
+    first = source.select(source.concepts[0])
+    return first.label((total - k) / (k * (k - 1)), "mean_cosine").isel(concept=0, drop=True)
+
+
+def off_diagonal(cosines: xr.DataArray) -> xr.DataArray:
+    """Each pair of different concepts once, along a `cell` axis."""
+    rows, columns = (
+        xr.DataArray(index, dims="cell") for index in np.triu_indices(cosines.sizes["concept"], 1)
+    )
+    return square(cosines).isel(concept=rows, other=columns)
+
+
+def square(cosines: xr.DataArray, concepts: list[str] | None = None) -> xr.DataArray:
+    """The matrix among `concepts` (default: all), with both axes last and in one order."""
+    names = cosines["concept"].to_numpy().tolist() if concepts is None else concepts
+    if not set(names) <= set(cosines["other"].to_numpy().tolist()):
+        raise MfgeomError(
+            "This needs the cosines of one set of directions with itself, as `cosine(dirs)` gives."
+        )
+    return cosines.sel(concept=names, other=names).transpose(..., "concept", "other")
+
+
+def comparable(a: Directions, b: Directions) -> tuple[Directions, Directions]:
+    """Both at their shared layers. They may come from different checkpoints, but must live in one space."""
+    a.require_width(b.values.shape[-1], "the other set")
+    a.provenance.require_same_weights(b.provenance)
+    if a.has_draws and b.has_draws and len(a.values) != len(b.values):
+        raise MfgeomError(
+            f"One set has {len(a.values)} draws and the other {len(b.values)}. Use the same number."
+        )
+    layers = shared_layers(a.layers, b.layers)
+    return a.select(layers=layers), b.select(layers=layers)
+
+
+def with_draws_of(a: Directions, b: Directions) -> Directions:
+    """`a`, viewed with `b`'s draw axis if only `b` has one, so that it can label a result of the two."""
+    if b.has_draws and not a.has_draws:
+        return Directions(a.values.expand(len(b.values), -1, -1, -1), a.concepts, a.layers, a.provenance)
+    return a

@@ -1,0 +1,56 @@
+"""Is the axis that concepts share explained by another family of concepts, such as emotions?"""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import xarray as xr
+
+from mfgeom.core.directions import Directions
+from mfgeom.geometry.cosines import comparable, mean_cosine, square, with_draws_of
+from mfgeom.geometry.subspace import orthonormal
+
+
+def mean_cosine_without(dirs: Directions, spans: Mapping[str, Directions]) -> xr.DataArray:
+    """The mean cosine over `(span, layer)` once each span is projected out; the span `none` removes nothing.
+
+    A span with a `draw` axis, such as `label_flips` gives, is removed draw by draw and the results averaged.
+    """
+    results = {"none": mean_cosine(dirs)}
+    for name, span in spans.items():
+        after = remaining_cosine(dirs, span)
+        results[name] = after.mean("draw") if span.has_draws and not dirs.has_draws else after
+    return xr.concat(list(results.values()), xr.DataArray(list(results), dims="span"), join="inner")
+
+
+def remaining_cosine(dirs: Directions, span: Directions) -> xr.DataArray:
+    """`mean_cosine(project_out(dirs, span))`, without ever forming the projected vectors."""
+    dirs, span = comparable(dirs, span)
+    layers = []
+    for index in range(len(dirs.layers)):
+        vectors = dirs.values[..., index, :, :].double()
+        along = vectors @ orthonormal(span.values[..., index, :, :]).mT
+        layers.append(_normalised((vectors @ vectors.mT - along @ along.mT).numpy()))
+    return mean_cosine(
+        with_draws_of(dirs, span).label(np.stack(layers, axis=-3), "cosine", other=dirs.concepts)
+    )
+
+
+def partial_cosine(cosines: xr.DataArray, concepts: Sequence[str], without: Sequence[str]) -> xr.DataArray:
+    """The cosines among `concepts` with the span of `without` removed, from a cosine matrix alone.
+
+    Noisy directions remove only part of the span that they stand for. Applied to `corrected_cosine`, this
+    estimates what removing the true span would leave. NaN where the matrix is too noisy to allow that.
+    """
+    matrix, k = square(cosines, [*concepts, *without]), len(concepts)
+    values = matrix.to_numpy()
+    removed = np.nan_to_num(values[..., k:, k:])
+    usable = np.linalg.eigvalsh(removed)[..., :1, None] > 0.02
+    explained = values[..., :k, k:] @ np.linalg.pinv(removed, hermitian=True) @ values[..., k:, :k]
+    partial = np.where(usable, _normalised(values[..., :k, :k] - explained), np.nan)
+    return matrix.isel(concept=slice(k), other=slice(k)).copy(data=partial)
+
+
+def _normalised(gram: np.ndarray) -> np.ndarray:
+    squares = np.diagonal(gram, axis1=-2, axis2=-1)
+    lengths = np.sqrt(np.where(squares > 1e-6, squares, np.nan))
+    return (gram / (lengths[..., None] * lengths[..., None, :])).clip(-1, 1)

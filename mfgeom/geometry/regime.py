@@ -1,0 +1,40 @@
+"""Collapse, isolation or integration: the paper's three outcomes, judged against a null."""
+
+import numpy as np
+import xarray as xr
+
+COLLAPSE = 0.95
+
+
+def regime(observed: xr.DataArray, null: xr.DataArray, corrected: xr.DataArray | None = None) -> xr.Dataset:
+    """Name each layer's geometry from its mean cosine and the mean cosines of `label_flips`.
+
+    - `isolation`: inside the null's central 95%. `opposition`: below it.
+    - `collapse`: above 0.95. Noise keeps a raw cosine from getting there, so pass the `corrected` mean cosine.
+    - `integration`: above the null, short of collapse.
+    - `undetermined`: inside the null while some direction is itself indistinguishable from noise (`corrected`
+      is NaN), so that there is nothing to call isolated.
+    """
+    low, high = null.quantile([0.025, 0.975], "draw", skipna=False).drop_vars("quantile")
+    best = observed if corrected is None else corrected
+    cases = {
+        "undetermined": observed.isnull()
+        | high.isnull()
+        | (best.isnull() & (observed >= low) & (observed <= high)),
+        "collapse": (observed > COLLAPSE) | ((observed > high) & (best > COLLAPSE)),
+        "integration": observed > high,
+        "opposition": observed < low,
+    }
+    names = np.select([case.to_numpy() for case in cases.values()], list(cases), "isolation")
+    draws = null.sizes["draw"]
+    return xr.Dataset(
+        {
+            "mean_cosine": observed,
+            "null_mean": null.mean("draw"),
+            "null_low": low,
+            "null_high": high,
+            "p": (((null >= observed).sum("draw") + 1) / (draws + 1)).where(observed.notnull()),
+            "regime": observed.copy(data=names),
+        },
+        attrs={**observed.attrs, "p_floor": 1 / (draws + 1)},
+    )

@@ -1,0 +1,69 @@
+"""Directions and the spans of other directions."""
+
+from dataclasses import replace
+
+import torch
+import xarray as xr
+from jaxtyping import Float
+from scipy import stats
+from torch import Tensor
+
+from mfgeom.core.directions import Directions
+from mfgeom.core.errors import MfgeomError
+from mfgeom.geometry.cosines import comparable, with_draws_of
+
+RANK_TOLERANCE = 1e-5
+"""Directions are float32, so a singular value this far under the largest is rounding error."""
+
+
+def membership(dirs: Directions, basis: Directions) -> xr.DataArray:
+    """The squared length of each direction's projection on the span of `basis`, over `(layer, concept)`."""
+    dirs, basis = comparable(dirs, basis)
+    inside = (dirs.values.double() @ orthonormal(basis.values).mT).square().sum(-1)
+    return with_draws_of(dirs, basis).label(inside.clamp(max=1), "membership")
+
+
+def project_onto(dirs: Directions, basis: Directions) -> Directions:
+    """The part of each direction that lies in the span of `basis`, at unit length."""
+    return _part(dirs, basis, inside=True)
+
+
+def project_out(dirs: Directions, basis: Directions) -> Directions:
+    """The part of each direction that is orthogonal to `basis`, at unit length. NaN if nothing is left."""
+    return _part(dirs, basis, inside=False)
+
+
+def random_membership(rank: int, d_model: int) -> tuple[float, float]:
+    """The mean and 95th percentile of a random direction's membership, which is Beta(r/2, (d - r)/2)."""
+    if rank >= d_model:
+        return 1.0, 1.0
+    return rank / d_model, float(stats.beta.ppf(0.95, rank / 2, (d_model - rank) / 2))
+
+
+def concatenate(*sets: Directions) -> Directions:
+    """Several sets of directions as one, at the layers of the first."""
+    parts = [comparable(sets[0], other)[1].select(layers=sets[0].layers) for other in sets]
+    names = tuple(name for part in parts for name in part.concepts)
+    if len(set(names)) < len(names):
+        raise MfgeomError("The sets share a concept's name. Rename it in one of them.")
+    return Directions(
+        torch.cat([part.values for part in parts], dim=-2), names, sets[0].layers, sets[0].provenance
+    )
+
+
+def orthonormal(vectors: Float[Tensor, "*batch vector d_model"]) -> Float[Tensor, "*batch rank d_model"]:
+    """An orthonormal basis of the span, padded with zero rows where the vectors are dependent."""
+    precise = vectors.double()
+    values, mixtures = torch.linalg.eigh((precise @ precise.mT).nan_to_num())
+    kept = values > RANK_TOLERANCE**2 * values[..., -1:]
+    return (mixtures.mT @ precise) * torch.where(kept, values.rsqrt(), 0)[..., None]
+
+
+def _part(dirs: Directions, basis: Directions, inside: bool) -> Directions:
+    dirs, basis = comparable(dirs, basis)
+    axes = orthonormal(basis.values)
+    projected = dirs.values.double() @ axes.mT @ axes
+    part = projected if inside else dirs.values - projected
+    length = torch.linalg.vector_norm(part, dim=-1, keepdim=True)
+    values = (part / length.where(length > RANK_TOLERANCE, torch.nan)).float()
+    return replace(dirs, values=values, bias=None, controls=None)
