@@ -1,0 +1,173 @@
+"""`HookConfig`: which model to load, where to read it, and under which protocol."""
+
+import tomllib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from typing import Any
+
+from mfgeom.core.errors import MfgeomError, require_choice
+from mfgeom.core.files import PathLike, existing_file
+from mfgeom.core.layers import as_layers
+
+SITES = ("resid_post", "resid_pre", "attn_out", "mlp_out")
+HOOK_NAME = "blocks.{layer}.hook_{site}"
+FORMAT_VERSION = 1
+
+_CHOICES = {
+    "dtype": ("float32", "bfloat16", "float16"),
+    "site": SITES,
+    "pooling": ("mean", "last", "none"),
+    "start_token": ("auto", "one", "tokenizer"),
+    "protocol": ("default", "paper"),
+}
+_TOML_TYPES: dict[str, tuple[type, ...]] = {
+    "revision": (str,),
+    "revisions": (str, list),
+    "device_map": (str, dict),
+    "layers": (list,),
+    "chat_template": (bool, str),
+    "batch_tokens": (int,),
+    "context_length": (int,),
+    "trust_remote_code": (bool,),
+    "allow_pickle": (bool,),
+    "module": (dict,),
+}
+
+
+@dataclass(frozen=True)
+class ModulePaths:
+    """How to build and hook a causal `nn.Module` that TransformerLens does not know."""
+
+    factory: str
+    """`file.py:function`. It takes the config's `model` folder and returns `(module, tokenizer)`."""
+    blocks: str
+    """The path of the `ModuleList` whose items each take and return the residual stream."""
+    unembed: str
+    """The path of the linear layer that gives the logits."""
+    context_length: int
+    attn: str | None = None
+    """Paths within a block, for the `attn_out` and `mlp_out` sites."""
+    mlp: str | None = None
+
+
+@dataclass(frozen=True)
+class HookConfig:
+    """Our defaults. `HookConfig.paper()` gives the paper's conventions, `HookConfig.read(path)` a TOML file's.
+
+    >>> HookConfig(site="mlp_out").hook(3)
+    'blocks.3.hook_mlp_out'
+    """
+
+    model: str | None = None
+    """A hub id or a folder."""
+    revision: str | None = None
+    revisions: str | tuple[str, ...] | None = None
+    """For `mfgeom sweep`: a list of revisions, or a regular expression matched against the hub's branches."""
+    adapter: str | None = None
+    """A PEFT adapter, as a hub id or a folder, that is merged into the model."""
+    dtype: str = "float32"
+    device: str = "auto"
+    device_map: str | Mapping[str, str | int] | None = None
+    site: str = "resid_post"
+    hook_name: str = HOOK_NAME
+    layers: Sequence[int] | None = None
+    pooling: str = "mean"
+    start_token: str = "auto"
+    """`one`: exactly one BOS (else EOS), left out of pooling and edits. `tokenizer`: the tokenizer's own
+    ids, all of them pooled and edited. `auto`: `one`, or `tokenizer` under the paper's protocol."""
+    chat_template: bool | str = False
+    """Wrap each text as a user turn, with the tokenizer's template (True) or this Jinja source."""
+    protocol: str = "default"
+    batch_tokens: int | None = None
+    """The most tokens in one forward pass. It changes speed and memory, not results."""
+    trust_remote_code: bool = False
+    allow_pickle: bool = False
+    module: ModulePaths | None = None
+
+    def __post_init__(self) -> None:
+        for name, choices in _CHOICES.items():
+            require_choice(name, getattr(self, name), choices)
+        if self.layers is not None:
+            object.__setattr__(self, "layers", as_layers(self.layers))
+        if self.batch_tokens is not None and self.batch_tokens < 1:
+            raise MfgeomError(f"batch_tokens must be at least 1, not {self.batch_tokens}.")
+        try:
+            per_layer = self.hook(0) != self.hook(1)
+        except (KeyError, IndexError, ValueError):
+            per_layer = False
+        if not per_layer:
+            raise MfgeomError(
+                f"hook_name {self.hook_name!r} must hold {{layer}}, and may hold {{site}}, as in {HOOK_NAME!r}."
+            )
+
+    @classmethod
+    def paper(cls, **settings: Any) -> "HookConfig":
+        """The published method, faults included. docs/methods.md lists what it changes."""
+        return cls(protocol="paper", **settings)
+
+    @classmethod
+    def read(cls, path: PathLike) -> "HookConfig":
+        """Read a TOML file. Folders and files that it names are looked for beside it first."""
+        file = existing_file(path)
+        try:
+            settings = tomllib.loads(file.read_text(encoding="utf-8-sig"))
+            return cls(**_from_toml(settings, file.parent))
+        except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
+            raise MfgeomError(f"{file} is not valid TOML in UTF-8: {error}.") from error
+        except MfgeomError as error:
+            raise MfgeomError(f"{file}: {error}") from error
+
+    def replace(self, **changes: Any) -> "HookConfig":
+        return replace(self, **changes)
+
+    def hook(self, layer: int) -> str:
+        """The name of the hook point at this layer."""
+        return self.hook_name.format(layer=layer, site=self.site)
+
+    @property
+    def is_paper(self) -> bool:
+        return self.protocol == "paper"
+
+    @property
+    def start_policy(self) -> str:
+        if self.start_token == "auto":
+            return "tokenizer" if self.is_paper else "one"
+        return self.start_token
+
+
+def _from_toml(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
+    version = settings.pop("format_version", FORMAT_VERSION)
+    if version != FORMAT_VERSION:
+        raise MfgeomError(
+            f"format_version is {version!r}, but this mfgeom reads {FORMAT_VERSION}. Upgrade it."
+        )
+    settings = _checked(settings, HookConfig)
+    for key in settings.keys() & {"model", "adapter"}:
+        if (folder / settings[key]).is_dir():
+            settings[key] = str((folder / settings[key]).resolve())
+    for key in settings.keys() & _CHOICES.keys():
+        settings[key] = settings[key].strip().lower()
+    if not all(type(layer) is int for layer in settings.get("layers", [])):
+        raise MfgeomError(f"layers must be whole numbers, as in [4, 8], not {settings['layers']}.")
+    if isinstance(settings.get("revisions"), list):
+        settings["revisions"] = tuple(settings["revisions"])
+    if "module" in settings:
+        paths = _checked(settings["module"], ModulePaths)
+        for key in sorted({"factory", "blocks", "unembed", "context_length"} - paths.keys()):
+            raise MfgeomError(f"The [module] table needs the key {key!r}.")
+        settings["module"] = ModulePaths(**{**paths, "factory": str(folder.resolve() / paths["factory"])})
+    return settings
+
+
+def _checked(table: dict[str, Any], target: type) -> dict[str, Any]:
+    lowered = {key.lower(): value for key, value in table.items()}
+    if len(lowered) < len(table):
+        raise MfgeomError("A key is given twice, in different letter case. Keep one.")
+    for key, value in lowered.items():
+        require_choice("key", key, [field.name for field in fields(target)])
+        wanted = _TOML_TYPES.get(key, (str,))
+        if type(value) not in wanted:
+            kinds = " or ".join(kind.__name__ for kind in wanted)
+            raise MfgeomError(f"The key {key!r} must be of type {kinds}, not {value!r}.")
+    return lowered

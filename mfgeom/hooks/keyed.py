@@ -1,0 +1,40 @@
+"""Random numbers that depend only on a seed and on the text so far.
+
+A stateful generator would give a text different numbers in another batch, on a second pass or with a
+key-value cache. Here each position's key is a hash of the tokens up to it, and each number is a hash of that
+key (the SplitMix64 finaliser), computed on the device.
+"""
+
+import math
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from mfgeom.hooks.layout import Layout
+
+_GOLDEN, _FIRST, _SECOND = (n - 2**64 for n in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB))
+
+
+def mix(key: Int[Tensor, "..."], salt: Int[Tensor, "..."] | int) -> Int[Tensor, "..."]:
+    """A new key from a key and a salt. Arithmetic wraps around, and masks make the shifts unsigned."""
+    x = key + (torch.as_tensor(salt, device=key.device) + 1) * _GOLDEN
+    x = (x ^ (x >> 30) & (2**34 - 1)) * _FIRST
+    x = (x ^ (x >> 27) & (2**37 - 1)) * _SECOND
+    return x ^ (x >> 31) & (2**33 - 1)
+
+
+def position_keys(layout: Layout, seed: int) -> Int[Tensor, "batch position"]:
+    prefix = (mix(mix(layout.tokens.long(), 0), layout.position) * layout.real).cumsum(-1)
+    return mix(prefix, seed)
+
+
+def uniform(keys: Int[Tensor, "*shape"]) -> Float[Tensor, "*shape"]:
+    """One number in (0, 1) for each key."""
+    return ((keys >> 8 & (2**23 - 1)).float() + 0.5) / 2**23
+
+
+def normal(keys: Int[Tensor, "*shape"], width: int) -> Float[Tensor, "*shape width"]:
+    """`width` independent standard normal numbers for each key."""
+    spread = mix(keys[..., None], torch.arange(width, device=keys.device))
+    return torch.erfinv(2 * uniform(spread) - 1) * math.sqrt(2)
