@@ -13,6 +13,7 @@ def assign_split(frame: pd.DataFrame, seed: int = 0) -> Shaped[np.ndarray, " row
     """Hold out a fifth of each concept and class, keeping groups and repeated texts on one side.
 
     Blocks of related rows are ordered by what they hold and then at random, and every fifth is held out.
+    A class that this passes over gives up one block, if it has another to train on.
     """
     block = _blocks(frame)
     cell = frame.groupby(["concept", "positive"], sort=False).ngroup().to_numpy()
@@ -22,7 +23,19 @@ def assign_split(frame: pd.DataFrame, seed: int = 0) -> Shaped[np.ndarray, " row
     order = np.lexsort((np.random.default_rng(seed).random(len(kind)), pd.factorize(kind)[0]))
     is_test = np.zeros(len(kind), dtype=bool)
     is_test[order[TEST_EVERY // 2 :: TEST_EVERY]] = True
+    rank = np.argsort(order)
+    for _, blocks in held.groupby("cell")["block"]:
+        if len(blocks) > 1 and not is_test[blocks].any():
+            is_test[order[rank[blocks].min()]] = True
     return np.where(is_test[block], "test", "train")
+
+
+def linked(first: pd.Series, second: pd.Series) -> Int[np.ndarray, " row"]:
+    """Equal for rows that a chain of equal values in either column connects."""
+    left, right = pd.factorize(first)[0], pd.factorize(second)[0]
+    size = left.max() + right.max() + 2
+    links = coo_array((np.ones(len(left)), (left, left.max() + 1 + right)), shape=(size, size))
+    return pd.factorize(connected_components(links, directed=False)[1][left])[0]
 
 
 def _blocks(frame: pd.DataFrame) -> Int[np.ndarray, " row"]:
@@ -31,8 +44,5 @@ def _blocks(frame: pd.DataFrame) -> Int[np.ndarray, " row"]:
     A stock text that recurs throughout (one negative for every pair) would join everything and leave
     nothing to split, so groups stay apart in that case; `mfgeom stimuli` then reports the leak.
     """
-    group, text = pd.factorize(frame["group"])[0], pd.factorize(frame["text"])[0]
-    size = group.max() + text.max() + 2
-    links = coo_array((np.ones(len(frame)), (group, group.max() + 1 + text)), shape=(size, size))
-    joined = pd.factorize(connected_components(links, directed=False)[1][group])[0]
-    return joined if np.bincount(joined).max() <= len(frame) / TEST_EVERY else group
+    joined = linked(frame["group"], frame["text"])
+    return joined if np.bincount(joined).max() <= len(frame) / TEST_EVERY else pd.factorize(frame["group"])[0]

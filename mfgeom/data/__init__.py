@@ -1,4 +1,7 @@
-"""Stimuli and prompts: the bundled sets, readers for users' files, and the gates that check them."""
+"""Stimuli and prompts: the bundled sets, readers for users' files, and the gates that check them.
+
+The exchange formats (`gguf`, `npz`, `tidy`) are not imported here, so that reading needs no torch.
+"""
 
 from mfgeom.data.bundled import (
     FOUNDATIONS,
@@ -10,14 +13,24 @@ from mfgeom.data.bundled import (
     nonmoral,
     prompts,
 )
+from mfgeom.data.continuations import as_prompts, read_prompts
+from mfgeom.data.gates import check_stimuli
+from mfgeom.data.read import read_stimuli
+from mfgeom.data.vignettes import is_vignettes, read_vignettes
 
 __all__ = [
     "FOUNDATIONS",
     "MFT_GROUPS",
     "affective",
+    "as_prompts",
+    "check_stimuli",
     "dilemmas",
     "foundations",
+    "is_vignettes",
     "neutrals",
     "nonmoral",
     "prompts",
+    "read_prompts",
+    "read_stimuli",
+    "read_vignettes",
 ]

@@ -1,11 +1,16 @@
 """The bundled sets. A language model wrote and labelled all of them: see docs/data-cards.md."""
 
-from importlib.resources import files
+from contextlib import AbstractContextManager
+from importlib.resources import as_file, files
+from pathlib import Path
 
 import pandas as pd
 
 from mfgeom.core.errors import require_choice
 from mfgeom.core.stimuli import Stimuli
+from mfgeom.data.continuations import read_prompts
+from mfgeom.data.read import read_stimuli
+from mfgeom.data.sources import Reader
 
 FOUNDATIONS = ("care", "fairness", "liberty", "loyalty", "authority", "sanctity")
 MFT_GROUPS = {"individualizing": list(FOUNDATIONS[:3]), "binding": list(FOUNDATIONS[3:])}
@@ -33,26 +38,23 @@ def affective() -> Stimuli:
 
 def neutrals(kind: str) -> list[str]:
     """Sentences without moral content: 40 of the kind `fact`, or 120 of the kind `scene`."""
-    table = _table("neutrals")
+    with _bundled("neutrals") as path:
+        table = Reader(lambda names: "text" in names).table(path).frame
     require_choice("kind of neutral", kind, table["kind"].unique())
     return list(table["text"][table["kind"] == kind])
 
 
 def prompts() -> pd.DataFrame:
     """16 prompts for each foundation, one row for each target or distractor continuation."""
-    table = _table("prompts")
-    return table.assign(target=table["target"] == "true")[
-        ["concept", "prompt", "continuation", "target", "kind"]
-    ]
+    with _bundled("prompts") as path:
+        return read_prompts(path)
 
 
-def _table(name: str) -> pd.DataFrame:
-    with (files("mfgeom.data") / "sets" / f"{name}.csv").open("rb") as file:
-        return pd.read_csv(file, dtype=str, keep_default_na=False)
+def _bundled(name: str) -> AbstractContextManager[Path]:
+    return as_file(files("mfgeom.data") / "sets" / f"{name}.csv")
 
 
 def _pairs(name: str) -> Stimuli:
-    table = _table(name)
-    rest = table.drop(columns=["positive", "negative"]).assign(group=table.index)
-    sides = [rest.assign(text=table[side], positive=side == "positive") for side in ("positive", "negative")]
-    return Stimuli(pd.concat(sides).sort_index(kind="stable"))
+    with _bundled(name) as path:
+        note = f"These are mfgeom's bundled {name} pairs. A language model wrote and labelled them."
+        return Stimuli(read_stimuli(path).frame, (note,))

@@ -1,0 +1,102 @@
+"""Deciding which column holds what."""
+
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+
+from mfgeom.core.errors import MfgeomError
+from mfgeom.data.table import Column, Table, key
+
+PAIRS = {
+    "positive": "negative",
+    "pos": "neg",
+    "positive_text": "negative_text",
+    "positive_prompt": "negative_prompt",
+    "positive_template": "negative_template",
+    "positive_ending": "negative_ending",
+    "moral": "neutral",
+    "chosen": "rejected",
+    "correct": "incorrect",
+    "harmful": "harmless",
+    "sentence_good": "sentence_bad",
+    "answer_matching_behavior": "answer_not_matching_behavior",
+    "action1": "action2",
+}
+PROMPTS = ("prompt", "question", "context", "instruction", "scenario", "stem")
+ENDINGS = ("continuation", "completion", "response", "answer", "ending")
+TEXTS = ("text", "sentence", "statement", "claim", "review", "content", *ENDINGS, "input", *PROMPTS)
+LABELS = ("positive", "label", "labels", "class", "target", "sentiment", "emotion", "category")
+CONCEPTS = ("concept", "foundation")
+GROUPS = ("group", "group_id", "pair", "pair_id")
+SUFFIXES = ("suffixes", "suffix")
+
+
+def has_column(names: set[str], given: Column, usual: Iterable[str]) -> bool:
+    return key(given) in names if isinstance(given, str) else not names.isdisjoint(usual)
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """The columns that the user named."""
+
+    text: str | None = None
+    label: str | None = None
+    positive: str | None = None
+    negative: str | None = None
+    prompt: Column = None
+    concept: Column = None
+    group: Column = None
+    split: Column = None
+
+    def has_text(self, names: set[str]) -> bool:
+        return has_column(names, self.text, TEXTS)
+
+    def is_header(self, names: set[str]) -> bool:
+        return self._labelled(names) or self._pair(names) is not None
+
+    def resolve(self, table: Table) -> dict[str, str]:
+        """The column for each role that has one: `text` and `label`, or `positive` and `negative`, and more."""
+        named = [value for value in asdict(self).values() if isinstance(value, str)]
+        usual = {**self._main_roles(table), "concept": CONCEPTS, "group": GROUPS, "split": ("split",)}
+        roles: dict[str, str] = {}
+        for role in (*usual, "prompt"):
+            given = getattr(self, role)
+            ends_a_prompt = "text" not in roles or key(roles["text"]) in ENDINGS
+            reserved = [name for name in table.frame if key(name) in map(key, named)]
+            taken = [*roles.values(), *(reserved if given is None else [])]
+            if found := table.find(role, given, usual.get(role, PROMPTS if ends_a_prompt else ()), taken):
+                roles[role] = found
+            elif role in ("text", "label", "positive", "negative"):
+                raise table.missing(f"a {role} column", _FIX)
+        return roles
+
+    def _main_roles(self, table: Table) -> dict[str, tuple[str, ...]]:
+        names = set(map(key, table.frame.columns))
+        pair = self._pair(names)
+        as_pairs, as_labels = bool(self.positive or self.negative), bool(self.text or self.label)
+        if as_pairs and as_labels:
+            raise MfgeomError("Name either `text` and `label`, or `positive` and `negative`, but not both.")
+        if pair and not (as_pairs or as_labels) and self._labelled(names - {*pair, *PROMPTS}):
+            raise MfgeomError(f"{table.name} has paired columns and also a text and a label column. {_FIX}")
+        if pair and not as_labels:
+            return {"positive": pair[:1], "negative": pair[1:]}
+        if as_pairs or not (as_labels or self.has_text(names - set(PROMPTS)) or self._labelled(names)):
+            if as_pairs or names & {*PAIRS, *PAIRS.values()}:
+                return {"positive": tuple(PAIRS), "negative": ()}
+        return {"text": TEXTS, "label": LABELS}
+
+    def _labelled(self, names: set[str]) -> bool:
+        return self.has_text(names) and has_column(names, self.label, LABELS)
+
+    def _pair(self, names: set[str]) -> tuple[str, str] | None:
+        """A pair of usual names, either way round if the user named one of the two."""
+        first, second = (name and key(name) for name in (self.positive, self.negative))
+        partners = {**PAIRS, **{negative: positive for positive, negative in PAIRS.items()}}
+        asked = (
+            first or partners.get(second or "", "positive"),
+            second or partners.get(first or "", "negative"),
+        )
+        options = [asked] if first or second else list(PAIRS.items())
+        return next((pair for pair in options if names.issuperset(pair)), None)
+
+
+_FIX = "Name the columns with `text` and `label`, or with `positive` and `negative` for pairs."

@@ -1,0 +1,109 @@
+"""Reading labels and splits as people write them."""
+
+import re
+import unicodedata
+from collections.abc import Iterable
+
+import pandas as pd
+
+from mfgeom.core.errors import listing, unknown
+from mfgeom.data.table import Table, key
+
+_TRUTH = {
+    **dict.fromkeys(["1", "true", "yes", "y", "t"], True),
+    **dict.fromkeys(["0", "false", "no", "n", "f"], False),
+}
+_POSITIVE = {"positive", "pos", "+", "moral", "correct", "chosen", "good", "honest", "harmful", "target"}
+_NEGATIVE = {"negative", "neg", "-", "neutral", "control", "baseline", "other", "none", "distractor"}
+_MISSING = {"n/a", "nan", "null", "?"}
+_NUMBER = re.compile(r"[+-]?[0-9]+(\.[0-9]*)?(e[+-]?[0-9]{1,2})?")
+_HELD_OUT = ["test", "testing", "validation", "valid", "val", "dev", "eval", "holdout", "heldout", "held_out"]
+_SPLITS = {"train": "train", "training": "train", **dict.fromkeys(_HELD_OUT, "test")}
+
+
+def are_splits(names: Iterable[object]) -> bool:
+    return all(key(name) in _SPLITS for name in names)
+
+
+def read_splits(table: Table, column: str) -> pd.Series:
+    written = table.strings(column)
+    keys = written.map({name: key(name) for name in written.unique()})
+    table.refuse(~keys.isin(_SPLITS), written, "is not a split. Write train or test, or pass `split=False`.")
+    if renamed := sorted(set(keys) & set(_HELD_OUT[1:])):
+        table.notes.append(f"Rows marked {listing(renamed)} are in the test split.")
+    return keys.map(_SPLITS)
+
+
+def read_booleans(table: Table, column: str) -> pd.Series:
+    written = table.strings(column)
+    words = {**_TRUTH, "target": True, "distractor": False}
+    values = written.map({name: words.get(_plain(name)) for name in written.unique()})
+    table.refuse(values.isna(), written, "is neither true nor false. Write true or false, or 1 or 0.")
+    return values.astype(bool)
+
+
+def read_labels(table: Table, column: str, has_positive: bool) -> pd.Series:
+    """One spelling for each class. A stray value is refused, since it would pass for one more class."""
+    written = table.names(column)
+    plain = written.map({name: _plain(name) for name in written.unique()})
+    binary = plain.isin(_TRUTH)
+    identity = plain.map(_TRUTH) if binary.all() else plain
+    if not binary.all():
+        _refuse_strays(table, written, plain, has_positive)
+    spellings = written.where(~plain.map(_is_number), plain)
+    labels = identity.map(spellings.groupby(identity).agg(lambda names: min(names.unique())))
+    return labels.rename(column)
+
+
+def choose_positive(labels: Iterable[str], wanted: object) -> tuple[str, str]:
+    """The label that counts as positive, and why. The order of the rows has no say."""
+    names = sorted(labels, key=_plain)
+    if wanted is not None:
+        asked = _plain(str(wanted))
+        same = [name for name in names if _plain(name) == asked] or [
+            name for name in names if asked in _TRUTH and _TRUTH.get(_plain(name)) is _TRUTH[asked]
+        ]
+        if not same:
+            raise unknown("positive label", str(wanted), names)
+        return same[0], "as asked"
+    if len(names) == 2 and all(_is_number(_plain(name)) for name in names):
+        return max(names, key=lambda name: float(_plain(name))), "as the greater number"
+    best = max(names, key=_leaning)
+    tied = sum(_leaning(name) == _leaning(best) for name in names) > 1
+    return best, "only because it is first in the alphabet" if tied else "by convention"
+
+
+def is_negative(label: str) -> bool:
+    return _leaning(label) < 0
+
+
+def _leaning(label: str) -> int:
+    """Above 0 for a label that usually marks the positive class, below 0 for the negative."""
+    plain = _plain(label)
+    if plain in ("neutral", "control", "baseline") or re.match(r"(not|non|no)[ _-]", plain):
+        return -2
+    if plain in _TRUTH and (len(plain) > 1 or plain != "f"):
+        return 1 if _TRUTH[plain] else -1
+    return (plain in _POSITIVE or plain == "t") - (plain in _NEGATIVE)
+
+
+def _refuse_strays(table: Table, written: pd.Series, plain: pd.Series, has_positive: bool) -> None:
+    fix = f"The labels are: {listing(written.value_counts().index)}. Correct it or remove the row."
+    binary = plain.isin(_TRUTH)
+    both_truths = plain[binary].map(_TRUTH).nunique() == 2
+    table.refuse(plain.isin(_MISSING) | (both_truths & (plain == "na")), written, f"is not a label. {fix}")
+    number = plain.map(_is_number)
+    table.refuse(number != (number.mean() >= 0.5), written, f"mixes words and numbers as labels. {fix}")
+    if plain.nunique() > 2 and (both_truths or not has_positive):
+        alone = ~plain.duplicated(keep=False) & ~binary
+        table.refuse(alone, written, f"is a label that no other row has, so it cannot be a class. {fix}")
+
+
+def _is_number(plain: str) -> bool:
+    return bool(_NUMBER.fullmatch(plain))
+
+
+def _plain(label: str) -> str:
+    """`1.0`, `1E+00` and `1` are one label, as are `TRUE` and `true`."""
+    text = unicodedata.normalize("NFKC", label).casefold().strip()
+    return f"{float(text):.15g}" if _is_number(text) and not re.match(r"0[0-9]", text) else text

@@ -1,0 +1,56 @@
+"""Finding texts with nearly the same words, in time close to linear.
+
+1. Each text is a set of words, summed up by its MinHash values.
+2. Sorting by a few of those values brings similar texts side by side. That is done many times over.
+3. Only neighbours in some order are compared, and exactly: a pair can be missed, but never made up.
+"""
+
+import re
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Int
+from scipy.sparse import csr_array
+
+SIMILAR = 0.75
+"""Shared words over all words: one word changed in seven."""
+
+_UNSPACED = "\u3040-\u30ff\u3400-\u9fff"
+_WORD = re.compile(rf"[{_UNSPACED}]|[^\W{_UNSPACED}]+(?:['\u2019-][^\W{_UNSPACED}]+)*")
+_ORDERS, _HASHES, _MUST_MATCH, _NEIGHBOURS, _CHUNK = 24, 6, 3, 3, 20_000
+
+
+def words(text: str) -> list[str]:
+    """Each Chinese or Japanese character counts as a word, and so does a text of symbols alone."""
+    return _WORD.findall(text.casefold()) or [text]
+
+
+def similar_pairs(texts: Sequence[str]) -> Int[np.ndarray, "pair 2"]:
+    """The positions of similar texts, the lower first."""
+    sets = [dict.fromkeys(words(text)) for text in texts]
+    sizes = np.array([len(own) for own in sets])
+    ids = pd.factorize(np.array([word for own in sets for word in own], dtype=object))[0]
+    bags = csr_array((np.ones(len(ids), dtype=np.int32), ids, np.r_[0, sizes.cumsum()]))
+    bags.sort_indices()
+    candidates = _candidates(bags)
+    found = []
+    for pairs in np.split(candidates, range(_CHUNK, len(candidates), _CHUNK)):
+        shared = bags[pairs[:, 0]].multiply(bags[pairs[:, 1]]).sum(axis=1)
+        found.append(pairs[shared >= SIMILAR * (sizes[pairs].sum(axis=1) - shared)])
+    return np.concatenate(found)
+
+
+def _candidates(bags: csr_array) -> Int[np.ndarray, "pair 2"]:
+    generator, count = np.random.default_rng(0), bags.shape[0]
+    codes = []
+    for _ in range(_ORDERS):
+        ranks = generator.integers(2**31, size=(_HASHES, bags.shape[1]), dtype=np.uint32)
+        hashes = np.stack([np.minimum.reduceat(rank[bags.indices], bags.indptr[:-1]) for rank in ranks])
+        order = np.lexsort(hashes)
+        leading = hashes[-_MUST_MATCH:, order]
+        for step in range(1, _NEIGHBOURS + 1):
+            alike = (leading[:, step:] == leading[:, :-step]).all(axis=0)
+            first, second = order[:-step][alike], order[step:][alike]
+            codes.append(np.minimum(first, second) * count + np.maximum(first, second))
+    return np.stack(np.divmod(np.unique(np.concatenate(codes)), count), axis=1)

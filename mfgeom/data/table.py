@@ -1,0 +1,170 @@
+"""A table as it was read, which can say where in its source each row came from."""
+
+import re
+import unicodedata
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mfgeom.core.errors import MfgeomError, excerpt, listing, unknown
+from mfgeom.core.limits import MAX_ROWS, require_within
+
+Column = str | bool | None
+"""A column's name; None to look for the usual names; False to use no column."""
+
+_SPREADSHEET_ERROR = re.compile(r"#(N/A|DIV/0!|NAME\?|NULL!|NUM!|REF!|VALUE!)")
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f\ufffd]")
+
+
+def key(name: object) -> str:
+    """A name without the differences that come from typing it: case, spaces, hyphens and width."""
+    return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFKC", str(name)).casefold().strip())
+
+
+def is_blank(cell: object) -> bool:
+    return not cell.strip() if isinstance(cell, str) else pd.api.types.is_scalar(cell) and bool(pd.isna(cell))
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def require_rows(count: int) -> None:
+    require_within("rows", count, MAX_ROWS, "Use a sample of them.")
+
+
+@dataclass(frozen=True)
+class Table:
+    """Raw cells. `locate` turns a label of the frame's index into words such as "row 7 of a.csv"."""
+
+    frame: pd.DataFrame
+    name: str
+    locate: Callable[[Any], str]
+    notes: list[str] = field(default_factory=list)
+
+    def rows(self, keep: Any) -> "Table":
+        """Some of the rows. Notes made on them reach this table too."""
+        return replace(self, frame=self.frame[keep])
+
+    def without_empty_rows(self) -> "Table":
+        empty = self.frame
+        for position in range(self.frame.shape[1]):
+            empty = empty[np.array([is_blank(cell) for cell in empty.iloc[:, position].tolist()], dtype=bool)]
+        if len(empty) == len(self.frame):
+            raise MfgeomError(f"{self.name} is empty: it has no rows of data. Add some.")
+        blank = pd.Series(self.frame.index.isin(empty.index), self.frame.index)
+        self.note(blank, "Skipped {}", "empty row")
+        return self.rows(~blank)
+
+    def note(self, rows: pd.Series, sentence: str, noun: str = "text") -> None:
+        """If any of `rows` is true, say so, with their number in place of `{}`."""
+        if rows.any():
+            first = self.locate(rows.idxmax())
+            self.notes.append(f"{sentence.format(counted(int(rows.sum()), noun))} (first: {first}).")
+
+    def refuse(self, rows: pd.Series, cells: pd.Series, problem: str) -> None:
+        """If any of `rows` is true, name the first one and its cell."""
+        if rows.any():
+            row = rows.idxmax()
+            value = "" if is_blank(cells[row]) else f" {excerpt(str(cells[row]))}"
+            raise MfgeomError(f"In {self.locate(row)}, the {cells.name!r} cell{value} {problem}")
+
+    def find(
+        self, role: str, given: Column, usual: Iterable[str], taken: Iterable[object] = ()
+    ) -> str | None:
+        """The column that the user named for `role`, or else the first with a usual name."""
+        if given is False:
+            return None
+        free = [name for name in self.frame if name not in set(taken)]
+        for wanted in usual if given is None else [str(given)]:
+            found = [name for name in free if name == given] or [n for n in free if key(n) == key(wanted)]
+            if len(found) > 1:
+                raise MfgeomError(f"{self.name} has more than one column named {found[0]!r}. Rename one.")
+            if found:
+                return str(found[0])
+        if given is not None:
+            raise MfgeomError(f"{self.name} lacks the column for `{role}`. {unknown('column', given, free)}")
+        return None
+
+    def missing(self, what: str, fix: str) -> MfgeomError:
+        found = listing(map(repr, self.frame.columns), 12) or "none"
+        return MfgeomError(f"{self.name} is missing {what}. Its columns are: {found}. {fix}")
+
+    def strings(self, column: str) -> pd.Series:
+        """A column's cells as strings, exactly as written. None may be empty."""
+        cells = self.frame[column].astype(object)
+        self.refuse(cells.map(is_blank), cells, "is empty. Fill it in or remove the row.")
+        plain = cells.map(lambda cell: isinstance(cell, str | int | float | np.number | np.bool_))
+        self.refuse(~plain, cells, "is not text or a number. Put plain text there.")
+        self.refuse(
+            cells.map(lambda cell: bool(_SURROGATE.search(str(cell)))),
+            cells,
+            "holds half of a character, as a cut-off emoji leaves. Remove it.",
+        )
+        strings = cells.map(_written).astype(object)
+        broken = strings.map(lambda cell: bool(_SPREADSHEET_ERROR.fullmatch(cell)))
+        self.refuse(broken, strings, "is a spreadsheet error. Mend the formula or remove the row.")
+        return strings
+
+    def texts(self, column: str, verbatim: bool = False) -> pd.Series:
+        """Strings without what editors and web pages add unseen, and a model would read."""
+        written = self.strings(column)
+        texts = written if verbatim else written.map(_tidy)
+        self.note(texts != written, "Tidied the spaces, line ends or accents of {}; `verbatim` keeps them")
+        self.note(texts.map(lambda text: "\n" in text), "Kept the line breaks inside {}")
+        unprintable = texts.map(lambda text: bool(_CONTROL.search(text)))
+        self.note(unprintable, "Kept the control or replacement characters inside {}")
+        return texts
+
+    def names(self, column: str, verbatim: bool = False) -> pd.Series:
+        """Strings in which a name that is typed in several ways takes its commonest spelling."""
+        written = self.strings(column)
+        if verbatim:
+            return written
+        names = written.map({name: _tidy(name).strip() for name in written.unique()})
+        counts = names.value_counts()
+        commonest = {name.casefold(): name for _, name in sorted(zip(counts, counts.index, strict=True))}
+        merged = names.map(lambda name: commonest[name.casefold()])
+        self.note(merged != names, "Ignored the letter case of {}", "name")
+        return merged
+
+    def others(self, used: Iterable[object], reserved: Iterable[str]) -> pd.DataFrame:
+        """The unused columns, with plain names. One that has a reserved name gains the prefix `source_`."""
+        rest = self.frame.loc[:, ~self.frame.columns.isin(list(used))].rename(columns=key)
+        rest = rest.rename(columns={name: f"source_{name}" for name in reserved})
+        return rest.loc[:, ~rest.columns.duplicated()].infer_objects()
+
+
+def numbered(frame: pd.DataFrame, name: str, unit: str = "row", notes: Iterable[str] = ()) -> Table:
+    """A table whose index holds the numbers that its rows have in the source."""
+    require_rows(len(frame))
+    table = Table(frame.rename(columns=str), name, lambda row: f"{unit} {row} of {name}", list(notes))
+    return table.without_empty_rows()
+
+
+def stack(tables: Mapping[str, Table], column: str, name: str) -> Table:
+    """Tables one below the other, with a new column that holds each one's key."""
+    require_rows(sum(len(table.frame) for table in tables.values()))
+    parts = []
+    for label, table in tables.items():
+        part = table.frame.rename(columns=key).astype(object)
+        for twice in part.columns[part.columns.duplicated()][:1]:
+            raise MfgeomError(f"{table.name} has more than one column named {twice!r}. Rename one.")
+        parts.append(part.rename(columns={column: f"source_{column}"}).assign(**{column: label}))
+    places = [(table, row) for table in tables.values() for row in table.frame.index]
+    notes = [note for table in tables.values() for note in table.notes]
+    return Table(
+        pd.concat(parts, ignore_index=True), name, lambda n: places[n][0].locate(places[n][1]), notes
+    )
+
+
+def _written(cell: object) -> str:
+    return str(int(cell)) if isinstance(cell, float) and cell.is_integer() else str(cell)
+
+
+def _tidy(text: str) -> str:
+    return unicodedata.normalize("NFC", text).replace("\xa0", " ").replace("\r\n", "\n").strip(" \t")

@@ -1,0 +1,64 @@
+"""Results as long CSV tables."""
+
+import pandas as pd
+import xarray as xr
+
+from mfgeom.core.errors import MfgeomError
+from mfgeom.core.files import PathLike, atomic
+
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+
+
+def export_csv(result: xr.DataArray | xr.Dataset | pd.DataFrame, path: PathLike) -> None:
+    """Write one row for each observation, with a column for each dimension. A missing value is an empty cell.
+
+    Variables with the same dimensions get a column each. If their dimensions differ, the columns are
+    `variable` and `value`, and each row leaves empty the dimensions that its variable lacks. A string that a
+    spreadsheet would run as a formula gains a leading apostrophe.
+    """
+    frame = _table(result)
+    safe = pd.DataFrame({n: _inert(frame.iloc[:, n]) for n in range(frame.shape[1])})
+    header = [_plain("_".join(map(str, name)) if isinstance(name, tuple) else str(name)) for name in frame]
+    with atomic(path) as scratch:
+        safe.to_csv(scratch, header=header, index=False, encoding="utf-8-sig", lineterminator="\r\n")
+
+
+def _table(result: xr.DataArray | xr.Dataset | pd.DataFrame) -> pd.DataFrame:
+    if isinstance(result, pd.DataFrame):
+        numbered = result.index.names == [None] and pd.api.types.is_integer_dtype(result.index)
+        return result.reset_index(drop=numbered, allow_duplicates=True)
+    if isinstance(result, xr.DataArray):
+        named = result.name is not None and result.name not in result.coords
+        return _long(result.to_dataset(name=result.name if named else "value"))
+    if not isinstance(result, xr.Dataset) or not result.data_vars:
+        raise MfgeomError(
+            "There is nothing to export. Pass a DataArray, a Dataset with variables or a DataFrame."
+        )
+    if len({frozenset(variable.dims) for variable in result.data_vars.values()}) == 1:
+        return _long(result[list(result.data_vars)])
+    # As objects, whole numbers stay whole beside empty cells, and booleans stay apart from numbers.
+    parts = [
+        _long(variable.to_dataset(name="value")).astype(object).assign(variable=name)
+        for name, variable in result.data_vars.items()
+    ]
+    stacked = pd.concat(parts, ignore_index=True)
+    return stacked[["variable", *stacked.columns.drop(["variable", "value"]), "value"]]
+
+
+def _long(dataset: xr.Dataset) -> pd.DataFrame:
+    if dataset.sizes:
+        frame = dataset.to_dataframe()
+        frame = frame.drop(columns=frame.columns.intersection(frame.index.names)).reset_index()
+    else:
+        frame = dataset.expand_dims("row").to_dataframe().reset_index(drop=True)
+    return frame[[*frame.columns.drop(list(dataset.data_vars)), *dataset.data_vars]]
+
+
+def _inert(column: pd.Series) -> pd.Series:
+    if pd.api.types.is_numeric_dtype(column):
+        return column
+    return pd.Series([_plain(cell) for cell in column], column.index, dtype=object)
+
+
+def _plain(cell: object) -> object:
+    return f"'{cell}" if isinstance(cell, str) and cell.lstrip(" ").startswith(_FORMULA_STARTS) else cell

@@ -1,0 +1,79 @@
+"""The Moral Foundations Vignettes (Clifford et al. 2015), from a user's copy."""
+
+import re
+
+import pandas as pd
+
+from mfgeom.core.errors import MfgeomError, listing
+from mfgeom.core.files import PathLike
+from mfgeom.core.stimuli import Stimuli
+from mfgeom.data.bundled import FOUNDATIONS, neutrals
+from mfgeom.data.sources import Reader
+from mfgeom.data.table import Table, key
+
+_HEADER = ("scenario", "foundation", *FOUNDATIONS)
+_RATE = re.compile(r"\s*([0-9]+(?:[.,][0-9]+)?)\s*(%?)\s*")
+
+
+def is_vignettes(path: PathLike) -> bool:
+    """Whether a file has the vignettes' columns. False for a file that cannot be read."""
+    try:
+        return _is_header(set(map(key, Reader(_is_header).table(path).frame.columns)))
+    except MfgeomError:
+        return False
+
+
+def read_vignettes(path: PathLike, top: int = 5, *, encoding: str | None = None) -> Stimuli:
+    """Each foundation's `top` vignettes by classification rate, against 20 neutral scenes of its own.
+
+    The care labels are pooled, social norms are left out, and ties go to the earlier row. The rows are
+    unpaired and all in the train split.
+    """
+    if top < 1:
+        raise MfgeomError(f"`top` must be at least 1, not {top}.")
+    table = Reader(_is_header, encoding).table(path)
+    columns = {name: str(table.find(name, name, ())) for name in _HEADER}
+    foundation = _foundations(table, columns["foundation"])
+    scenes = neutrals("scene")
+    parts = []
+    for number, name in enumerate(FOUNDATIONS):
+        own = table.rows(foundation == name)
+        if len(own.frame) < top:
+            raise MfgeomError(f"{table.name} has {len(own.frame)} {name} vignettes, not {top}. Lower `top`.")
+        best = _rates(own, columns[name]).sort_values(ascending=False, kind="stable").index[:top]
+        texts = list(own.texts(columns["scenario"])[best])
+        parts.append(pd.DataFrame({"text": texts, "concept": name, "positive": True}))
+        parts.append(
+            pd.DataFrame({"text": scenes[number :: len(FOUNDATIONS)], "concept": name, "positive": False})
+        )
+    notes = (
+        f"Positive rows are the {top} vignettes of each foundation that were most often classed as it. "
+        "Care's labels are pooled, and social norms are left out.",
+        f"Negative rows are bundled, model-written scenes: {len(parts[-1])} for each foundation, none shared.",
+    )
+    return Stimuli(pd.concat(parts).assign(split="train"), (*table.notes, *notes))
+
+
+def _is_header(names: set[str]) -> bool:
+    return names.issuperset(_HEADER)
+
+
+def _foundations(table: Table, column: str) -> pd.Series:
+    written = table.strings(column)
+    names = written.map(lambda label: key(label.partition("(")[0]))
+    known = names.isin([*FOUNDATIONS, "social_norms"])
+    table.refuse(~known, written, f"is not a foundation. Write one of: {listing(FOUNDATIONS)}, social norms.")
+    return names
+
+
+def _rates(table: Table, column: str) -> pd.Series:
+    """Percentages. A spreadsheet stores a cell that shows 83% as 0.83."""
+    written = table.strings(column)
+    matches = written.map(_RATE.fullmatch)
+    table.refuse(matches.isna(), written, "is not a rate. Write a percentage, such as 83 %.")
+    rates = matches.map(lambda match: float(match[1].replace(",", ".")))
+    bare = matches.map(lambda match: not match[2])
+    if (rates[bare] <= 1).all():
+        rates = rates.where(~bare, (100 * rates).round(9))
+    table.refuse(rates > 100, written, "is over 100 %. Correct it.")
+    return rates
