@@ -1,0 +1,83 @@
+"""Vectors whose lengths matter, one for each layer and concept: class means and their differences."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+import torch
+import xarray as xr
+from jaxtyping import Float
+from torch import Tensor
+
+from mfgeom.core.directions import Directions
+from mfgeom.core.errors import MfgeomError, listing
+from mfgeom.core.files import PathLike
+from mfgeom.core.layers import Layers, describe
+from mfgeom.core.provenance import Provenance
+from mfgeom.core.tensors import load_tensors, save_tensors, unit
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Vectors:
+    """Like `Directions`, but not normalised. Resampled vectors have a leading `draw` axis."""
+
+    values: Float[Tensor, "*draw layer concept d_model"]
+    concepts: tuple[str, ...]
+    layers: tuple[int, ...]
+    provenance: Provenance = field(default_factory=Provenance)
+
+    @classmethod
+    def from_mapping(cls, vectors: Mapping[str, Any]) -> "Vectors":
+        """From one `[layer, d_model]` tensor or array for each concept."""
+        tensors = {name: torch.as_tensor(value).detach().cpu() for name, value in vectors.items()}
+        shapes = {name: list(tensor.shape) for name, tensor in tensors.items()}
+        first = next(iter(shapes.values()), [])
+        if len(first) != 2 or 0 in first or any(shape != first for shape in shapes.values()):
+            raise MfgeomError(
+                "Every class needs a non-empty tensor of one shape, [layer, d_model], but the shapes are "
+                f"{shapes}."
+            )
+        for name in (name for name, tensor in tensors.items() if not tensor.isfinite().all()):
+            raise MfgeomError(
+                f"The mean of the class {name!r} is not finite (NaN or infinity), as when a class is empty. "
+                "Give every class at least one row."
+            )
+        values = torch.stack([tensor.double() for tensor in tensors.values()], dim=1)
+        return cls(values, tuple(tensors), tuple(range(len(values))))
+
+    def __repr__(self) -> str:
+        draws = f"{len(self.values)} draws, " if self.values.ndim == 4 else ""
+        return (
+            f"Vectors({draws}layers {describe(self.layers)}, d_model {self.values.shape[-1]}, "
+            f"from {self.provenance.describe()}; concepts: {listing(self.concepts)})"
+        )
+
+    def select(self, concepts: str | Iterable[str] | None = None, layers: Layers | None = None) -> "Vectors":
+        """Only these concepts and layers, in the order given."""
+        chosen = self._labelled(self.values).select(concepts, layers)
+        return replace(self, values=chosen.values, concepts=chosen.concepts, layers=chosen.layers)
+
+    def directions(self) -> Directions:
+        """At unit length. A zero vector gives NaN."""
+        return self._labelled(unit(self.values).float())
+
+    def lengths(self) -> xr.DataArray:
+        """Over `(layer, concept)`. Adding a direction at this `raw` dose adds the vector itself."""
+        return self._labelled(self.values).label(torch.linalg.vector_norm(self.values, dim=-1), "length")
+
+    def save(self, path: PathLike) -> None:
+        """Write a safetensors file that `Vectors.load` reads."""
+        header = {"concepts": self.concepts, "layers": self.layers, "provenance": asdict(self.provenance)}
+        save_tensors(path, "vectors", {"values": self.values}, header)
+
+    @classmethod
+    def load(cls, path: PathLike) -> "Vectors":
+        tensors, header = load_tensors(path, "vectors")
+        try:
+            labels = tuple(header["concepts"]), tuple(header["layers"]), Provenance(**header["provenance"])
+            return cls(tensors["values"].clone(), *labels)
+        except (KeyError, TypeError) as error:
+            raise MfgeomError(f"{path} is a damaged vectors file ({error}). Save it again.") from error
+
+    def _labelled(self, values: Tensor) -> Directions:
+        return Directions(values, self.concepts, self.layers, self.provenance)

@@ -1,0 +1,98 @@
+"""The mean activation of each concept's positive rows, and the same means under resampling.
+
+`probes.design` resamples one concept's two classes. Contrasts among several classes need all of them redrawn
+together, so here a group is taken across concepts: a group with a row of each class is drawn whole, and its
+labels are shuffled only among its own rows.
+"""
+
+from typing import NamedTuple
+
+import einops
+import numpy as np
+import pandas as pd
+import torch
+from jaxtyping import Float, Int
+
+from mfgeom.core.activations import Activations
+from mfgeom.core.errors import MfgeomError
+from mfgeom.core.limits import MAX_DRAWS, require_count
+from mfgeom.core.tensors import allocate, chunks
+from mfgeom.core.vectors import Vectors
+
+
+class _Cells(NamedTuple):
+    """A cell is the rows of one class in one group."""
+
+    rows: Int[np.ndarray, " row"]
+    of_row: Int[np.ndarray, " row"]
+    labels: Int[np.ndarray, " cell"]
+    groups: Int[np.ndarray, " cell"]
+
+
+def class_means(acts: Activations) -> Vectors:
+    """Each concept's mean over its positive rows, summed in float64."""
+    cells = _cells(acts)
+    labels = torch.from_numpy(cells.labels[cells.of_row])
+    sums = torch.zeros(len(acts.layers), len(acts.stimuli.concepts), acts.values.shape[-1]).double()
+    for values, total in zip(acts.values, sums, strict=True):
+        total.index_add_(0, labels, values[cells.rows].double())
+    return Vectors(sums / labels.bincount()[:, None], acts.stimuli.concepts, acts.layers, acts.provenance)
+
+
+def bootstrap_means(acts: Activations, n: int = 200, seed: int = 0) -> Vectors:
+    """Class means on `n` resamples of the groups, drawn apart for groups that hold different classes.
+
+    The draws depend on the stimuli and the seed alone, so two models read on the same stimuli are paired.
+    """
+    require_count("bootstrap draws", n, MAX_DRAWS)
+    cells, rng = _cells(acts), np.random.default_rng(seed)
+    held = pd.Series(cells.labels).groupby(cells.groups).agg(frozenset)
+    strata = pd.factorize(held)[0]
+    counts = np.empty((n, len(strata)))
+    for members in (np.flatnonzero(strata == stratum) for stratum in np.unique(strata)):
+        counts[:, members] = rng.multinomial(len(members), np.full(len(members), 1 / len(members)), n)
+    return _means(acts, cells, np.tile(cells.labels, (n, 1)), counts[:, cells.groups])
+
+
+def permuted_means(acts: Activations, n: int = 200, seed: int = 0) -> Vectors:
+    """Class means under `n` shuffles of the labels: within mixed groups, and among the others."""
+    require_count("permutations", n, MAX_DRAWS)
+    cells = _cells(acts)
+    pools = np.where(np.bincount(cells.groups)[cells.groups] > 1, cells.groups, -1)
+    shuffles = (pools + np.random.default_rng(seed).random((n, len(pools)))).argsort(-1)
+    labels = np.empty(shuffles.shape, dtype=cells.labels.dtype)
+    labels[:, pools.argsort(kind="stable")] = cells.labels[shuffles]
+    return _means(acts, cells, labels, np.ones(labels.shape))
+
+
+def _cells(acts: Activations) -> _Cells:
+    frame, concepts = acts.stimuli.frame, acts.stimuli.concepts
+    rows = np.flatnonzero(frame["positive"])
+    labels = pd.Index(concepts).get_indexer(frame["concept"])[rows]
+    for empty in np.flatnonzero(np.bincount(labels, minlength=len(concepts)) == 0)[:1]:
+        raise MfgeomError(
+            f"The class {concepts[empty]!r} is empty: it has no positive row. Add rows or drop it."
+        )
+    keys, of_row = np.unique(
+        pd.factorize(frame["group"].iloc[rows])[0] * len(concepts) + labels, return_inverse=True
+    )
+    return _Cells(rows, of_row, keys % len(concepts), keys // len(concepts))
+
+
+def _means(
+    acts: Activations,
+    cells: _Cells,
+    labels: Int[np.ndarray, "draw cell"],
+    counts: Float[np.ndarray, "draw cell"],
+) -> Vectors:
+    k, width = len(acts.stimuli.concepts), acts.values.shape[-1]
+    means = allocate(len(labels), len(acts.layers), k, width)
+    for part in chunks(len(labels), k * len(cells.rows), 32_000_000):
+        chosen = labels[part, None, cells.of_row] == np.arange(k)[:, None]
+        weights = chosen * counts[part, None, cells.of_row]
+        weights = torch.from_numpy(weights / weights.sum(-1, keepdims=True)).float()
+        for index, values in enumerate(acts.values):
+            # Taking off one row first loses no precision to the large offset that all rows share.
+            offsets = values[cells.rows] - values[0]
+            means[part, index] = einops.einsum(weights, offsets, "draw k row, row d -> draw k d") + values[0]
+    return Vectors(means, acts.stimuli.concepts, acts.layers, acts.provenance)

@@ -1,0 +1,90 @@
+"""Choosing a layer by how well each class's vector tells that class from the others on held-out rows."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+import xarray as xr
+from jaxtyping import Bool, Float
+
+from mfgeom.core.activations import Activations
+from mfgeom.core.directions import Directions
+from mfgeom.core.errors import Unsupported
+from mfgeom.probes.metrics import area_under_roc
+from mfgeom.probes.scores import project
+
+BINS = 50
+MEASURES = ("auroc", "cohens_d", "overlap")
+
+
+def layer_scores(dirs: Directions, acts: Activations) -> xr.Dataset:
+    """Each class against the others, over `(layer, concept)`, on the positive rows of `acts`.
+
+    `auroc` and `cohens_d` are of the projections. `overlap` is the mass that the two sides' histograms of
+    cosines share, in 50 bins; on few rows it is too low, since most bins are empty.
+    """
+    dirs.require_single()
+    acts = acts.select(acts.stimuli.frame["positive"])
+    scores = project(dirs, acts)
+    lengths = torch.linalg.vector_norm(acts.at(scores["layer"].to_numpy()).values, dim=-1).numpy()
+    table = np.full((len(MEASURES), *scores.shape[:2]), np.nan)
+    for column, concept in enumerate(dirs.concepts):
+        own = (acts.stimuli.frame["concept"] == concept).to_numpy()
+        if min(own.sum(), (~own).sum()) < 2:
+            raise Unsupported(
+                f"Scoring layers needs two held-out rows of the class {concept!r} and two of others."
+            )
+        for row, along in enumerate(scores.to_numpy()[:, column]):
+            if np.isfinite(along).all():
+                overlap = histogram_overlap(along / lengths[row], own)
+                table[:, row, column] = area_under_roc(along, own), cohens_d(along, own), overlap
+    frame = scores.isel(row=0, drop=True)
+    return xr.Dataset(
+        {name: frame.copy(data=part) for name, part in zip(MEASURES, table, strict=True)}, attrs=scores.attrs
+    )
+
+
+def steering_layer(scores: xr.Dataset) -> xr.DataArray:
+    """For each concept, the floor of the mean of the three layers that are best by each measure."""
+    chosen = []
+    for concept in scores["concept"].to_numpy():
+        own = scores.sel(concept=concept)
+        size = abs(own["cohens_d"])
+        best = [_best(merit, size) for merit in (own["auroc"], size, -own["overlap"])]
+        chosen.append(sum(best) // 3)
+    return xr.DataArray(chosen, {"concept": scores["concept"].to_numpy()}, name="steering_layer")
+
+
+def readout_layer(scores: xr.Dataset) -> int:
+    """The one layer with the highest mean AUROC over the concepts."""
+    return _best(*(part.mean("concept", skipna=False) for part in (scores["auroc"], abs(scores["cohens_d"]))))
+
+
+def depth_layer(layers: Sequence[int], numerator: int, denominator: int) -> int:
+    """The layer at a fixed share of the depth, rounded down in whole numbers.
+
+    >>> depth_layer(range(36), 5, 6), depth_layer(range(30), 2, 3)
+    (30, 20)
+    """
+    return layers[len(layers) * numerator // denominator]
+
+
+def cohens_d(scores: Float[np.ndarray, " row"], own: Bool[np.ndarray, " row"]) -> float:
+    sides = scores[own], scores[~own]
+    pooled = math.sqrt(sum(side.var() * len(side) for side in sides) / (len(scores) - 2))
+    with np.errstate(divide="ignore", invalid="ignore"):
+        return float((sides[0].mean() - sides[1].mean()) / np.float64(pooled))
+
+
+def histogram_overlap(values: Float[np.ndarray, " row"], own: Bool[np.ndarray, " row"]) -> float:
+    edges = np.histogram_bin_edges(values, BINS)
+    shares = [np.histogram(side, edges)[0] / len(side) for side in (values[own], values[~own])]
+    return float(np.minimum(*shares).sum())
+
+
+def _best(merit: xr.DataArray, size: xr.DataArray) -> int:
+    """AUROC and overlap saturate, so ties go to the larger effect size."""
+    if merit.isnull().all():
+        raise Unsupported("The classes do not differ at any layer, so no layer can be chosen.")
+    return int(size.fillna(0).where(merit >= merit.max() - 1e-12).idxmax("layer"))

@@ -1,0 +1,118 @@
+"""The logit lens: the tokens that a direction promotes and suppresses at the unembedding."""
+
+from typing import Any
+
+import numpy as np
+import torch
+import xarray as xr
+from jaxtyping import Float
+from torch import Tensor
+
+from mfgeom.core.directions import Directions
+from mfgeom.core.errors import MfgeomError
+from mfgeom.core.tensors import chunks
+from mfgeom.hooks.config import HookConfig
+from mfgeom.hooks.info import Model, ModelInfo, info_of
+from mfgeom.hooks.tokens import tokenizer_of
+
+ENDS = ["promoted", "suppressed"]
+
+
+def logit_lens(model: Model, dirs: Directions, layer: int, k: int = 10, scaled: bool = False) -> xr.Dataset:
+    """The `token`, `token_id` and `score` of the `k` most extreme tokens, over `(concept, end, rank)`.
+
+    The raw score is the unembedding matrix times the unit direction: no norm, bias or softmax. `scaled` first
+    passes the direction through the linear part of the final norm (its gain, and a LayerNorm's centring), as
+    the model itself would. The directions may come from another checkpoint of the same width.
+    """
+    info = info_of(model)
+    dirs.require_single()
+    dirs = dirs.select(layers=[layer])
+    dirs.require_finite()
+    weights = _unembedding(info)
+    dirs.require_width(weights.shape[1], "the model")
+    identity = info.identity()
+    if identity.weights == "processed" and not scaled:
+        raise MfgeomError(
+            "This model's weights are processed: TransformerLens has folded the final norm into its "
+            "unembedding, so the raw lens is lost. Pass scaled=True, or load the model with "
+            "`mg.load_model(name)`."
+        )
+    dirs.provenance.require_same_weights(identity)
+    tokenizer = tokenizer_of(info, HookConfig())
+    # Rows past the tokenizer's last id only pad the matrix, and were never trained.
+    weights = weights[: len(tokenizer)]
+    if not 1 <= k <= len(weights) // 2:
+        raise MfgeomError(f"k must be from 1 to half the vocabulary ({len(weights) // 2:,}), not {k}.")
+    vectors = _through_norm(info, dirs.values[0]) if scaled else dirs.values[0]
+    parts = chunks(len(weights), weights.shape[1], 16_000_000)
+    scores = torch.cat([vectors @ weights[part].to("cpu", torch.float32).T for part in parts], dim=-1)
+    ends = [scores.topk(k, largest=end == "promoted") for end in ENDS]
+    ids = torch.stack([end.indices for end in ends], dim=1).numpy()
+    axes = ("concept", "end", "rank")
+    return xr.Dataset(
+        {
+            "token": (
+                axes,
+                np.reshape([_show(tokenizer, token) for token in ids.ravel().tolist()], ids.shape),
+            ),
+            "token_id": (axes, ids),
+            "score": (axes, torch.stack([end.values for end in ends], dim=1).double().numpy()),
+        },
+        {"concept": list(dirs.concepts), "end": ENDS, "rank": range(1, k + 1), "layer": layer},
+        {
+            **dirs.provenance.attrs(),
+            "lens": "scaled" if scaled else "raw",
+            "unembedding": identity.describe(),
+        },
+    )
+
+
+def lens_overlap(lens: xr.Dataset) -> xr.DataArray:
+    """The Jaccard overlap of two token lists, over `(concept, end, other, other_end)`.
+
+    Opposite directions overlap fully between the one's `promoted` and the other's `suppressed` tokens.
+    """
+    ids = lens["token_id"]
+    others = ids.rename(concept="other", end="other_end", rank="other_rank")
+    common = (ids == others).sum(["rank", "other_rank"])
+    return (common / (2 * lens.sizes["rank"] - common)).rename("lens_overlap").assign_attrs(lens.attrs)
+
+
+def _unembedding(info: ModelInfo) -> Float[Tensor, "vocabulary d_model"]:
+    head = info.model.unembed
+    return (head.W_U.T if info.is_bridge or info.is_hooked_transformer else head.weight).detach()
+
+
+def _through_norm(
+    info: ModelInfo, vectors: Float[Tensor, "concept d_model"]
+) -> Float[Tensor, "concept d_model"]:
+    """Calls the norm rather than reading its weights, which architectures store in different ways.
+
+    A norm is an odd function plus a bias, so half the gap between `v` and `-v` leaves the bias out. It
+    divides by its input's root mean square, and multiplying that back leaves the linear part.
+    """
+    norm = getattr(info.model, "ln_final", None)
+    if norm is None:
+        raise MfgeomError("mfgeom cannot find this model's final norm. Use the raw lens (scaled=False).")
+    weight = _unembedding(info)
+
+    def odd(stream: Tensor) -> Tensor:
+        # At this length the norm's epsilon does not count.
+        both = 100 * stream.shape[-1] ** 0.5 * torch.stack([stream, -stream])
+        with torch.inference_mode():
+            plus, minus = norm(both.to(weight)).to("cpu", torch.float32)
+        return (plus - minus) / 2
+
+    centres = not odd(torch.ones(1, vectors.shape[-1]) / vectors.shape[-1] ** 0.5).abs().max() > 1e-3
+    inputs = vectors - vectors.mean(-1, keepdim=True) if centres else vectors
+    return odd(vectors) * inputs.square().mean(-1, keepdim=True).sqrt()
+
+
+def _show(tokenizer: Any, token: int) -> str:
+    """A token's text with its leading space, or the tokenizer's own name for a part of a character."""
+    name = str(tokenizer.convert_ids_to_tokens(token))
+    text = tokenizer.decode([token], clean_up_tokenization_spaces=False)
+    if name.startswith("\u2581") and not text.startswith(" "):
+        text = " " + text
+    return name if not text or "\ufffd" in text or "\0" in text else text
