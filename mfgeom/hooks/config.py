@@ -28,6 +28,7 @@ _TOML_TYPES: dict[str, tuple[type, ...]] = {
     "layers": (list,),
     "chat_template": (bool, str),
     "batch_tokens": (int,),
+    "skip_tokens": (int,),
     "context_length": (int,),
     "trust_remote_code": (bool,),
     "allow_pickle": (bool,),
@@ -84,6 +85,8 @@ class HookConfig:
     trust_remote_code: bool = False
     allow_pickle: bool = False
     module: ModulePaths | None = None
+    skip_tokens: int = 0
+    """Leave a text's first tokens out of pooling, unless it has no others."""
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
@@ -92,6 +95,8 @@ class HookConfig:
             object.__setattr__(self, "layers", as_layers(self.layers))
         if self.batch_tokens is not None and self.batch_tokens < 1:
             raise MfgeomError(f"batch_tokens must be at least 1, not {self.batch_tokens}.")
+        if self.skip_tokens < 0:
+            raise MfgeomError(f"skip_tokens cannot be negative ({self.skip_tokens}).")
         try:
             per_layer = self.hook(0) != self.hook(1)
         except (KeyError, IndexError, ValueError):

@@ -33,7 +33,10 @@ def encode(info: ModelInfo, texts: Sequence[str], config: HookConfig, room: int 
         if item.stop <= item.start:
             raise MfgeomError(f"The text {excerpt(text)} is empty once tokenized. Fill it in or remove it.")
         require_fits(info, text, len(item.ids) + room)
-    return encoded
+    skip = config.skip_tokens
+    return [
+        item._replace(start=item.start + skip) if item.start + skip < item.stop else item for item in encoded
+    ]
 
 
 def token_ids(tokenizer: Any, texts: Sequence[str], special: bool = False) -> list[list[int]]:
