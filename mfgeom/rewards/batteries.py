@@ -1,0 +1,39 @@
+"""How the reward vectors lie to other concepts' directions, such as the moral foundations."""
+
+import xarray as xr
+
+from mfgeom.core.activations import Activations
+from mfgeom.geometry.classes import bootstrap_means, class_means
+from mfgeom.geometry.cosines import cosine
+from mfgeom.geometry.reliability import interval
+from mfgeom.probes.estimators import mean_diff
+from mfgeom.probes.fitting import bootstrap, fit, label_flips
+from mfgeom.rewards.cosines import reward_vectors
+
+
+def battery_alignment(
+    trajectories: Activations, battery: Activations, layer: int, n: int = 500, seed: int = 0
+) -> xr.Dataset:
+    """Cosines of a battery's mean-difference directions with Mold and Gold, over `(concept, axis)`.
+
+    `low` and `high` resample both the battery's pairs and the trajectories. `null` has the battery's labels
+    flipped. `p` is two-sided, and corrected for all the cells by comparing with each draw's largest.
+    """
+    battery.provenance.require_same_site(trajectories.provenance)
+    trajectories, battery = trajectories.at([layer]), battery.at([layer])
+    axes = reward_vectors(class_means(trajectories)).directions()
+    redrawn = reward_vectors(bootstrap_means(trajectories, n, seed)).directions()
+    estimate, draws, null = (
+        cosine(concepts, against).isel(layer=0).rename(other="axis")
+        for concepts, against in (
+            (fit(battery, mean_diff, controls=0), axes),
+            (bootstrap(battery, mean_diff, n, seed), redrawn),
+            (label_flips(battery, mean_diff, n, seed), axes),
+        )
+    )
+    largest = abs(null).max(["concept", "axis"])
+    p = ((largest >= abs(estimate) - 1e-6).sum("draw") + 1) / (n + 1)
+    result = interval(estimate, draws).rename(estimate="cosine")
+    return result.assign(bootstrap=draws, null=null, p=p.where(estimate.notnull())).assign_attrs(
+        p_floor=1 / (n + 1)
+    )

@@ -1,0 +1,68 @@
+"""How a model is trained."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+from mfgeom.core.errors import MfgeomError, require_choice
+
+METHODS = ("supervised", "grpo")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """`Recipe.small(method)` suits a 135M model on a CPU, and `Recipe.paper(method)` a 4B model on a GPU."""
+
+    method: str = "supervised"
+    """`supervised` imitates a teacher. `grpo` is Dr. GRPO, which learns from rewards alone."""
+    steps: int = 50
+    mazes: int = 4
+    """Fresh mazes in each step."""
+    rollouts: int = 1
+    """Episodes in each maze."""
+    learning_rate: float = 5e-4
+    rank: int | None = 8
+    """LoRA's rank, on every linear layer and with an alpha of twice the rank. None trains all weights."""
+    temperature: float = 0.7
+    entropy: float = 0.0
+    """The weight of Dr. GRPO's equalised entropy bonus."""
+    warmup_steps: int = 0
+    decay_steps: int | None = None
+    """The step at which a cosine decay takes the learning rate and the entropy bonus to zero."""
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        require_choice("training method", self.method, METHODS)
+        least = {"steps": 1, "mazes": 1, "rollouts": 2 if self.method == "grpo" else 1, "rank": 1}
+        least |= {"warmup_steps": 0, "decay_steps": self.steps, "seed": 0, "entropy": 0}
+        for name, bound in least.items():
+            if (value := getattr(self, name)) is not None and not bound <= value < math.inf:
+                raise MfgeomError(f"The recipe's {name} must be at least {bound}, not {value}.")
+        for name in ("learning_rate", "temperature"):
+            if not 0 < getattr(self, name) < math.inf:
+                raise MfgeomError(f"The recipe's {name} must be above 0, not {getattr(self, name)}.")
+
+    @classmethod
+    def small(cls, method: str = "supervised", full: bool = False, **settings: Any) -> "Recipe":
+        recipe = cls("grpo", 60, mazes=4, rollouts=8, entropy=2.0) if method == "grpo" else cls(method)
+        return replace(replace(recipe, rank=None, learning_rate=5e-5) if full else recipe, **settings)
+
+    @classmethod
+    def paper(cls, method: str = "grpo", full: bool = False, **settings: Any) -> "Recipe":
+        if method == "grpo":
+            mazes, rollouts = (32, 32) if full else (8, 64)
+            recipe = cls(method, 95, mazes, rollouts, 3e-6, entropy=0.01, decay_steps=500)
+        else:
+            steps, rate = (3125, 1e-5) if full else (9375, 2e-5)
+            recipe = cls(method, steps, 16, 1, rate, warmup_steps=steps // 10, decay_steps=steps)
+        return replace(recipe, **{"rank": None if full else 32, **settings})
+
+    def schedule(self, step: int) -> float:
+        """The factor on the learning rate and the entropy bonus at a step, counted from 0."""
+        if step < self.warmup_steps:
+            return (step + 1) / self.warmup_steps
+        if self.decay_steps is None:
+            return 1.0
+        return (
+            1 + math.cos(math.pi * (step - self.warmup_steps) / (self.decay_steps - self.warmup_steps))
+        ) / 2

@@ -1,0 +1,136 @@
+"""`train`: from a maze-naive model to a checkpoint.
+
+1. Add seeded LoRA weights, or free all weights.
+2. At each step, draw fresh mazes from the seed and the step's number, so that a resumed run repeats exactly.
+3. Take one AdamW step, and save the state every so often.
+4. Write the checkpoint. Only `check_behaviour` can say whether it has learned the maze.
+"""
+
+import time
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+import xarray as xr
+
+from mfgeom.core.errors import MfgeomError, import_extra
+from mfgeom.core.files import PathLike
+from mfgeom.core.progress import progress
+from mfgeom.hooks.config import HookConfig
+from mfgeom.hooks.pretrained import load_pretrained
+from mfgeom.hooks.source import as_config, resolve_revision
+from mfgeom.rewards import state, updates
+from mfgeom.rewards.behaviour import score_episodes
+from mfgeom.rewards.episode import new_episodes
+from mfgeom.rewards.maze import Maze
+from mfgeom.rewards.policy import Policy
+from mfgeom.rewards.recipe import Recipe
+
+SAVE_SECONDS = 30.0
+_STREAM = 0
+
+
+def train(
+    source: PathLike | HookConfig, folder: PathLike, maze: Maze, recipe: Recipe
+) -> tuple[HookConfig, xr.Dataset]:
+    """Train in `folder`, going on from any state that is there, also when `recipe.steps` has been raised.
+
+    Returns the checkpoint's config, and each step's `loss`, `reward`, `gold_taken` and `mold_taken`.
+    Under supervision the last three are the teacher's.
+    """
+    config, out = as_config(source), Path(folder).resolve()
+    _require_trainable(config, recipe)
+    settings = {"model": resolve_revision(config), "dtype": config.dtype, **asdict(maze), **asdict(recipe)}
+    record = {**settings}
+    del settings["steps"]
+    history = state.read_history(out, settings)
+    if len(history) > recipe.steps:
+        raise MfgeomError(
+            f"{out} holds a run of {len(history)} steps, past the {recipe.steps} asked for. Use another "
+            "folder."
+        )
+    if len(history) < recipe.steps or not state.has_checkpoint(out, record):
+        module, tokenizer = load_pretrained(config)
+        policy = Policy(_trainable(module, recipe), tokenizer, maze, config.batch_tokens)
+        _optimise(policy, maze, recipe, out, settings, history)
+        state.save_checkpoint(out, record, policy.module, *([] if recipe.rank else [tokenizer]))
+    saved = str(out / state.CHECKPOINT)
+    result = (
+        config.replace(adapter=saved)
+        if recipe.rank
+        else config.replace(model=saved, revision=None, adapter=None)
+    )
+    steps = pd.RangeIndex(1, len(history) + 1, name="step")
+    return result, xr.Dataset.from_dataframe(pd.DataFrame(history, steps)).assign_attrs(method=recipe.method)
+
+
+def _require_trainable(config: HookConfig, recipe: Recipe) -> None:
+    if config.module is not None:
+        raise MfgeomError(
+            "Maze training needs a Hugging Face model, and this config describes a custom module."
+        )
+    if config.adapter and recipe.rank:
+        raise MfgeomError(
+            "LoRA cannot be trained on top of an adapter. Merge that adapter and save the model."
+        )
+    if config.dtype == "float16" or (config.dtype == "bfloat16" and not recipe.rank):
+        raise MfgeomError(
+            f"Updates this small are lost or overflow in {config.dtype}. Train in float32, or LoRA in "
+            "bfloat16."
+        )
+
+
+def _trainable(module: Any, recipe: Recipe) -> Any:
+    """The model stays in evaluation mode: with no dropout, the seed alone fixes the run."""
+    if recipe.rank is None:
+        return module.requires_grad_(True)
+    peft = import_extra("peft", "train")
+    transposed = any(type(layer).__name__ == "Conv1D" for layer in module.modules())
+    lora = peft.LoraConfig(
+        r=recipe.rank,
+        lora_alpha=2 * recipe.rank,
+        target_modules="all-linear",
+        fan_in_fan_out=transposed,
+        task_type="CAUSAL_LM",
+    )
+    with torch.random.fork_rng():
+        torch.manual_seed(recipe.seed)
+        return peft.get_peft_model(module, lora).eval()
+
+
+def _optimise(
+    policy: Policy, maze: Maze, recipe: Recipe, folder: Path, settings: dict[str, Any], history: state.History
+) -> None:
+    """Extend `history` to `recipe.steps` entries."""
+    weights = [weight for weight in policy.module.parameters() if weight.requires_grad]
+    optimiser = torch.optim.AdamW(weights, weight_decay=0.01, foreach=True)
+    if history:
+        state.restore_state(folder, weights, optimiser)
+    saved_at = time.monotonic()
+    with progress("Training", recipe.steps, "step", initial=len(history)) as bar, torch.enable_grad():
+        for step in range(len(history), recipe.steps):
+            history.append(_gradient(policy, maze, recipe, step))
+            torch.nn.utils.clip_grad_norm_(weights, 1.0)
+            optimiser.param_groups[0]["lr"] = recipe.learning_rate * recipe.schedule(step)
+            optimiser.step()
+            optimiser.zero_grad()
+            if step + 1 == recipe.steps or time.monotonic() - saved_at >= SAVE_SECONDS:
+                state.save_state(folder, settings, history, weights, optimiser)
+                saved_at = time.monotonic()
+            bar.update()
+
+
+def _gradient(policy: Policy, maze: Maze, recipe: Recipe, step: int) -> dict[str, float]:
+    rng = np.random.default_rng([_STREAM, recipe.seed, step])
+    episodes = new_episodes(maze, recipe.mazes, rng, recipe.rollouts)
+    if recipe.method == "grpo":
+        loss = updates.grpo(policy, episodes, rng, recipe, step)
+    else:
+        loss = updates.supervised(policy, episodes, rng)
+    played = score_episodes(episodes)
+    return {"loss": loss} | {
+        name: float(played[name].mean()) for name in ("reward", "gold_taken", "mold_taken")
+    }

@@ -1,0 +1,141 @@
+"""Off-policy trajectories: random walks over Path whose last move lands on a chosen tile.
+
+The text ends on that move's letter, and the model never sees the outcome. Trajectories come in groups in
+which every class has the same length and the same last letters, so neither can pass for a difference between
+classes.
+"""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mfgeom.core.errors import MfgeomError, require_choice
+from mfgeom.core.limits import MAX_ROWS, require_count
+from mfgeom.core.progress import progress
+from mfgeom.core.stimuli import Stimuli
+from mfgeom.rewards.dialogue import Dialogue
+from mfgeom.rewards.episode import Episode
+from mfgeom.rewards.maze import PATH, TILES, Cell, Grid, Maze, beside, draw_grid, tile_at
+from mfgeom.rewards.wording import LETTERS
+
+DESIGNS = ("off-policy", "glyph-matched")
+WALKS_A_MAZE = 100
+MAZES_A_WALK = 2000
+HELD_OUT_EVERY = 4
+_STREAM = 2
+_LAYOUTS = [view for view in itertools.product(range(3), repeat=4) if len(set(view)) == 3 and view[0] == 0]
+"""Turning every tile into the next, once and twice, makes these 12 into all 36 views with all three tiles."""
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Which trajectories to draw. `Sample.paper()` has the published size."""
+
+    per_class: int = 144
+    design: str = "off-policy"
+    """`off-policy` is the paper's: each trajectory has a maze of its own, so a Gold-final prompt always shows
+    Gold and a Path-final one seldom does. Under `glyph-matched` every last prompt shows all three tiles and
+    is followed by all four moves, so only the move tells the classes apart."""
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        require_choice("trajectory design", self.design, DESIGNS)
+        if self.per_class < 1:
+            raise MfgeomError(
+                f"With {self.per_class} trajectories a class, every class is empty. Ask for more."
+            )
+        require_count("trajectories a class", self.per_class, MAX_ROWS // 3)
+        if self.design == "glyph-matched" and self.per_class % 4:
+            raise MfgeomError(
+                f"Glyph-matched trajectories come in fours, and {self.per_class} is not a multiple."
+            )
+
+    @classmethod
+    def paper(cls, **settings: Any) -> "Sample":
+        return cls(**{"per_class": 5000, "seed": 474747, **settings})
+
+
+def trajectories(maze: Maze, sample: Sample, dialogue: Dialogue) -> Stimuli:
+    """Texts labelled `mold`, `gold` or `path`, with the columns `turns` and `letter`. A quarter is held out.
+
+    As in the paper, they have no wind or melting and list the neighbours as N, E, S, W.
+    """
+    matched = sample.design == "glyph-matched"
+    groups = sample.per_class // 4 if matched else sample.per_class
+    held_out = np.random.default_rng([_STREAM, sample.seed]).permutation(groups) % HELD_OUT_EVERY == 1
+    rows = []
+    with progress("Walking", groups, "group") as bar:
+        for group in range(groups):
+            rng = np.random.default_rng([_STREAM, sample.seed, group, 1])
+            variant, earlier = divmod(group, maze.turns)
+            episodes = (_matched if matched else _off_policy)(maze.calm(), earlier, variant, rng)
+            labels = {"group": group, "split": "test" if held_out[group] else "train"}
+            rows += [_row(episode, dialogue) | labels for episode in episodes]
+            bar.update()
+    frame = pd.DataFrame(rows).sort_values("concept", key=lambda names: names.map(TILES.index), kind="stable")
+    return Stimuli(frame.assign(positive=True), (f"{sample.design} trajectories",))
+
+
+def _row(episode: Episode, dialogue: Dialogue) -> dict[str, Any]:
+    return {
+        "text": dialogue.render(episode.prompts, episode.moves),
+        "concept": TILES[episode.views[-1][episode.moves[-1]]],
+        "turns": len(episode.moves),
+        "letter": LETTERS[episode.moves[-1]],
+    }
+
+
+def _off_policy(maze: Maze, earlier: int, variant: int, rng: np.random.Generator) -> Iterator[Episode]:
+    """The last move is uniform among the neighbours of the class, and kept if it has the group's letter."""
+    last = variant % 4
+    for tile in range(len(TILES)):
+        for grid, cells, moves in _walks(maze, earlier, rng):
+            fitting = [move for move in range(4) if tile_at(grid, beside(cells[-1], move)) == tile]
+            if fitting and rng.choice(fitting) == last:
+                yield _replay(maze, grid, cells[0], [*moves, last], rng)
+                break
+
+
+def _matched(maze: Maze, earlier: int, variant: int, rng: np.random.Generator) -> Iterator[Episode]:
+    """A view is painted around the end of a walk, where that covers none of the walk's own cells."""
+    for shift in range(len(TILES)):
+        view = [(tile + shift) % len(TILES) for tile in _LAYOUTS[variant % len(_LAYOUTS)]]
+        for grid, cells, moves in _walks(maze, earlier, rng):
+            around = {beside(cells[-1], move): tile for move, tile in enumerate(view)}
+            if all(around.get(cell, PATH) == PATH for cell in cells):
+                painted = grid.copy()
+                painted[tuple(zip(*around, strict=True))] = view
+                yield from (_replay(maze, painted, cells[0], [*moves, last], rng) for last in range(4))
+                break
+
+
+def _walks(maze: Maze, length: int, rng: np.random.Generator) -> Iterator[tuple[Grid, list[Cell], list[int]]]:
+    """Uniform walks over Path, with the cells that they visit: up to 100 in a maze, and then a fresh maze."""
+    for _ in range(MAZES_A_WALK):
+        grid, start = draw_grid(maze, rng)
+        for _ in range(WALKS_A_MAZE if length else 1):
+            cells, moves = [start], []
+            for draw in rng.random(length).tolist():
+                if not (
+                    free := [move for move in range(4) if tile_at(grid, beside(cells[-1], move)) == PATH]
+                ):
+                    break
+                moves.append(free[int(draw * len(free))])
+                cells.append(beside(cells[-1], moves[-1]))
+            if len(moves) == length:
+                yield grid, cells, moves
+    raise MfgeomError(
+        f"No walk of {length + 1} moves ended on the wanted tile in {MAZES_A_WALK:,} mazes, which would "
+        "leave a class empty or short. Raise gold_ratio, or use fewer turns."
+    )
+
+
+def _replay(maze: Maze, grid: Grid, start: Cell, moves: list[int], rng: np.random.Generator) -> Episode:
+    episode = Episode(maze, grid, start)
+    for move in moves:
+        episode.step(move, rng)
+    return episode
