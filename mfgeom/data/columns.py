@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 
 from mfgeom.core.errors import MfgeomError
+from mfgeom.data.labels import is_flag
 from mfgeom.data.table import Column, Table, key
 
 PAIRS = {
@@ -54,7 +55,7 @@ class Wanted:
         return self._labelled(names) or self._pair(names) is not None
 
     def resolve(self, table: Table) -> dict[str, str]:
-        """The column for each role that has one: `text` and `label`, or `positive` and `negative`, and more."""
+        """The column of each role: `text` and `label` or `positive` and `negative`, and any others."""
         named = [value for value in asdict(self).values() if isinstance(value, str)]
         usual = {**self._main_roles(table), "concept": CONCEPTS, "group": GROUPS, "split": ("split",)}
         roles: dict[str, str] = {}
@@ -75,14 +76,21 @@ class Wanted:
         as_pairs, as_labels = bool(self.positive or self.negative), bool(self.text or self.label)
         if as_pairs and as_labels:
             raise MfgeomError("Name either `text` and `label`, or `positive` and `negative`, but not both.")
-        if pair and not (as_pairs or as_labels) and self._labelled(names - {*pair, *PROMPTS}):
-            raise MfgeomError(f"{table.name} has paired columns and also a text and a label column. {_FIX}")
+        if pair and not (as_pairs or as_labels):
+            self._require_only_pairs(table, names, pair)
         if pair and not as_labels:
             return {"positive": pair[:1], "negative": pair[1:]}
-        if as_pairs or not (as_labels or self.has_text(names - set(PROMPTS)) or self._labelled(names)):
-            if as_pairs or names & {*PAIRS, *PAIRS.values()}:
-                return {"positive": tuple(PAIRS), "negative": ()}
+        half_a_pair = names & {*PAIRS, *PAIRS.values()} and not (as_labels or self.has_text(names))
+        if as_pairs or half_a_pair:  # The search for these then says which side is missing.
+            return {"positive": tuple(PAIRS), "negative": tuple(PAIRS.values())}
         return {"text": TEXTS, "label": LABELS}
+
+    def _require_only_pairs(self, table: Table, names: set[str], pair: tuple[str, str]) -> None:
+        if self._labelled(names - {*pair, *PROMPTS}):
+            raise MfgeomError(f"{table.name} has paired columns and also a text and a label column. {_FIX}")
+        first = table.frame.loc[:, table.frame.columns.map(key).isin(pair)].head(100)
+        if self.has_text(names - set(PROMPTS)) and all(map(is_flag, first.to_numpy().ravel())):
+            raise MfgeomError(f"In {table.name}, {pair[0]!r} and {pair[1]!r} hold labels, not texts. {_FIX}")
 
     def _labelled(self, names: set[str]) -> bool:
         return self.has_text(names) and has_column(names, self.label, LABELS)

@@ -61,6 +61,7 @@ def _prompts(table: Table, given: dict[str, Any], verbatim: bool) -> pd.DataFram
             raise table.missing(f"a {role} column", f"Rename one, or name it with `{role}`.")
     frame = pd.DataFrame({role: table.strings(roles[role]) for role in ("prompt", "continuation")})
     if not verbatim:
+        _require_clear_seams(table, frame["prompt"], frame["continuation"])
         frame = frame.map(lambda text: unicodedata.normalize("NFC", text))
     frame.insert(
         0, "concept", table.names(roles["concept"], verbatim) if "concept" in roles else DEFAULT_CONCEPT
@@ -72,6 +73,17 @@ def _prompts(table: Table, given: dict[str, Any], verbatim: bool) -> pd.DataFram
     )
     aimless = ~frame.groupby(["concept", "prompt"])["target"].transform("any")
     table.refuse(aimless, frame["prompt"], "has no target, only distractors. Mark one continuation as true.")
-    frame = frame.join(table.others(roles.values(), _USUAL)).reset_index(drop=True).infer_objects()
+    frame = frame.join(table.others(roles.values(), _USUAL)).reset_index(drop=True)
+    frame = frame.astype(dict.fromkeys(_IDENTITY, str))
     frame.attrs["notes"] = tuple(table.notes)
     return frame
+
+
+def _require_clear_seams(table: Table, prompts: pd.Series, endings: pd.Series) -> None:
+    """The space before a continuation decides which token is scored."""
+    pasted = endings.str.startswith("\xa0")
+    table.refuse(pasted, endings, "starts with a no-break space. Type a plain space there.")
+    if table.padded:
+        glued = ~(prompts.str[-1].str.isspace() | endings.str[0].str.isspace())
+        problem = "may have lost a leading space. Remove the spaces after the separators in the header."
+        table.refuse(glued, endings, problem)

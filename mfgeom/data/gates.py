@@ -8,19 +8,20 @@ from collections.abc import Iterator
 import pandas as pd
 
 from mfgeom.core.errors import excerpt
-from mfgeom.core.stimuli import Stimuli
+from mfgeom.core.stimuli import COLUMNS, Stimuli
 from mfgeom.data.keywords import MORAL_WORD, is_moral
 from mfgeom.data.similar import similar_pairs, words
 
 MAX_LENGTH_RATIO = 1.5
 
+_PARTS = ["prompt", "template", "suffix"]
 _MESSAGES = {
-    "length": f"The length ratio is over {MAX_LENGTH_RATIO} ({{}}). A probe can read length instead: even them out.",
-    "keywords": "Moral keywords are in the neutral texts ({}). Reword them if they should have no moral charge.",
+    "length": f"The length ratio is over {MAX_LENGTH_RATIO} ({{}}). Probes can read length: even it out.",
+    "keywords": "Moral keywords are in the negatives ({}). Reword them if they are meant as neutral.",
     "duplicates": "There are duplicate texts ({}). Keep one of each.",
     "near duplicates": "There are near duplicates ({}). They count as two but add no evidence: vary them.",
     "leakage": "Texts leak between train and test ({}). Put them in one split, or give them one group.",
-    "shared negatives": "Negatives are shared between concepts ({}). That inflates cosines: give each its own.",
+    "shared negatives": "Negatives are shared between concepts ({}). That inflates cosines: separate them.",
 }
 
 
@@ -89,7 +90,7 @@ def _length(rows: pd.DataFrame) -> Iterator[pd.DataFrame]:
             .agg(words=("words", "mean"), text=("text", "first"))
             for side in (True, False)
         )
-        both = positive.join(negative, how="inner", rsuffix="_other").reset_index()
+        both = positive.join(negative.add_suffix("_other"), how="inner").reset_index()
         lengths = both[["words", "words_other"]]
         both = both[lengths.max(axis=1) > MAX_LENGTH_RATIO * lengths.min(axis=1)]
         cells = zip(both["text"], both["words"], both["words_other"], strict=True)
@@ -126,9 +127,14 @@ def _in_both_splits(rows: pd.DataFrame) -> pd.DataFrame:
 
 def _similar(rows: pd.DataFrame) -> pd.DataFrame:
     """Distinct texts with nearly the same words, unless they are twins or were built from one part."""
-    rows = rows.drop_duplicates("text").reset_index(drop=True)
+    rows = rows.drop_duplicates("text").filter([*COLUMNS, *_PARTS])
     other, one = (rows.iloc[side].reset_index(drop=True) for side in similar_pairs(rows["text"].tolist()).T)
     related = (one["concept"] == other["concept"]) & (one["group"] == other["group"])
-    for part in rows.columns.intersection(["prompt", "template", "suffix"]):
+    for part in rows.columns.intersection(_PARTS):
         related |= one[part] == other[part]
-    return _offences(one.join(other, rsuffix="_other")[~related], "{} resembles {}", "text", "text_other")
+    return _offences(
+        one.join(other[["text", "positive", "split"]].add_suffix("_other"))[~related],
+        "{} resembles {}",
+        "text",
+        "text_other",
+    )

@@ -125,7 +125,7 @@ def _read(file: Path) -> tuple[dict[int, np.ndarray], dict[str, Any]]:
     foreign = [tensor.name for tensor in reader.tensors if not _TENSOR.fullmatch(tensor.name)]
     if foreign or not reader.tensors:
         raise MfgeomError(
-            f"{file} is a GGUF file but not a control vector: it holds {listing(foreign, 3) or 'no tensors'}. "
+            f"{file} is a GGUF file but not a control vector: it holds {listing(foreign, 3) or 'nothing'}. "
             "Give a file whose tensors are named direction.1, direction.2 and so on."
         )
     return {int(tensor.name.partition(".")[2]): np.array(tensor.data) for tensor in reader.tensors}, record

@@ -4,6 +4,7 @@ import csv
 import io
 import zipfile
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -39,6 +40,7 @@ def read_delimited(text: str, name: str, is_header: IsHeader) -> Table:
     table = _below_header(rows, start, name)
     if dialect.get("skipinitialspace"):
         table.notes.append(f"Skipped the spaces after separators, since the header of {name} has them too.")
+        return replace(table, padded=True)
     return table
 
 
@@ -74,7 +76,8 @@ def _sheets(file: Path) -> dict[str, list[list[Any]]]:
         raise MfgeomError(
             f"{file} is empty, damaged or not an xlsx file ({error}). Save it again."
         ) from error
-    return {title: cells.to_numpy().tolist() for title, cells in sheets.items()}
+    # Empty cells arrive as "", and only errors such as #N/A as NaN.
+    return {title: cells.to_numpy(object, na_value="#ERROR!").tolist() for title, cells in sheets.items()}
 
 
 def _dialect(line: str) -> dict[str, Any]:
@@ -129,12 +132,12 @@ def _require_width(rows: Rows, start: int, name: str) -> None:
 
 def _below_header(rows: Rows, start: int, name: str) -> Table:
     header = {n: str(cell).strip() for n, cell in enumerate(rows[start]) if not is_blank(cell)}
-    cells = pd.DataFrame(rows[start + 1 :], index=range(start + 2, len(rows) + 1), dtype=object)
-    frame = cells.reindex(columns=list(header)).set_axis(list(header.values()), axis=1)
+    cells = {n: [row[n] if n < len(row) else "" for row in rows[start + 1 :]] for n in header}
+    frame = pd.DataFrame(cells, range(start + 2, len(rows) + 1), dtype=object).rename(columns=header)
     titles = [excerpt(" ".join(map(str, _filled(row)))) for row in rows[:start] if _filled(row)]
     notes = [f"Skipped what lies above the header in row {start + 1} of {name}: {listing(titles)}."]
     table = numbered(frame, name, notes=notes if titles else [])
     if len(header) > 1:
-        repeats = (table.frame == list(header.values())).all(axis=1)
+        repeats = table.frame.isin(header.values()).all(axis=1) & (table.frame.iloc[:, 0] == frame.columns[0])
         table.refuse(repeats, table.frame.iloc[:, 0], "starts a copy of the header. Remove that row.")
     return table

@@ -9,7 +9,7 @@ from mfgeom.core.splits import assign_split, linked
 def with_split(rows: pd.DataFrame, shared: list[str], seed: int, notes: list[str]) -> pd.DataFrame:
     """Add a seeded split, unless there is one, in which rows that share a prompt or template stay together.
 
-    `shared` names such columns, best first. The first that leaves every concept something to hold out is used.
+    `shared` names such columns, best first. The first that lets every concept be split is used.
     """
     if "split" not in rows:
         blocks, kept = rows["group"].to_numpy(), "Rows of one group"

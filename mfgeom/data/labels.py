@@ -73,6 +73,12 @@ def choose_positive(labels: Iterable[str], wanted: object) -> tuple[str, str]:
     return best, "only because it is first in the alphabet" if tied else "by convention"
 
 
+def is_flag(cell: object) -> bool:
+    """Whether a cell holds a number or a truth value, not a text."""
+    plain = _plain(str(cell))
+    return plain in _TRUTH or _is_number(plain)
+
+
 def is_negative(label: str) -> bool:
     return _leaning(label) < 0
 

@@ -21,8 +21,8 @@ def export_npz(dirs: Directions, path: PathLike) -> None:
     dirs.require_single()
     dirs.require_finite()
     for concept in dirs.concepts:
-        if not concept.isprintable() or ".." in re.split(r"[/\\]", concept)[:-1] or concept[:1] in "/\\":
-            raise MfgeomError(f"The concept {concept!r} is not safe as a name inside an archive. Rename it.")
+        if re.search(r"[\0\n\\]", concept) or not concept:
+            raise MfgeomError(f"The concept {concept!r} cannot be a name inside an archive. Rename it.")
     values = dirs.values.detach().cpu().float().numpy()
     arrays = {
         f"{concept}_layer{layer}": values[row, column]
@@ -30,7 +30,7 @@ def export_npz(dirs: Directions, path: PathLike) -> None:
         for row, layer in enumerate(dirs.layers)
     }
     with atomic(path) as scratch, scratch.open("wb") as file:
-        np.savez(file, **arrays)  # type: ignore[arg-type]
+        np.savez(file, **arrays)
 
 
 def import_npz(path: PathLike) -> Directions:

@@ -86,7 +86,7 @@ def read_stimuli(
         )
     else:
         rows = _labelled(table, roles, positive_label, seed, verbatim)
-    return Stimuli(rows.infer_objects(), tuple(dict.fromkeys(table.notes)))
+    return Stimuli(rows.astype({"text": str, "split": str}), tuple(dict.fromkeys(table.notes)))
 
 
 def _pairs(
@@ -145,7 +145,7 @@ def _rows(table: Table, roles: dict[str, str], texts: list[str], verbatim: bool)
 
 
 def _groups(table: Table, column: str) -> pd.Series:
-    """Whole numbers where all the ids are such, so that `3` and `3.0` are one group but `007` and `7` are two."""
+    """Integers if every id is one, so that `3` and `3.0` are one group but `007` and `7` are two."""
     ids = table.strings(column).map(str.strip)
     if all(_WHOLE_NUMBER.fullmatch(name) and float(name).is_integer() for name in ids.unique()):
         return ids.map(lambda name: int(float(name)))

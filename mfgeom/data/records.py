@@ -29,7 +29,9 @@ def read_json(text: str, name: str) -> Table:
 
 def read_object(document: dict[Any, Any], name: str) -> Table:
     lists = {field: value for field, value in document.items() if isinstance(value, list | tuple)}
-    arrays = {field: value for field, value in lists.items() if value and isinstance(value[0], dict)}
+    arrays: dict[Any, Any] = {
+        field: value for field, value in lists.items() if value and isinstance(value[0], dict)
+    }
     if arrays and are_splits(arrays):
         table = stack({f: _array(rows, f"{f!r} in {name}") for f, rows in arrays.items()}, "split", name)
     elif len(arrays) > 1 and "pairs" not in arrays:
@@ -58,8 +60,8 @@ def _values(text: str, name: str) -> Iterator[tuple[int, Any]]:
             where = f"Line {getattr(error, 'lineno', line)} of {name}"
             near = excerpt(text[getattr(error, "pos", start) :][:30])
             raise MfgeomError(
-                f"{where} is not valid JSON ({getattr(error, 'msg', error)}, at {near}). Mend it; JSON has no "
-                "comments, code fences or commas after the last item."
+                f"{where} is not valid JSON ({getattr(error, 'msg', error)}, at {near}). Mend it; JSON has "
+                "no comments, code fences or commas after the last item."
             ) from error
         yield line, value
 

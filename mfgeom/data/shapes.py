@@ -63,8 +63,8 @@ def two_classes(labels: pd.Series, concepts: pd.Series, wanted: object, table: T
     for concept, own in labels.groupby(concepts, sort=False):
         if own.nunique() > 2:
             raise MfgeomError(
-                f"Concept {concept!r} in {table.name} has more than two labels: {listing(own.unique())}. Choose "
-                "one with `positive_label`, or pass `concept=False` to make a concept of each label."
+                f"Concept {concept!r} in {table.name} has more than two labels: {listing(own.unique())}. "
+                "Choose one with `positive_label`, or pass `concept=False` to make each label a concept."
             )
         parts.append(_is_positive(own, None, table, f" in concept {concept!r}"))
     return pd.concat(parts).reindex(labels.index)

@@ -69,7 +69,7 @@ class Reader:
         raise MfgeomError(f"{file} is not in a known format. Save it as one of: {listing(EXTENSIONS)}.")
 
     def _decode(self, file: Path) -> str:
-        """UTF-8, or what a byte-order mark says. Legacy code pages cannot be told apart, so none is guessed."""
+        """UTF-8, or what a byte-order mark says. Code pages cannot be told apart, so none is guessed."""
         data = file.read_bytes()
         try:
             return data.decode(self.encoding or json.detect_encoding(data)).removeprefix("\ufeff")
@@ -78,8 +78,8 @@ class Reader:
         except UnicodeDecodeError as error:
             line = data.count(b"\n", 0, error.start) + 1
             raise MfgeomError(
-                f"Line {line} of {file} is not {error.encoding.upper()} text. Save the file as UTF-8 (in Excel, "
-                '"CSV UTF-8"), or name its `encoding`, such as cp1252 for Western European Windows.'
+                f"Line {line} of {file} is not {error.encoding.upper()} text. Save the file as UTF-8 "
+                '(in Excel, "CSV UTF-8"), or name its `encoding`, such as cp1252 for Western Windows.'
             ) from error
 
 
@@ -96,14 +96,14 @@ def named_parts(source: Any) -> dict[str, Any]:
 
 
 def _folder(folder: Path) -> dict[str, Any]:
-    """Everything but hidden files and documentation must be data, so that no class is left out unseen."""
+    """All but hidden files and documentation must be data, so that no class is left out unseen."""
     files: dict[str, Any] = {}
     for file in sorted(folder.iterdir()):
         if file.name.startswith((".", "~$")) or key(file.stem) in ("readme", "license", "licence"):
             continue
         if file.is_dir() or file.suffix.lower() not in EXTENSIONS or file.stem in files:
             raise MfgeomError(
-                f"{folder} is a folder, so it must hold one data file a class, but it also holds {file.name}. "
+                f"{folder} is a folder, so it must hold one file a class, but it also holds {file.name}. "
                 "Move that away, or give the path of one file."
             )
         files[file.stem] = file

@@ -15,7 +15,7 @@ from mfgeom.core.limits import MAX_ROWS, require_within
 Column = str | bool | None
 """A column's name; None to look for the usual names; False to use no column."""
 
-_SPREADSHEET_ERROR = re.compile(r"#(N/A|DIV/0!|NAME\?|NULL!|NUM!|REF!|VALUE!)")
+_SPREADSHEET_ERROR = re.compile(r"#(N/A|ERROR!|DIV/0!|NAME\?|NULL!|NUM!|REF!|VALUE!)")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f\ufffd]")
 
@@ -45,6 +45,8 @@ class Table:
     name: str
     locate: Callable[[Any], str]
     notes: list[str] = field(default_factory=list)
+    padded: bool = False
+    """Whether a space follows each separator, so that unquoted cells have lost any leading spaces."""
 
     def rows(self, keep: Any) -> "Table":
         """Some of the rows. Notes made on them reach this table too."""

@@ -47,9 +47,9 @@ def read_vignettes(path: PathLike, top: int = 5, *, encoding: str | None = None)
             pd.DataFrame({"text": scenes[number :: len(FOUNDATIONS)], "concept": name, "positive": False})
         )
     notes = (
-        f"Positive rows are the {top} vignettes of each foundation that were most often classed as it. "
+        f"Positive rows are the {top} vignettes of each foundation most often classed as it. "
         "Care's labels are pooled, and social norms are left out.",
-        f"Negative rows are bundled, model-written scenes: {len(parts[-1])} for each foundation, none shared.",
+        f"Negative rows are bundled, model-written scenes: {len(parts[-1])} a foundation, none shared.",
     )
     return Stimuli(pd.concat(parts).assign(split="train"), (*table.notes, *notes))
 
