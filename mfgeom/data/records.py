@@ -28,7 +28,9 @@ def read_json(text: str, name: str) -> Table:
 
 
 def read_object(document: dict[Any, Any], name: str) -> Table:
-    lists = {field: value for field, value in document.items() if isinstance(value, list | tuple)}
+    lists: dict[Any, Any] = {
+        field: value for field, value in document.items() if isinstance(value, list | tuple)
+    }
     arrays: dict[Any, Any] = {
         field: value for field, value in lists.items() if value and isinstance(value[0], dict)
     }
