@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool
 
-from mfgeom.core.errors import MfgeomError, excerpt, listing, require_choice
+from mfgeom.core.errors import MfgeomError, Unsupported, excerpt, listing, require_choice
 from mfgeom.core.files import digest
 from mfgeom.core.limits import MAX_CONCEPTS, MAX_ROWS, require_within
 from mfgeom.core.splits import assign_split
@@ -81,7 +81,7 @@ class Stimuli:
     def in_split(self, split: str) -> Bool[np.ndarray, " row"]:
         keep = (self.frame["split"] == split).to_numpy()
         if not keep.any():
-            raise MfgeomError(f"No row is in the {split} split. Add rows, or mark some as {split}.")
+            raise Unsupported(f"No row is in the {split} split. Add rows, or mark some as {split}.")
         return keep
 
     def of_concepts(self, *concepts: str) -> Bool[np.ndarray, " row"]:

@@ -47,6 +47,8 @@ class ActivationCache:
             "factory": config.module.factory.rpartition(":")[2],
         }
         key = digest(settings, config.layers, paths, resolve_device(config).type)
+        self.n_layers: int | None = None
+        """How many layers the whole model has. Known after the first capture."""
         self.folder = Path(folder or cache_folder()) / "activations" / key
 
     @cached_property
@@ -69,7 +71,7 @@ class ActivationCache:
                 rows = [row for row, key in enumerate(header["texts"]) if key in missing]
                 if not rows:
                     continue
-                tensors = load_tensors(file, "activations")[0]
+                tensors, self.n_layers = load_tensors(file, "activations")[0], header["n_layers"]
                 layers, values, norms = (
                     tuple(header["layers"]),
                     tensors["values"][:, rows],
@@ -84,12 +86,16 @@ class ActivationCache:
         if not missing:
             return
         info = info_of(self.model)
-        layers = layers_to_read(info, self.config, None)
+        layers, self.n_layers = layers_to_read(info, self.config, None), len(info.layers)
         keys, ids = list(missing), np.array(list(missing.values()))
         encoded = encode(info, [texts[index] for index in ids], self.config)
         for piece in run_batches(info, encoded, self.config, layers):
             if torch.isfinite(piece.values).all():
-                header = {"layers": layers, "texts": [keys[index] for index in piece.ids]}
+                header = {
+                    "n_layers": self.n_layers,
+                    "layers": layers,
+                    "texts": [keys[index] for index in piece.ids],
+                }
                 tensors = {"values": piece.values, "norms": piece.norms}
                 save_tensors(self.folder / f"{uuid.uuid4().hex}.safetensors", "activations", tensors, header)
             yield layers, piece._replace(ids=ids[piece.ids])

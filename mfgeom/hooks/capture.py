@@ -23,7 +23,7 @@ from mfgeom.core.provenance import Provenance
 from mfgeom.core.stimuli import Stimuli
 from mfgeom.core.tensors import allocate
 from mfgeom.hooks.config import HookConfig
-from mfgeom.hooks.forward import read, require_hook_points
+from mfgeom.hooks.forward import can_share, read, require_hook_points
 from mfgeom.hooks.info import Model, ModelInfo, info_of
 from mfgeom.hooks.layout import Layout, batches
 from mfgeom.hooks.pooling import Pooler
@@ -81,7 +81,7 @@ def stamp(identity: Provenance, config: HookConfig) -> Provenance:
         identity,
         site=config.site,
         hook_name=config.hook_name,
-        pooling=config.pooling,
+        pooling=config.pooling + (f" after {config.skip_tokens} tokens" if config.skip_tokens else ""),
         start_token=config.start_policy,
         chat_template=str(config.chat_template),
         protocol=config.protocol,
@@ -91,7 +91,7 @@ def stamp(identity: Provenance, config: HookConfig) -> Provenance:
 def run_batches(
     info: ModelInfo, encoded: Sequence[Encoded], config: HookConfig, layers: Sequence[int]
 ) -> Iterator[Piece]:
-    first_row = _first_rows(encoded)
+    first_row, share = _first_rows(encoded), can_share(info, config)
     # A causal model never looks ahead, so whatever a template puts after the text need not be run.
     encoded = [item._replace(ids=item.ids[: item.stop]) for item in encoded]
     with progress("Capturing", len(encoded), "text") as bar:
@@ -99,7 +99,7 @@ def run_batches(
             batch = [encoded[index] for index in indices]
             layout = Layout.pad([item.ids for item in batch], info.device, config.start_policy == "one")
             pooler = Pooler(batch, config, layers)
-            read(info, layout, pooler.hooks, max(layers), config.hook(max(layers)))
+            read(info, layout, pooler.hooks, max(layers), config.hook(max(layers)), share)
             rows = _ranges(first_row, indices) if config.pooling == "none" else np.array(indices)
             yield Piece(rows, pooler.values, pooler.norms)
             bar.update(len(batch))

@@ -18,11 +18,16 @@ def ablated(
     stream: Stream,
     basis: Float[Tensor, "#batch rank d_model"],
     centre: Float[Tensor, " d_model"] | None = None,
+    instead: Float[Tensor, "#batch rank d_model"] | None = None,
 ) -> Stream:
-    """Set the coordinates along orthonormal `basis` vectors to those of `centre`, or to zero."""
+    """Set the coordinates along orthonormal `basis` vectors to those of `centre`, or to zero.
+
+    With `instead`, each token moves just as far, but along those vectors: a norm-matched control.
+    """
     offset = stream if centre is None else stream - centre
     along = einops.einsum(offset, basis, "batch position d, batch rank d -> batch position rank")
-    return stream - einops.einsum(along, basis, "batch position rank, batch rank d -> batch position d")
+    moved = basis if instead is None else instead
+    return stream - einops.einsum(along, moved, "batch position rank, batch rank d -> batch position d")
 
 
 def noised(stream: Stream, noise: Stream, sigma: float, rms: bool) -> Stream:

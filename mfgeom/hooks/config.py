@@ -82,6 +82,8 @@ class HookConfig:
     protocol: str = "default"
     batch_tokens: int | None = None
     """The most tokens in one forward pass. It changes speed and memory, not results."""
+    download_folder: str | None = None
+    """Where hub files go, instead of the shared Hugging Face cache."""
     trust_remote_code: bool = False
     allow_pickle: bool = False
     module: ModulePaths | None = None
@@ -97,6 +99,10 @@ class HookConfig:
             raise MfgeomError(f"batch_tokens must be at least 1, not {self.batch_tokens}.")
         if self.skip_tokens < 0:
             raise MfgeomError(f"skip_tokens cannot be negative ({self.skip_tokens}).")
+        if isinstance(self.chat_template, str) and "messages" not in self.chat_template:
+            raise MfgeomError(
+                "chat_template must be true or false, without quotes, or Jinja source that uses `messages`."
+            )
         try:
             per_layer = self.hook(0) != self.hook(1)
         except (KeyError, IndexError, ValueError):

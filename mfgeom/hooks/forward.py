@@ -1,17 +1,18 @@
 """One forward pass, the same way on every kind of model."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from mfgeom.core.errors import MfgeomError, unknown
-from mfgeom.hooks.config import HookConfig
+from mfgeom.hooks.config import HOOK_NAME, HookConfig
 from mfgeom.hooks.info import ModelInfo
 from mfgeom.hooks.layout import Layout
+from mfgeom.hooks.sharing import shared_positions
 
 Hook = tuple[str | Callable[[str], bool], Callable[..., Tensor | None]]
 """TransformerLens's own pair of a hook name and a function."""
@@ -21,14 +22,24 @@ class _Finished(Exception):
     """Ends a pass once the last wanted activation has been read."""
 
 
-def read(info: ModelInfo, layout: Layout, hooks: Sequence[Hook], last_layer: int, last_hook: str) -> None:
+def read(
+    info: ModelInfo,
+    layout: Layout,
+    hooks: Sequence[Hook],
+    last_layer: int,
+    last_hook: str,
+    share: bool = False,
+) -> None:
     """Run only as far as the hook point `last_hook`, in `last_layer`. No logits are computed."""
 
     def finish(stream: Tensor, hook: Any) -> None:
         raise _Finished
 
     known = info.is_bridge or info.is_hooked_transformer
-    with _running(info, layout, [*hooks, (last_hook, finish)]), suppress(_Finished):
+    with (
+        _running(info, layout, [*hooks, (last_hook, finish)], layout.real if share else None),
+        suppress(_Finished),
+    ):
         _call(info, layout, None, **({"stop_at_layer": last_layer + 1} if known else {}))
 
 
@@ -39,14 +50,45 @@ def logits_at(
     columns: Int[Tensor, " site"],
     hooks: Sequence[Hook] = (),
     cache: Any = None,
+    share: bool = False,
+    only_logits: bool = True,
 ) -> Float[Tensor, "site vocabulary"]:
-    """Logits at these positions only; the rest are never unembedded. Soft caps still apply."""
+    """Logits at these positions only; the rest are never unembedded. Soft caps still apply.
+
+    Pass `share=can_share(...)` if the hooks treat equal prefixes alike, and `only_logits=False` if they read
+    the last layer.
+    """
 
     def gather(stream: Tensor, hook: Any) -> Tensor:
         return stream[rows.to(stream.device), columns.to(stream.device)][None]
 
-    with _running(info, layout, [*hooks, ("unembed.hook_in", gather)]):
+    wanted = layout.real if share else None
+    if share and only_logits:
+        wanted = torch.zeros_like(layout.real).index_put_((rows, columns), layout.real.new_ones(()))
+    with _running(info, layout, [*hooks, ("unembed.hook_in", gather)], wanted):
         return _call(info, layout, cache)[0].float().to(rows.device)
+
+
+def can_share(info: ModelInfo, config: HookConfig) -> bool:
+    """Whether positions may be shared: no hook of the user's is attached, and ours sit between blocks."""
+    between_blocks = config.site in ("resid_pre", "resid_post") and config.hook_name == HOOK_NAME
+    hooked = any(point.fwd_hooks for point in info.model.hook_dict.values())
+    return between_blocks and not hooked and info.trusts("share", sharing_error)
+
+
+def sharing_error(info: ModelInfo) -> float:
+    """The relative difference in logits between a plain pass and one that shares positions."""
+    layout = trial_batch(info)
+    ends = torch.arange(len(layout.tokens), device=info.device), layout.prompt_length - 1
+    return relative_error(logits_at(info, layout, *ends, share=True), logits_at(info, layout, *ends))
+
+
+def trial_batch(info: ModelInfo) -> Layout:
+    return Layout.pad([[1, 2, 3, 4], [1, 2, 4], [4, 3]], info.device, has_start=False)
+
+
+def relative_error(found: Tensor, expected: Tensor) -> float:
+    return float(torch.linalg.vector_norm(found - expected) / torch.linalg.vector_norm(expected))
 
 
 def new_cache(info: ModelInfo, batch: int) -> Any:
@@ -80,7 +122,9 @@ def _call(info: ModelInfo, layout: Layout, cache: Any, **options: Any) -> Tensor
 
 
 @contextmanager
-def _running(info: ModelInfo, layout: Layout, hooks: Sequence[Hook]) -> Iterator[None]:
+def _running(
+    info: ModelInfo, layout: Layout, hooks: Sequence[Hook], share_for: Bool[Tensor, "batch position"] | None
+) -> Iterator[None]:
     """Our hooks come after the user's, and only ours are removed. Dropout is off for the pass."""
     root = info.model.original_model if info.is_bridge else info.model
     training = [module for module in root.modules() if module.training] if root.training else []
@@ -89,7 +133,9 @@ def _running(info: ModelInfo, layout: Layout, hooks: Sequence[Hook]) -> Iterator
         info.layout, info.pinned = layout, True
         for module in training:
             module.training = False
-        with torch.inference_mode(), info.model.hooks(fwd_hooks=list(hooks)):
+        with ExitStack() as stack, torch.inference_mode(), info.model.hooks(fwd_hooks=list(hooks)):
+            if share_for is not None:
+                stack.enter_context(shared_positions(info, layout, share_for))
             yield
     except torch.OutOfMemoryError as error:
         raise MfgeomError(

@@ -4,6 +4,8 @@ The model stays a plain TransformerLens object. `info_of` leaves one `ModelInfo`
 and watches its inputs, so that edits are right in the user's own calls to `model(...)` and `model.generate`.
 """
 
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from importlib.metadata import version
 from typing import Any
@@ -33,7 +35,8 @@ class ModelInfo:
     """The latest pass."""
     pinned: bool = False
     """True while mfgeom runs a pass whose layout it has set itself."""
-    can_resume: bool | None = None
+    shortcuts: dict[str, bool] = field(default_factory=dict)
+    """Which fast paths have proved sound on this model."""
     _pending: Tensor | None = field(default=None)
 
     @property
@@ -56,6 +59,23 @@ class ModelInfo:
 
     def batch_tokens(self, config: HookConfig) -> int:
         return config.batch_tokens or (2048 if self.device.type == "cpu" else 16384)
+
+    @property
+    def tolerance(self) -> float:
+        """The relative error in logits that rounding can explain."""
+        return 1e-4 if next(self.model.parameters()).dtype.itemsize >= 4 else 0.05
+
+    def trusts(self, shortcut: str, error: Callable[["ModelInfo"], float]) -> bool:
+        """Try a fast path once beside the plain one. If it differs or fails in any way, it is not used."""
+        if shortcut not in self.shortcuts:
+            self.shortcuts[shortcut] = True
+            sound = False
+            try:
+                with suppress(Exception):
+                    sound = error(self) < self.tolerance
+            finally:
+                self.shortcuts[shortcut] = sound
+        return self.shortcuts[shortcut]
 
     def identity(self) -> Provenance:
         return Provenance(

@@ -30,6 +30,8 @@ class Layout:
     """Whether each row's first token is a start token, which edits spare."""
     cached: int = 0
     """How many leading columns earlier passes computed."""
+    copies: int = 1
+    """How many experimental conditions lie along the batch axis, each with its own copy of the texts."""
 
     @classmethod
     def pad(
@@ -49,12 +51,17 @@ class Layout:
         """Each token's index within its own text, whichever side the padding is on."""
         return self.real.cumsum(-1) - 1
 
+    @property
+    def condition(self) -> Int[Tensor, " batch"]:
+        return torch.arange(len(self.tokens), device=self.tokens.device) // (len(self.tokens) // self.copies)
+
     def repeat(self, copies: int) -> "Layout":
+        """The texts once for each of `copies` conditions."""
         parts = {name: getattr(self, name) for name in ("tokens", "real", "prompt_length")}
         tiled = {
             name: einops.repeat(part, "b ... -> (copy b) ...", copy=copies) for name, part in parts.items()
         }
-        return replace(self, **tiled)  # type: ignore[arg-type]
+        return replace(self, copies=copies, **tiled)  # type: ignore[arg-type]
 
     def select(self, positions: Positions, spare_start: bool) -> Bool[Tensor, "batch new"]:
         """Which of the positions that this pass computes are among `positions`.

@@ -15,7 +15,11 @@ def load_pretrained(config: HookConfig) -> tuple[Any, Any]:
     from safetensors import SafetensorError
     from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-    source = {"revision": config.revision, "trust_remote_code": config.trust_remote_code}
+    source = {
+        "revision": config.revision,
+        "trust_remote_code": config.trust_remote_code,
+        "cache_dir": config.download_folder,
+    }
     dtype = getattr(torch, config.dtype)
     try:
         architecture = AutoConfig.from_pretrained(config.model, **source)

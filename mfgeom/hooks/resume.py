@@ -11,13 +11,11 @@ from functools import partial
 from typing import Any
 
 import einops
-import torch
 from torch import Tensor
 
 from mfgeom.hooks.config import HOOK_NAME, HookConfig
-from mfgeom.hooks.forward import logits_at
+from mfgeom.hooks.forward import logits_at, relative_error, trial_batch
 from mfgeom.hooks.info import ModelInfo
-from mfgeom.hooks.layout import Layout
 
 
 class Replay:
@@ -28,7 +26,9 @@ class Replay:
         # An edit at a block's output needs nothing of that block but its hook point.
         offset = 0 if (config.site, config.hook_name) == ("resid_post", HOOK_NAME) else 1
         self._last_skipped = {
-            layer: layer - offset for layer in layers if layer >= offset and can_resume(info)
+            layer: layer - offset
+            for layer in layers
+            if layer >= offset and info.trusts("resume", resume_error)
         }
         self._streams: dict[int, Tensor] = {}
 
@@ -63,19 +63,9 @@ class Replay:
         self._streams[block] = args[0].clone()
 
 
-def can_resume(info: ModelInfo) -> bool:
-    if info.can_resume is None:
-        info.can_resume = True
-        try:
-            info.can_resume = resume_error(info) < 1e-5
-        except Exception:  # Whatever goes wrong with the shortcut, the plain path is still right.
-            info.can_resume = False
-    return info.can_resume
-
-
 def resume_error(info: ModelInfo) -> float:
-    """The largest relative difference in logits between a full pass and one resumed, with the same edit."""
-    layout = Layout.pad([[1, 2, 3, 4], [4, 3, 2]], info.device, has_start=False)
+    """The relative difference in logits between a full pass and one resumed, with the same edit."""
+    layout = trial_batch(info)
     rows, columns = layout.real.nonzero().T
     config, layer = HookConfig(), (len(info.layers) - 1) // 2
     replay = Replay(info, config, [layer])
@@ -85,7 +75,7 @@ def resume_error(info: ModelInfo) -> float:
     full = logits_at(info, layout, rows, columns, edit)
     with replay.from_layer(layer):
         resumed = logits_at(info, layout, rows, columns, edit)
-    return float(torch.linalg.vector_norm(resumed - full) / torch.linalg.vector_norm(full))
+    return relative_error(resumed, full)
 
 
 @contextmanager

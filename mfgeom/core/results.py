@@ -1,0 +1,27 @@
+"""Labelled results as netCDF files that carry a format version."""
+
+import xarray as xr
+
+from mfgeom.core.errors import MfgeomError
+from mfgeom.core.files import PathLike, atomic, existing_file
+
+FORMAT_VERSION = 1
+
+
+def save_result(result: xr.Dataset | xr.DataArray, path: PathLike) -> None:
+    """Write a netCDF file, which `load_result` and `xarray.open_dataset` read."""
+    if isinstance(result, xr.DataArray):
+        result = result.to_dataset(name=result.name or "value", promote_attrs=True)
+    with atomic(path) as scratch:
+        result.assign_attrs(format_version=FORMAT_VERSION).to_netcdf(scratch, engine="h5netcdf")
+
+
+def load_result(path: PathLike) -> xr.Dataset:
+    file = existing_file(path)
+    try:
+        result = xr.load_dataset(file, engine="h5netcdf")
+    except (OSError, ValueError) as error:
+        raise MfgeomError(f"{file} is truncated, damaged or not a netCDF result ({error}).") from error
+    if result.attrs.get("format_version", FORMAT_VERSION) > FORMAT_VERSION:
+        raise MfgeomError(f"{file} has a newer format version than this mfgeom reads. Upgrade mfgeom.")
+    return result

@@ -1,0 +1,46 @@
+"""A forward pass that does not involve TransformerLens, for `mfgeom check` to compare with."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor, nn
+
+from mfgeom.core.errors import MfgeomError
+from mfgeom.hooks.config import HookConfig
+from mfgeom.hooks.pretrained import load_pretrained
+
+
+def reference_pass(
+    config: HookConfig, rows: Sequence[Sequence[int]]
+) -> tuple[list[Float[Tensor, "2 layer _position d_model"]], Float[Tensor, "token vocabulary"]]:
+    """Each text alone: the input and the output of every block, and all the logits."""
+    from mfgeom.hooks.custom import build_module, logits_of
+
+    module = (build_module if config.module else load_pretrained)(config)[0]
+    seen: list[Tensor] = []
+
+    def record(block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
+        stream = args[0] if args else kwargs["hidden_states"]
+        seen.append(torch.cat([stream, output[0] if isinstance(output, tuple) else output]).float().cpu())
+
+    for block in module.get_submodule(config.module.blocks) if config.module else _blocks(module):
+        block.register_forward_hook(record, with_kwargs=True)
+    streams, logits = [], []
+    for ids in rows:
+        with torch.no_grad():
+            logits.append(logits_of(module(torch.tensor([ids], device=next(module.parameters()).device)))[0])
+        streams.append(torch.stack(seen, dim=1))
+        seen.clear()
+    return streams, torch.cat(logits).float().cpu()
+
+
+def _blocks(module: Any) -> nn.ModuleList:
+    count = module.config.get_text_config().num_hidden_layers
+    for candidate in module.get_decoder().modules():
+        if isinstance(candidate, nn.ModuleList) and len(candidate) == count:
+            return candidate
+    raise MfgeomError(
+        f"The list of {count} blocks was not found in {type(module).__name__}, so it cannot be checked."
+    )
