@@ -12,7 +12,7 @@ import xarray as xr
 from jaxtyping import Float
 
 from mfgeom.core.errors import Unsupported, require_choice
-from mfgeom.geometry.cosines import off_diagonal, square
+from mfgeom.geometry.cosines import off_diagonal, split_means, square
 from mfgeom.geometry.permutation import contrast_test, relabellings
 
 Components = Mapping[str, tuple[str, str]]
@@ -91,8 +91,14 @@ def shared_component_test(
         ties = (overlaps[deals.labels[:, rows], deals.labels[:, columns]] == shared).all(-1)
         deals = deals._replace(floor=float(ties.mean()))
     result = contrast_test(cells, "cell", deals, lambda labels: overlaps[labels[:, rows], labels[:, columns]])
-    means = {"shared": cells.isel(cell=shared), "unshared": cells.isel(cell=~shared)}
-    return result.assign({name: part.mean("cell", skipna=False) for name, part in means.items()})
+    return result.assign(dict(zip(("shared", "unshared"), split_means(cells, shared), strict=True)))
+
+
+def shared_component_gap(cosines: xr.DataArray, components: Components) -> xr.DataArray:
+    """The statistic of `shared_component_test` alone, for bootstrap draws."""
+    cells = off_diagonal(square(cosines, list(components)))
+    shared, unshared = split_means(cells, _overlaps(components)[np.triu_indices(len(components), 1)])
+    return shared - unshared
 
 
 def _parts(cosines: xr.DataArray, components: Components) -> list[str]:

@@ -47,6 +47,13 @@ def off_diagonal(cosines: xr.DataArray) -> xr.DataArray:
     return square(cosines).isel(concept=rows, other=columns)
 
 
+def split_means(cells: xr.DataArray, chosen: np.ndarray) -> tuple[xr.DataArray, xr.DataArray]:
+    """The mean of the chosen cells of `off_diagonal`, and the mean of the others."""
+    return cells.isel(cell=chosen).mean("cell", skipna=False), cells.isel(cell=~chosen).mean(
+        "cell", skipna=False
+    )
+
+
 def square(cosines: xr.DataArray, concepts: list[str] | None = None) -> xr.DataArray:
     """The matrix among `concepts` (default: all), with both axes last and in one order."""
     names = cosines["concept"].to_numpy().tolist() if concepts is None else concepts

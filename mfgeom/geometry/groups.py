@@ -7,7 +7,7 @@ import numpy as np
 import xarray as xr
 
 from mfgeom.core.errors import MfgeomError, Unsupported, require_choice
-from mfgeom.geometry.cosines import off_diagonal, square
+from mfgeom.geometry.cosines import off_diagonal, split_means, square
 from mfgeom.geometry.permutation import contrast_test, relabellings
 
 Groups = Mapping[str, Sequence[str]]
@@ -26,9 +26,16 @@ def group_test(cosines: xr.DataArray, groups: Groups, *, n: int = 10_000, seed: 
     rows, columns = np.triu_indices(len(names), 1)
     deals = relabellings([len(group) for group in groups.values()], n, seed, interchangeable=True)
     result = contrast_test(cells, "cell", deals, lambda labels: labels[:, rows] == labels[:, columns])
-    within = deals.labels[0, rows] == deals.labels[0, columns]
-    means = {"within": cells.isel(cell=within), "between": cells.isel(cell=~within)}
-    return result.assign({name: part.mean("cell", skipna=False) for name, part in means.items()})
+    within, between = split_means(cells, deals.labels[0, rows] == deals.labels[0, columns])
+    return result.assign(within=within, between=between)
+
+
+def group_gap(cosines: xr.DataArray, groups: Groups) -> xr.DataArray:
+    """The statistic of `group_test` alone, for bootstrap draws."""
+    cells = off_diagonal(square(cosines, members(groups, cosines)))
+    label = np.repeat(np.arange(len(groups)), [len(group) for group in groups.values()])
+    within, between = split_means(cells, (label[:, None] == label)[np.triu_indices(len(label), 1)])
+    return within - between
 
 
 def group_difference(values: xr.DataArray, groups: Groups, *, n: int = 10_000, seed: int = 0) -> xr.Dataset:

@@ -46,9 +46,9 @@ def concatenate(*sets: Directions) -> Directions:
     names = tuple(name for part in parts for name in part.concepts)
     if len(set(names)) < len(names):
         raise MfgeomError("The sets share a concept's name. Rename it in one of them.")
-    return Directions(
-        torch.cat([part.values for part in parts], dim=-2), names, sets[0].layers, sets[0].provenance
-    )
+    drawn = max(parts, key=lambda part: part.values.ndim)
+    values = torch.cat([with_draws_of(part, drawn).values for part in parts], dim=-2)
+    return Directions(values, names, sets[0].layers, sets[0].provenance)
 
 
 def orthonormal(vectors: Float[Tensor, "*batch vector d_model"]) -> Float[Tensor, "*batch rank d_model"]:

@@ -14,7 +14,7 @@ from mfgeom.core.errors import Unsupported, require_choice
 from mfgeom.core.layers import Layers
 from mfgeom.core.tensors import unit
 
-METHODS = ["k-means", "spectral"]
+ALGORITHMS = ["k-means", "spectral"]
 MAX_POINTS = 2_000
 """Silhouettes and neighbour graphs are quadratic, so larger sets are sampled; the result records `points`."""
 
@@ -54,12 +54,12 @@ def taxonomy(
     ]
     return xr.Dataset(
         {
-            "silhouette": (("layer", "method", "clusters"), silhouette),
-            "k": (("layer", "method"), np.array(ks)[best]),
-            "ami": (("layer", "method", "against"), np.array(ami)),
-            "cluster": (("layer", "method", "point"), chosen),
+            "silhouette": (("layer", "algorithm", "clusters"), silhouette),
+            "k": (("layer", "algorithm"), np.array(ks)[best]),
+            "ami": (("layer", "algorithm", "against"), np.array(ami)),
+            "cluster": (("layer", "algorithm", "point"), chosen),
         },
-        coords={"layer": list(acts.layers), "method": METHODS, "clusters": ks, "against": factors},
+        coords={"layer": list(acts.layers), "algorithm": ALGORITHMS, "clusters": ks, "against": factors},
         attrs={**acts.provenance.attrs(), "of": of, "points": len(points)},
     ).assign_coords(row=("point", points["row"].to_numpy()))
 
