@@ -6,14 +6,22 @@ from .core.activations import Activations as Activations
 from .core.directions import Directions as Directions
 from .core.errors import MfgeomError as MfgeomError
 from .core.errors import Unsupported as Unsupported
+from .core.results import load_result as load_result
+from .core.results import save_result as save_result
 from .core.stimuli import Stimuli as Stimuli
 from .core.vectors import Vectors as Vectors
 from .data import check_stimuli as check_stimuli
 from .data import read_prompts as read_prompts
 from .data import read_stimuli as read_stimuli
 from .data import read_vignettes as read_vignettes
+from .data.gguf import export_gguf as export_gguf
+from .data.gguf import import_gguf as import_gguf
+from .data.npz import export_npz as export_npz
+from .data.npz import import_npz as import_npz
+from .data.tidy import export_csv as export_csv
 from .geometry.alignment import agreement as agreement
 from .geometry.alignment import alignment as alignment
+from .geometry.bank import bank_draws as bank_draws
 from .geometry.bank import bank_scatter as bank_scatter
 from .geometry.bank import ordering_test as ordering_test
 from .geometry.classes import bootstrap_means as bootstrap_means
@@ -35,6 +43,7 @@ from .geometry.differences import norm_matched as norm_matched
 from .geometry.differences import one_vs_rest as one_vs_rest
 from .geometry.differences import over_layers as over_layers
 from .geometry.groups import group_difference as group_difference
+from .geometry.groups import group_gap as group_gap
 from .geometry.groups import group_test as group_test
 from .geometry.overlap import mean_cosine_without as mean_cosine_without
 from .geometry.overlap import partial_cosine as partial_cosine
@@ -55,6 +64,7 @@ from .geometry.subspace import project_onto as project_onto
 from .geometry.subspace import project_out as project_out
 from .geometry.subspace import random_membership as random_membership
 from .geometry.taxonomy import taxonomy as taxonomy
+from .geometry.tree import clade_names as clade_names
 from .geometry.tree import dendrogram as dendrogram
 from .hooks.cache import ActivationCache as ActivationCache
 from .hooks.capture import capture as capture
@@ -66,6 +76,7 @@ from .hooks.config import HookConfig as HookConfig
 from .hooks.lens import lens_overlap as lens_overlap
 from .hooks.lens import logit_lens as logit_lens
 from .hooks.load import load_model as load_model
+from .hooks.verify import check_model as check_model
 from .probes.adam import adam_probe as adam_probe
 from .probes.baselines import baselines as baselines
 from .probes.estimators import mean_diff as mean_diff
@@ -82,5 +93,10 @@ from .probes.metrics import binomial_interval as binomial_interval
 from .probes.metrics import pair_accuracy as pair_accuracy
 from .probes.metrics import separation as separation
 from .probes.scores import project as project
+from .probes.transfer import transfer as transfer
+from .report.compare import compare as compare
+from .report.jobs import run_many as run_many
+from .report.runs import run as run
+from .studies.study import Settings as Settings
 
 __version__: str

@@ -98,6 +98,20 @@ def ordering_test(
     )
 
 
+def bank_draws(bank: Directions, draws: Directions, layer: int, ratings: Mapping[str, float]) -> xr.Dataset:
+    """`slope`, `r` and `rho` for each resampled pair of axes, for `interval`. `rho` uses the rated concepts."""
+    x, y = np.moveaxis(cosine(bank.select(layers=[layer]), draws).to_numpy()[:, 0], -1, 0)
+    rated = np.array([name in ratings for name in bank.concepts])
+    ranks = stats.rankdata([ratings[name] for name in bank.concepts if name in ratings])
+    rho = (
+        _line(stats.rankdata((y - x)[:, rated], axis=-1), ranks)[1]
+        if rated.any()
+        else np.full(len(x), np.nan)
+    )
+    slope, r = _line(x, y)
+    return xr.Dataset({"slope": ("draw", slope), "r": ("draw", r), "rho": ("draw", rho)})
+
+
 def _at(bank: Directions, axes: Directions, layer: int) -> tuple[Directions, Directions]:
     if len(axes.concepts) != 2:
         raise MfgeomError(

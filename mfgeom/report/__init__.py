@@ -1,0 +1,1 @@
+"""Writing results: one self-contained HTML report and the files beside it, for one model or many."""

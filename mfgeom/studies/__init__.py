@@ -1,0 +1,47 @@
+"""The analyses of `mfgeom run`, one module each. Each takes a `Study` and returns a `Section`."""
+
+from collections.abc import Callable, Iterable
+
+from mfgeom.core.errors import Unsupported, require_choice
+from mfgeom.studies import (
+    affect,
+    causal,
+    controls,
+    corrected,
+    dilemmas,
+    estimators,
+    fragility,
+    geometry,
+    power,
+    replication,
+    taxonomy,
+    transfer,
+)
+from mfgeom.studies.section import Section
+from mfgeom.studies.study import Study
+
+ANALYSES: dict[str, Callable[[Study], Section]] = {
+    module.__name__.rpartition(".")[2]: module.analyse
+    for module in (
+        geometry, corrected, power, controls, affect, estimators, transfer, taxonomy, dilemmas, replication, fragility, causal,
+    )
+}  # fmt: skip
+
+
+def choose(names: Iterable[str]) -> list[str]:
+    """The named analyses in the report's order. `all` is every one."""
+    wanted = {part.strip().lower() for name in names for part in name.split(",")}
+    for name in wanted:
+        require_choice("analysis", name, [*ANALYSES, "all"])
+    return [name for name in ANALYSES if name in wanted or "all" in wanted]
+
+
+def analyse(study: Study, names: Iterable[str]) -> tuple[list[Section], dict[str, str]]:
+    """The sections of the analyses that ran, and the reason for each one that the stimuli cannot support."""
+    sections, skipped = [], {}
+    for name in choose(names):
+        try:
+            sections.append(ANALYSES[name](study))
+        except Unsupported as reason:
+            skipped[name] = str(reason)
+    return sections, skipped

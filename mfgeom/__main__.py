@@ -1,0 +1,3 @@
+from mfgeom.cli import main
+
+main()

@@ -1,0 +1,154 @@
+"""Groups of options that several commands share."""
+
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Annotated, Any
+
+from cyclopts import Parameter
+
+from mfgeom.core.errors import MfgeomError, require_choice
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M"
+SEVERAL = Parameter(consume_multiple=True, negative=())
+Flag = Annotated[bool, Parameter(negative=())]
+
+
+@Parameter(name="*", group="Model")
+@dataclass
+class Reading:
+    paper: Flag = False
+    """Follow the paper's protocol, with its known faults."""
+    layers: Annotated[list[int] | None, SEVERAL] = None
+    """Layers to read. Default: all."""
+    dtype: str | None = None
+    """float32 (default), bfloat16 or float16."""
+    device: str | None = None
+    """cpu, cuda, cuda:N or mps. Default: the best one present."""
+
+    def config(self, model: str | None, hooks: Path | None, **more: Any) -> Any:
+        """Options override the file, and `model` replaces the file's model and revision."""
+        from mfgeom.hooks.config import HookConfig
+
+        config = HookConfig(model=DEFAULT_MODEL) if hooks is None else HookConfig.read(hooks)
+        if model is not None:
+            config = (
+                HookConfig.read(model)
+                if model.endswith(".toml")
+                else config.replace(model=model, revision=None)
+            )
+        given = {"layers": self.layers, "dtype": self.dtype, "device": self.device, **more}
+        given["protocol"] = "paper" if self.paper else None
+        return config.replace(**{name: value for name, value in given.items() if value is not None})
+
+
+@Parameter(name="*", group="Columns of the stimuli, when their names are not the usual ones")
+@dataclass
+class Columns:
+    text: str | None = None
+    """The column of texts."""
+    label: str | None = None
+    """The column of labels."""
+    positive_label: str | None = None
+    """The label of the positive class."""
+    positive: str | None = None
+    """The column of each pair's positive text."""
+    negative: str | None = None
+    """The column of each pair's negative text."""
+    prompt: str | None = None
+    """A column to put before each text. Here and in the next three, none ignores a column of the usual name."""
+    concept: str | None = None
+    """The column that names each row's concept."""
+    group: str | None = None
+    """A column whose rows stay in one split."""
+    split: str | None = None
+    """The column that says train or test."""
+    suffixes: Path | None = None
+    """A file of suffixes to cross with each pair."""
+    sheet: str | None = None
+    """The sheet of a workbook."""
+    encoding: str | None = None
+    """For text files that are not Unicode."""
+    verbatim: Flag = False
+    """Keep texts exactly as written: no trimming, and no space between a prompt and its text."""
+
+    def read(self, paths: list[Path], seed: int = 0) -> Any:
+        """Several files are one file a class, labelled by their names."""
+        from mfgeom.data import read_stimuli
+
+        named = {path.stem: path for path in paths}
+        if len(named) < len(paths):
+            raise MfgeomError("Two of the class files have the same name, which is their label. Rename one.")
+        options = asdict(self)
+        options |= {
+            role: False for role in ("prompt", "concept", "group", "split") if options[role] == "none"
+        }
+        return read_stimuli(paths[0] if len(paths) == 1 else named, seed=seed, **options)
+
+
+@Parameter(name="*", group="Study")
+@dataclass
+class StudyOptions:
+    analyses: Annotated[list[str], SEVERAL] = field(default_factory=lambda: ["geometry"])
+    """Any of geometry, corrected, power, controls, affect, estimators, transfer, taxonomy, dilemmas,
+    replication, lens, fragility and causal, or all."""
+    stimuli: Annotated[list[Path] | None, SEVERAL] = None
+    """A CSV, TSV, xlsx, JSON, JSONL or Parquet file, or one file a class. Default: the bundled foundations."""
+    bootstrap: int = 200
+    """Bootstrap draws."""
+    seed: int = 0
+    """For the split, the resampling and the controls."""
+    groups: Annotated[list[str] | None, SEVERAL] = None
+    """Groups of concepts to test, as name=a,b,c name=d,e,f. Default: individualizing and binding."""
+    compounds: Path | None = None
+    """For dilemmas: stimuli whose concepts are named a-b."""
+    replication: Path | None = None
+    """For replication: the Moral Foundations Vignettes, or any second set of stimuli."""
+    prompts: Path | None = None
+    """For causal: a file with the columns concept, prompt, continuation and optionally target."""
+    prompt_columns: Annotated[list[str] | None, SEVERAL] = None
+    """Other names for those columns, as prompt=question continuation=answer."""
+    edit_layers: Annotated[list[int] | None, SEVERAL] = None
+    """For causal and in-pass fragility: the layers to edit."""
+    doses: Annotated[list[float] | None, SEVERAL] = None
+    """For causal: the doses. Controls run at the first."""
+    controls: int = 20
+    """For causal: directions in each null. Under 19, p cannot reach 0.05."""
+    in_pass: bool = True
+    """For fragility: also add noise inside the forward pass, which runs the model."""
+
+    def settings(self, columns: Columns) -> Any:
+        from mfgeom import data
+        from mfgeom.studies.study import Settings
+
+        if self.stimuli is None and columns != Columns():
+            raise MfgeomError("Column options describe a file of stimuli. Name it with --stimuli.")
+        renamed: dict[str, Any] = _assignments(self.prompt_columns or [], "--prompt-columns")
+        for role in renamed:
+            require_choice("prompt column", role, ["concept", "prompt", "continuation", "target"])
+        groups = {
+            name: members.split(",") for name, members in _assignments(self.groups or [], "--groups").items()
+        }
+        second = self.replication
+        return Settings(
+            stimuli=None if self.stimuli is None else columns.read(self.stimuli, self.seed),
+            groups={name: [member.strip() for member in members] for name, members in groups.items()} or None,
+            compounds=None if self.compounds is None else data.read_stimuli(self.compounds, seed=self.seed),
+            replication=second
+            and (data.read_vignettes(second) if data.is_vignettes(second) else data.read_stimuli(second)),
+            prompts=None if self.prompts is None else data.read_prompts(self.prompts, **renamed),
+            **{
+                name: getattr(self, name)
+                for name in ("bootstrap", "seed", "edit_layers", "doses", "controls", "in_pass")
+            },
+        )
+
+
+def _assignments(items: list[str], option: str) -> dict[str, str]:
+    parts = [item.partition("=") for item in items]
+    if not all(name and value for name, _, value in parts) or len({name for name, _, _ in parts}) < len(
+        parts
+    ):
+        raise MfgeomError(
+            f"{option} takes items of the form name=value, each name once, not {' '.join(items)!r}."
+        )
+    return {name: value for name, _, value in parts}

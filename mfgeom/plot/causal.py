@@ -1,0 +1,77 @@
+"""The results of `steering.specificity`."""
+
+import numpy as np
+import xarray as xr
+from matplotlib.axes import Axes
+
+from mfgeom.core.errors import MfgeomError, require_choice
+from mfgeom.plot.curves import lines
+from mfgeom.plot.dots import dots
+from mfgeom.plot.matrices import matrix
+from mfgeom.plot.style import axes, legend
+
+TERMS = {
+    "specificity": "Specificity (nats)",
+    "on_target": "On-target effect (nats)",
+    "off_target": "Off-target effect (nats)",
+    "contrast": "Target minus distractor (nats)",
+    "kl": "KL from baseline (nats)",
+}
+
+
+def dose_response(
+    summary: xr.Dataset,
+    term: str | None = None,
+    layer: int | None = None,
+    key: str | None = "right",
+    ax: Axes | None = None,
+) -> Axes:
+    """A `term` (default: the tested one) against dose for each concept, at one layer (default: the middle one)."""
+    if "dose" not in summary.dims:
+        raise MfgeomError("An ablation has no doses. Use `plot.against_controls` for it.")
+    term = term or summary.attrs["tested"]
+    require_choice("term", term, TERMS)
+    here = _at(summary, layer).sortby("dose")
+    bounds = {side: here[f"{term}_{side}"] for side in ("low", "high") if f"{term}_{side}" in here}
+    reference = summary.attrs["kl_budget"] if term == "kl" else 0.0
+    ax = lines(here[term], "dose", label=TERMS[term], reference=reference, key=key, ax=ax, **bounds)  # type: ignore[arg-type]
+    ax.set(xlabel=f"Dose ({summary.attrs['scale']})", title=f"Layer {int(here['layer'])}")
+    return ax
+
+
+def against_controls(summary: xr.Dataset, layer: int | None = None, ax: Axes | None = None) -> Axes:
+    """Each concept's tested effect and interval, over the range of its controls. Choose a dose first."""
+    here, term = _at(summary, layer), summary.attrs["tested"]
+    if "dose" in here.dims:
+        raise MfgeomError("Choose one dose first, as in `summary.sel(dose=0.2)`.")
+    ax = axes(ax)
+    dots(
+        here[term], low=here[f"{term}_low"], high=here[f"{term}_high"], label=TERMS[term], reference=0, ax=ax
+    )
+    if "null_low" in here:
+        rows, shades = np.arange(here.sizes["concept"]), {"random": "#A6A6A6", "flipped": "#F0D9A8"}
+        handles = [ax.lines[0]]
+        for offset, (null, shade) in zip((-0.17, 0.17), shades.items(), strict=True):
+            low, high = (here[f"null_{side}"].sel(null=null) for side in ("low", "high"))
+            handles.append(ax.barh(rows + offset, high - low, 0.34, low, color=shade, zorder=0))  # type: ignore[arg-type]
+        ax.use_sticky_edges = False
+        legend(ax, handles, ["concept", *shades], below=True)
+    ax.set_title(f"Layer {int(here['layer'])}")
+    return ax
+
+
+def effect_matrix(summary: xr.Dataset, layer: int | None = None, ax: Axes | None = None) -> Axes:
+    """The effect of editing each concept on each concept's targets. Choose a dose first."""
+    here = _at(summary, layer)
+    ax = matrix(here["matrix"].transpose("concept", ...), label="Change in log-probability", ax=ax)
+    ax.set(xlabel="Prompts about", ylabel="Direction edited", title=f"Layer {int(here['layer'])}")
+    return ax
+
+
+def _at(summary: xr.Dataset, layer: int | None) -> xr.Dataset:
+    if "layer" not in summary.dims:
+        return summary
+    layers = summary["layer"].to_numpy().tolist()
+    chosen = layers[(len(layers) - 1) // 2] if layer is None else layer
+    require_choice("layer", chosen, layers)
+    return summary.sel(layer=chosen)

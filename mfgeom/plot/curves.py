@@ -1,0 +1,78 @@
+"""Lines along layers, doses or training steps, with optional bands."""
+
+from typing import Any
+
+import xarray as xr
+from matplotlib.axes import Axes
+from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
+
+from mfgeom.plot.style import GREY, MARKERS, PALETTE, axes, legend
+
+
+def lines(
+    values: xr.DataArray,
+    x: str = "layer",
+    *,
+    low: xr.DataArray | None = None,
+    high: xr.DataArray | None = None,
+    label: str | None = None,
+    reference: float | None = None,
+    key: str | None = "right",
+    log: bool = False,
+    gaps: bool = True,
+    ax: Axes | None = None,
+) -> Axes:
+    """One line along `x` for each entry of the other dimension, if there is one.
+
+    More lines than colours are drawn in grey, without a key. `key` is `right`, `below` or None. Missing
+    values break a line unless `gaps` is off.
+    """
+    ax = axes(ax)
+    series = next((dim for dim in values.dims if dim != x), None)
+    count = 1 if series is None else values.sizes[series]
+    handles = []
+    for index in range(count):
+        pick = {} if series is None else {series: index}
+        look: dict[str, Any] = {"color": GREY, "alpha": 0.35, "linewidth": 0.6}
+        if count <= len(PALETTE):
+            look = {"color": PALETTE[index], "marker": MARKERS[index], "markersize": 3}
+            if low is not None and high is not None:
+                ax.fill_between(
+                    values[x], low.isel(pick), high.isel(pick), color=look["color"], alpha=0.15, lw=0
+                )
+        line = values.isel(pick) if gaps else values.isel(pick).dropna(x)
+        handles += ax.plot(line[x], line, **look)
+    if reference is not None:
+        ax.axhline(reference, color=GREY, linestyle=":", linewidth=1, zorder=0)
+    if log and (values > 0).any():
+        ax.set_yscale("log")
+        ax.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if values.max() < 300 * values.min() else (1,)))
+        ax.yaxis.set(major_formatter="{x:g}", minor_formatter=NullFormatter())
+    if values[x].dtype.kind in "iu":
+        ax.xaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True, min_n_ticks=1))
+    ax.set(xlabel=_title(x), ylabel=label or _title(values.name or ""))
+    if series is not None and key is not None and count <= len(PALETTE):
+        legend(ax, handles, values[series].to_numpy(), below=key == "below")
+    return ax
+
+
+def side_by_side(series: dict[str, xr.DataArray]) -> xr.DataArray:
+    """Several named curves as one array for `lines`. One that lacks an axis of the others is constant along it."""
+    parts = xr.broadcast(*(values.reset_coords(drop=True) for values in series.values()))
+    return xr.concat(parts, xr.DataArray(list(series), dims="series"), join="outer")
+
+
+def against_null(result: xr.Dataset, ax: Axes | None = None, **more: xr.DataArray) -> Axes:
+    """The result of `regime`: the mean cosine and its null by layer, with any `more` named curves."""
+    blank = xr.full_like(result["mean_cosine"], float("nan"))
+    curves = {
+        "mean cosine": (result["mean_cosine"], result.get("low", blank), result.get("high", blank)),
+        "label-flip null": (result["null_mean"], result["null_low"], result["null_high"]),
+        **{name.replace("_", " "): (values, blank, blank) for name, values in more.items()},
+    }
+    middle, low, high = (side_by_side({name: parts[i] for name, parts in curves.items()}) for i in range(3))
+    return lines(middle, low=low, high=high, label="Cosine", ax=ax)
+
+
+def _title(name: object) -> str:
+    return str(name).replace("_", " ").capitalize()

@@ -1,0 +1,75 @@
+"""One look for every figure, and users' text kept as text."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from matplotlib import cycler
+from matplotlib.axes import Axes
+from matplotlib.font_manager import get_font_names
+
+PALETTE = ["#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#000000", "#8C8C00"]
+"""Okabe and Ito's colour-blind-safe palette, with its yellow darkened to show on white."""
+MARKERS = ["o", "s", "^", "D", "v", "P", "X", "*"]
+GREY = "#777777"
+LONGEST_LABEL = 32
+MOST_LABELS = 30
+_OTHER_SCRIPTS = [
+    "Noto Sans",
+    "Noto Sans CJK JP",
+    "Arial Unicode MS",
+    "Microsoft YaHei",
+    "Noto Emoji",
+    "Symbola",
+]
+
+
+def style() -> dict[Any, Any]:
+    """Settings for `matplotlib.rc_context`. PDF text stays editable TrueType, as journals ask."""
+    return {
+        "font.family": ["DejaVu Sans", *(name for name in _OTHER_SCRIPTS if name in get_font_names())],
+        "font.size": 9,
+        "axes.titlesize": 10,
+        "axes.titlelocation": "left",
+        "axes.spines.top": False,
+        "axes.spines.right": False,
+        "axes.prop_cycle": cycler(color=PALETTE),
+        "legend.frameon": False,
+        "legend.fontsize": 8,
+        "lines.linewidth": 1.4,
+        "pdf.fonttype": 42,
+    }
+
+
+def axes(ax: Axes | None, size: tuple[float, float] = (6.4, 3.4)) -> Axes:
+    """`ax`, or a new pyplot figure's axes."""
+    if ax is not None:
+        return ax
+    from matplotlib import pyplot, rc_context
+
+    with rc_context(style()):
+        return pyplot.subplots(figsize=size, layout="constrained")[1]
+
+
+def plain(text: object) -> str:
+    """A label that matplotlib will not read as maths. A long one loses its middle, marked by an ellipsis."""
+    label = " ".join(str(text).split())
+    if len(label) > LONGEST_LABEL:
+        label = f"{label[: LONGEST_LABEL // 2]}\u2026{label[-(LONGEST_LABEL // 2 - 1) :]}"
+    return label.replace("$", r"\$")
+
+
+def legend(ax: Axes, handles: Iterable[Any], labels: Iterable[object], below: bool = False) -> None:
+    """A legend outside the axes, where it can cover no data."""
+    names = [plain(label) for label in labels]
+    place: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (1.01, 1)}
+    if below:
+        columns = max(1, min(3, 44 // (max(map(len, names), default=0) + 5)))
+        place = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.2), "ncols": columns, "columnspacing": 1.0}
+    ax.legend(list(handles), names, borderaxespad=0, **place)
+
+
+def ticks(labels: Iterable[object]) -> tuple[list[int], list[str]]:
+    """Tick positions and labels, thinned to as many as can be read."""
+    names = [plain(label) for label in labels]
+    step = -(-len(names) // MOST_LABELS)
+    return list(range(0, len(names), step)), names[::step]

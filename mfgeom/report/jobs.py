@@ -1,0 +1,193 @@
+"""Many models or revisions through the same analyses, in this process or on a dask cluster.
+
+A job is one `run` into its own folder. It hands its files back as bytes and the caller writes them, so workers
+need no shared file system, and a job that dask repeats after losing a worker does no harm.
+"""
+
+import gc
+import json
+import re
+import tempfile
+import threading
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import nullcontext
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from mfgeom import studies
+from mfgeom.core.errors import MfgeomError, import_extra
+from mfgeom.core.files import PathLike, digest
+from mfgeom.core.progress import progress
+from mfgeom.core.provenance import versions
+from mfgeom.core.stimuli import Stimuli
+from mfgeom.hooks.checkpoints import dropping_download, expand
+from mfgeom.hooks.config import HookConfig
+from mfgeom.hooks.source import as_config, resolve_revision
+from mfgeom.report.folder import MANIFEST, files_in, is_complete, require_usable, staged
+from mfgeom.report.runs import run
+from mfgeom.studies.study import Settings
+
+JOB_FILE = "job.json"
+FORMAT_VERSION = 1
+CONNECT_SECONDS = 30
+_ONE_AT_A_TIME = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Job:
+    name: str
+    config: HookConfig
+    analyses: tuple[str, ...]
+    settings: Settings
+    drop_downloads: bool
+    cache: bool
+    finished_key: str | None
+    """The key of the results that are already in the job's folder."""
+
+
+def run_many(
+    sources: Iterable[PathLike | HookConfig],
+    out: PathLike,
+    analyses: Iterable[str] = ("geometry",),
+    settings: Settings | None = None,
+    *,
+    scheduler: str | None = None,
+    drop_downloads: bool = False,
+    cache: bool = True,
+) -> pd.DataFrame:
+    """What `mfgeom sweep` does, short of the comparison. Gives each job's `name`, `status`, `folder` and `error`.
+
+    A job whose folder holds complete results for the same weights, settings and versions is `kept`. One that
+    raises is `failed`, and the others go on.
+    """
+    configs = [
+        one
+        for source in sources
+        for one in expand(source if isinstance(source, HookConfig) else as_config(source))
+    ]
+    chosen, root = tuple(studies.choose(analyses)), Path(out)
+    jobs = []
+    for name, config in zip(_names(configs), configs, strict=True):
+        require_usable(root / name)
+        jobs.append(
+            Job(
+                name,
+                config,
+                chosen,
+                settings or Settings(),
+                drop_downloads,
+                cache,
+                _finished_key(root / name),
+            )
+        )
+    outcomes = {}
+    with progress("Jobs", len(jobs), "job") as bar:
+        for job, result in (
+            _on_cluster(jobs, scheduler) if scheduler else ((job, execute(job)) for job in jobs)
+        ):
+            outcomes[job.name] = _store(result, root / job.name)
+            bar.update()
+    rows = [(job.name, *outcomes[job.name], root / job.name) for job in jobs]
+    return pd.DataFrame(rows, columns=["name", "status", "error", "folder"])
+
+
+def execute(job: Job) -> dict[str, bytes] | str | None:
+    """The job's files; or None if its results are up to date; or, if it failed, why."""
+    try:
+        key = _key(job)
+        if key == job.finished_key:
+            return None
+        fetch = dropping_download(job.config) if job.drop_downloads else nullcontext(job.config)
+        with fetch as config, tempfile.TemporaryDirectory() as scratch:
+            run(config, scratch, job.analyses, job.settings, cache=job.cache)
+            files = {
+                name: Path(scratch, name).read_bytes() for name in files_in(Path(scratch)) if name != MANIFEST
+            }
+        record = {"format_version": FORMAT_VERSION, "key": key, "name": job.name}
+        return {**files, JOB_FILE: json.dumps(record).encode()}
+    except Exception as error:
+        return str(error) if isinstance(error, MfgeomError) else f"{type(error).__name__}: {error}"
+    finally:
+        gc.collect()  # Models hold reference cycles, and the next one needs the memory.
+
+
+def _on_cluster(jobs: Sequence[Job], scheduler: str) -> Iterator[tuple[Job, dict[str, bytes] | str | None]]:
+    distributed = import_extra("distributed", "cluster")
+    try:
+        client = distributed.Client(scheduler, timeout=CONNECT_SECONDS, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise MfgeomError(
+            f"No dask scheduler answers at {scheduler} ({error}). Check the address."
+        ) from error
+    with client:
+        futures = {client.submit(_execute_alone, job, pure=False): job for job in jobs}
+        for future in distributed.as_completed(list(futures), loop=client.loop):
+            error = future.exception()
+            yield (
+                futures.pop(future),
+                future.result() if error is None else f"{type(error).__name__}: {error}",
+            )
+            future.release()
+
+
+def _execute_alone(job: Job) -> dict[str, bytes] | str | None:
+    """Model loading and matplotlib's settings are global to a process, so a worker's threads take turns."""
+    with _ONE_AT_A_TIME:
+        return execute(job)
+
+
+def _store(result: dict[str, bytes] | str | None, folder: Path) -> tuple[str, str]:
+    if not isinstance(result, dict):
+        return ("kept", "") if result is None else ("failed", result)
+    try:
+        with staged(folder) as staging:
+            for name, contents in result.items():
+                (staging / name).parent.mkdir(exist_ok=True)
+                (staging / name).write_bytes(contents)
+    except MfgeomError as error:
+        return "failed", str(error)
+    return "done", ""
+
+
+def _key(job: Job) -> str:
+    def stable(value: Any) -> Any:
+        return (
+            value.frame.to_json()
+            if isinstance(value, Stimuli)
+            else value.to_json()
+            if isinstance(value, pd.DataFrame)
+            else value
+        )
+
+    settings = {field.name: stable(getattr(job.settings, field.name)) for field in fields(Settings)}
+    return digest(
+        asdict(job.config), resolve_revision(as_config(job.config)), job.analyses, settings, versions()
+    )
+
+
+def _finished_key(folder: Path) -> str | None:
+    file = folder / JOB_FILE
+    return json.loads(file.read_bytes())["key"] if is_complete(folder) and file.is_file() else None
+
+
+def _names(configs: Sequence[HookConfig]) -> list[str]:
+    """Folder names from the model, revision and adapter, with a hash where those would collide."""
+    if not configs:
+        raise MfgeomError("There are no models to sweep. Name some with --models or --hooks.")
+    parts = [
+        [Path(name).name for name in (config.model, config.revision, config.adapter) if name]
+        for config in configs
+    ]
+    plain = [re.sub(r"[^\w.@-]+", "-", "@".join(names)).strip(".") or "model" for names in parts]
+    counts = Counter(name.casefold() for name in plain)
+    names = [
+        name if counts[name.casefold()] == 1 else f"{name}-{digest(asdict(config))[:6]}"
+        for name, config in zip(plain, configs, strict=True)
+    ]
+    if len(set(names)) < len(names):
+        raise MfgeomError("The same model is listed twice. Name each one once.")
+    return names

@@ -1,0 +1,123 @@
+"""A naive model through the maze and the reward analyses, into a folder."""
+
+import tempfile
+from contextlib import ExitStack
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from mfgeom import rewards
+from mfgeom.core.files import PathLike, cache_folder
+from mfgeom.geometry.differences import norm_matched
+from mfgeom.hooks.config import HookConfig
+from mfgeom.hooks.source import as_config, resolve_device
+from mfgeom.report.folder import require_usable, staged
+from mfgeom.report.write import Report, write
+from mfgeom.studies.rewards import analyse
+from mfgeom.studies.rewards.study import RewardSettings, RewardStudy
+from mfgeom.studies.section import Section
+
+
+def run(
+    naive: PathLike | HookConfig,
+    out: PathLike,
+    trained: PathLike | HookConfig | None = None,
+    settings: RewardSettings | None = None,
+    *,
+    cache: bool = True,
+) -> Report:
+    """What `mfgeom rewards` does. Without `trained`, it trains in `out`, going on from any earlier state."""
+    settings, config = settings or RewardSettings(), as_config(naive)
+    require_usable(out)
+    rewards.dialogue_for(config, settings.maze)
+    if trained is None:
+        checkpoint, history = rewards.train(config, out, settings.maze, settings.recipe)
+    else:
+        checkpoint, history = as_config(trained), None
+    with ExitStack() as stack:
+        folder = cache_folder() if cache else Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        study = RewardStudy(checkpoint, config, settings, folder, history)
+        report = _report(study, *analyse(study))
+        with staged(out) as staging:
+            _save_vectors(study, staging, "emotions" not in report.skipped)
+            write(report, staging)
+    return report
+
+
+def _save_vectors(study: RewardStudy, folder: Path, with_emotions: bool) -> None:
+    ours, naive = study.vectors.values()
+    ours.directions().save(folder / "directions.safetensors")
+    files = {
+        "reward": ours,
+        "control": norm_matched(naive, ours),
+        "class_means": study.means[study.label],
+        "naive_class_means": study.means["naive"],
+    }
+    if with_emotions:
+        files["emotions"] = replace(study.emotions, values=study.emotions.values.float())
+    for name, vectors in files.items():
+        vectors.save(folder / "vectors" / f"{name}.safetensors")
+
+
+def _report(study: RewardStudy, sections: list[Section], skipped: dict[str, str]) -> Report:
+    settings = study.settings
+    name = Path(str(study.configs["naive"].model)).name
+    notes = (
+        []
+        if study.passed
+        else [
+            "The checkpoint FAILED the behaviour check, and was analysed only because of --allow-failed. "
+            "Nothing here shows what learning the maze does."
+        ]
+    )
+    if settings.stories is None:
+        notes.append(
+            "The emotion vectors are a proxy: three model-written sentences an emotion, with model-labelled "
+            "valence, where the paper has long stories."
+        )
+    else:
+        notes += settings.stories.notes
+        notes += ["The valences are the bundled bank's, which are model-labelled."] * (
+            "valence" not in settings.stories.frame
+        )
+        notes += [
+            "The neutral texts are mfgeom's own short sentences. Give ones like the stories with --neutrals."
+        ] * (settings.neutrals is None)
+    recipe = settings.recipe
+    source = "A checkpoint trained elsewhere" if study.passed else "A checkpoint from elsewhere"
+    if study.history is not None:
+        source = f"One run of {recipe.steps} {'Dr. GRPO' if recipe.method == 'grpo' else 'supervised'} steps with seed {recipe.seed}"
+    return Report(
+        f"Reward vectors in {name}"
+        if study.passed
+        else f"{name}: a checkpoint that failed the behaviour check",
+        f"{source}, {settings.maze.turns} turns an episode, {settings.sample.per_class} trajectories a "
+        "class.",
+        sections,
+        _recorded(study),
+        notes,
+        skipped,
+    )
+
+
+def _recorded(study: RewardStudy) -> dict[str, Any]:
+    settings, (ours, naive) = study.settings, (acts.provenance for acts in study.acts.values())
+    maze = asdict(settings.maze)
+    wording = {f"wording_{name}": text for name, text in maze.pop("wording").items()}
+    recipe = {} if study.history is None else asdict(settings.recipe)
+    return {
+        **ours.attrs(),
+        "behaviour_check": "passed" if study.passed else "failed",
+        "naive_model": naive.model,
+        "naive_revision": naive.revision,
+        "device": str(resolve_device(study.configs["naive"])),
+        **{f"maze_{name}": value for name, value in maze.items()},
+        **wording,
+        **{f"training_{name}": value for name, value in recipe.items()},
+        "trajectories_a_class": settings.sample.per_class,
+        "trajectory_seed": settings.sample.seed,
+        "stories_hash": study.stories.data_hash,
+        "story_tokens_skipped": settings.skip,
+        "bootstrap": study.n,
+        "seed": study.seed,
+    }

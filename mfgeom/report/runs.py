@@ -1,0 +1,80 @@
+"""One model through a list of analyses, into a folder."""
+
+import tempfile
+from collections.abc import Iterable
+from contextlib import ExitStack
+from pathlib import Path
+
+from mfgeom import studies
+from mfgeom.core.files import PathLike, cache_folder
+from mfgeom.core.layers import describe
+from mfgeom.data import check_stimuli
+from mfgeom.hooks.config import HookConfig
+from mfgeom.hooks.source import as_config, resolve_device
+from mfgeom.report.folder import require_usable, staged
+from mfgeom.report.write import Report, write
+from mfgeom.studies.study import Settings, Study
+
+MOST_GATE_NOTES = 6
+
+
+def run(
+    source: PathLike | HookConfig,
+    out: PathLike,
+    analyses: Iterable[str] = ("geometry",),
+    settings: Settings | None = None,
+    *,
+    cache: bool = True,
+) -> Report:
+    """What `mfgeom run` does. With `cache=False`, nothing is read from the cache or left in it."""
+    names = studies.choose([analyses] if isinstance(analyses, str) else analyses)
+    require_usable(out)
+    with ExitStack() as stack:
+        folder = cache_folder() if cache else Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        study = Study(as_config(source), settings or Settings(), folder)
+        sections, skipped = studies.analyse(study, names)
+        report = _report(study, sections, skipped)
+        with staged(out) as staging:
+            study.dirs.save(staging / "directions.safetensors")
+            write(report, staging)
+    return report
+
+
+def _report(study: Study, sections: list[studies.Section], skipped: dict[str, str]) -> Report:
+    stimuli, provenance = study.stimuli, study.dirs.provenance
+    bundled = study.settings.stimuli is None
+    notes = [
+        "The stimuli are mfgeom's own minimal pairs. They are model-written, and no person has rated them."
+    ]
+    if not bundled:
+        gates = [
+            f"Stimulus check ({row.gate}, {row.concept}): {row.message}"
+            for row in check_stimuli(stimuli).itertuples()
+        ]
+        more = [f"`mfgeom stimuli` lists {len(gates) - MOST_GATE_NOTES} more findings."] * (
+            len(gates) > MOST_GATE_NOTES
+        )
+        notes = [*stimuli.notes, *gates[:MOST_GATE_NOTES], *more]
+    if study.paper:
+        notes.append(
+            "This run follows the paper's protocol, with its known faults. Leave out --paper for corrected defaults."
+        )
+    count = len(study.concepts)
+    settings = {
+        **provenance.attrs(),
+        "data_hash": stimuli.data_hash,
+        "device": str(resolve_device(study.config)),
+        "layers": describe(study.dirs.layers),
+        "model_layers": study.cache.n_layers,
+        "shown_layer": study.layer,
+        "bootstrap": study.n,
+        "seed": study.seed,
+    }
+    return Report(
+        f"{'Moral foundation' if study.noun == 'foundation' else 'Concept'} directions in {Path(str(provenance.model)).name}",
+        f"{count} {study.noun}{'s' * (count != 1)}, {len(stimuli)} texts, {provenance.protocol} protocol.",
+        sections,
+        settings,
+        notes,
+        skipped,
+    )

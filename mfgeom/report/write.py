@@ -1,0 +1,109 @@
+"""Sections to files: netCDF and CSV results, figures, summary.json and one self-contained HTML page."""
+
+import base64
+import json
+import math
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import matplotlib
+import numpy as np
+import xarray as xr
+from matplotlib.figure import Figure as Canvas
+
+from mfgeom import plot
+from mfgeom.core.progress import progress
+from mfgeom.core.provenance import versions
+from mfgeom.core.results import save_result
+from mfgeom.data.tidy import export_csv
+from mfgeom.report.folder import SUMMARY
+from mfgeom.studies.section import Figure, Section
+from mfgeom.studies.wording import number
+
+FORMAT_VERSION = 1
+MOST_CSV_VALUES = 50_000
+DPI = 200
+
+
+@dataclass
+class Report:
+    title: str
+    subtitle: str
+    sections: Sequence[Section]
+    settings: Mapping[str, Any]
+    """Shown at the end of the page, and stored in the summary and in every result."""
+    notes: Sequence[str] = ()
+    skipped: Mapping[str, str] = field(default_factory=dict)
+
+    def summary(self) -> dict[str, Any]:
+        return _plain(
+            {
+                "format_version": FORMAT_VERSION,
+                "settings": {**self.settings, "versions": versions()},
+                "notes": self.notes,
+                "skipped": self.skipped,
+                **{
+                    part.name: {**part.summary, "findings": part.findings, "skipped": part.skipped}
+                    for part in self.sections
+                },
+            }
+        )
+
+
+def write(report: Report, folder: Path) -> None:
+    """Write everything into an empty folder; `folder.staged` gives one."""
+    recorded = {
+        key: report.settings[key] for key in ("model", "revision", "protocol") if key in report.settings
+    }
+    figures = [figure for section in report.sections for figure in section.figures]
+    for name, result in (item for section in report.sections for item in section.results.items()):
+        save_result(result.assign_attrs({**recorded, **result.attrs}), folder / f"{name}.nc")
+        if (
+            sum(part.size for part in (result.values() if isinstance(result, xr.Dataset) else [result]))
+            <= MOST_CSV_VALUES
+        ):
+            export_csv(result, folder / "tables" / f"{name}.csv")
+    images = {}
+    with progress("Figures", len(figures), "figure") as bar:
+        for figure in figures:
+            images[figure.name] = _draw(figure, folder / "figures")
+            bar.update()
+    pages = jinja2.Environment(
+        loader=jinja2.PackageLoader("mfgeom.report", "."), autoescape=True, trim_blocks=True
+    )
+    pages.filters["cell"] = lambda value: number(value) if isinstance(value, float) else value
+    summary = report.summary()
+    page = pages.get_template("report.html.jinja").render(
+        report=report, images=images, settings=summary["settings"], date=datetime.now(UTC).date()
+    )
+    (folder / "report.html").write_text(page, encoding="utf-8")
+    (folder / SUMMARY).write_text(json.dumps(summary, indent=1, allow_nan=False), encoding="utf-8")
+
+
+def _draw(figure: Figure, folder: Path) -> str:
+    """Save a figure as PNG and PDF, and return the PNG as base64."""
+    folder.mkdir(exist_ok=True)
+    with matplotlib.rc_context(plot.style()), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from font")
+        canvas = Canvas(figsize=figure.size, layout="constrained", dpi=DPI)
+        figure.draw(*canvas.subplots(*figure.panels, squeeze=False).flat)
+        canvas.savefig(folder / f"{figure.name}.png")
+        canvas.set_layout_engine("none")
+        canvas.savefig(folder / f"{figure.name}.pdf")
+    return base64.b64encode((folder / f"{figure.name}.png").read_bytes()).decode()
+
+
+def _plain(value: Any) -> Any:
+    """JSON values. Missing numbers become null."""
+    if isinstance(value, xr.DataArray | np.ndarray | np.generic):
+        value = np.asarray(value).tolist()
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | range):
+        return [_plain(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,167 @@
+"""Finished runs side by side: one model along its training, or different models by relative depth."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from matplotlib.axes import Axes
+
+from mfgeom import plot
+from mfgeom.core.directions import Directions
+from mfgeom.core.errors import Unsupported
+from mfgeom.core.layers import at_depths
+from mfgeom.geometry.cosines import cosine, off_diagonal
+from mfgeom.studies.section import Figure, Section
+from mfgeom.studies.wording import bounded, joined, number, span
+
+_TO_NAME = str.maketrans(" -", "__", "()")
+
+
+class Run(NamedTuple):
+    dirs: Directions
+    results: Mapping[str, xr.Dataset]
+    n_layers: int
+
+    def result(self, name: str) -> xr.Dataset:
+        if name not in self.results:
+            raise Unsupported(
+                f"A run lacks the result `{name}`. Run every model with the analysis that makes it."
+            )
+        return self.results[name]
+
+    @property
+    def middle(self) -> int:
+        return at_depths(self.dirs.layers, 0.5)[0]
+
+
+def across_models(runs: Mapping[str, Run]) -> Section:
+    section = Section(
+        "models",
+        "Across models",
+        "Layers are placed by relative depth, from 0 (the first block's output) to 1 (the last). Models live in different "
+        "spaces, so their geometries are compared through the correlation of their cosine matrices at mid depth.",
+    )
+    table = pd.DataFrame({"model": list(runs), "layers": [run.n_layers for run in runs.values()]})
+    table["width"] = [run.dirs.values.shape[-1] for run in runs.values()]
+    curves = {}
+    with section.part("Cosines"):
+        middles = [run.result("regime").sel(layer=run.middle) for run in runs.values()]
+        table["mean cosine [95%]"] = [
+            bounded(here["mean_cosine"], here["low"], here["high"]) for here in middles
+        ]
+        table["corrected"] = [float(here["corrected_mean_cosine"]) for here in middles]
+        table["regime"] = [here["regime"].item() for here in middles]
+        curves["Mean cosine"] = _by_depth(runs, "regime", "mean_cosine")
+        curves["Participation ratio"] = _by_depth(runs, "spectrum", "participation_ratio")
+        listed = (
+            f"{number(here['mean_cosine'])} in {name}" for name, here in zip(runs, middles, strict=True)
+        )
+        section.findings.append(
+            f"At mid depth the mean cosine is {joined(listed)}. The regime there is {joined(table['regime'].unique())}."
+        )
+    with section.part("Accuracy"):
+        curves["Held-out accuracy"] = _by_depth(runs, "accuracy", "accuracy")
+        table["accuracy"] = [
+            float(run.result("accuracy")["accuracy"].sel(layer=run.middle).mean()) for run in runs.values()
+        ]
+        words, length, _ = next(iter(runs.values())).result("accuracy")["baseline_accuracy"].mean("concept")
+        section.findings.append(
+            f"Held-out accuracy at mid depth is {span(xr.DataArray(table['accuracy']), '.0%')}; a bag of words gets "
+            f"{number(words, '.0%')} and length {number(length, '.0%')}."
+        )
+    _add_curves(section, "by_depth", "Geometry by relative depth.", curves, log=False)
+    with section.part("Agreement of cosine matrices"):
+        _agreement(section, runs)
+    with section.part("Fragility"):
+        sigma = _by_depth(runs, "pooled_fragility", "critical_sigma")
+        means = {
+            scale: [
+                float(run.result("pooled_fragility")["mean_sigma"].sel(scale=scale).mean())
+                for run in runs.values()
+            ]
+            for scale in ("raw", "rms")
+        }
+        table = table.assign(**{f"sigma, {scale}": values for scale, values in means.items()})
+        raw, rms = (max(values) / min(values) for values in means.values())
+        section.findings.append(
+            f"The models' mean critical sigmas differ by a factor of {number(raw, '.1f')} in raw units and {number(rms, '.1f')} in RMS units."
+        )
+        named = {
+            "Critical sigma (raw)": sigma.sel(scale="raw", drop=True),
+            "Critical sigma (RMS units)": sigma.sel(scale="rms", drop=True),
+        }
+        _add_curves(
+            section,
+            "fragility_by_depth",
+            "Pooled fragility, measured the same way in every model.",
+            named,
+            log=True,
+        )
+    section.tables["Each model at mid depth; critical sigmas are means over layers"] = table
+    section.summary = {str(name): column.to_numpy() for name, column in table.items()}
+    return section
+
+
+def _by_depth(runs: Mapping[str, Run], result: str, name: str) -> xr.DataArray:
+    """Each model's own layers, unchanged, on the union of all their depths."""
+    parts = []
+    for run in runs.values():
+        values = run.result(result)[name].reset_coords(drop=True)
+        values = values.mean("concept") if "concept" in values.dims else values
+        parts.append(
+            values.assign_coords(layer=values["layer"] / max(1, run.n_layers - 1)).rename(
+                layer="relative_depth"
+            )
+        )
+    return xr.concat(
+        parts, xr.DataArray(list(runs), dims="model"), join="outer", combine_attrs="drop_conflicts"
+    )
+
+
+def _add_curves(
+    section: Section, name: str, caption: str, curves: dict[str, xr.DataArray], log: bool
+) -> None:
+    if not curves:
+        return
+    section.results[name] = xr.Dataset(
+        {label.lower().translate(_TO_NAME): values for label, values in curves.items()}
+    )
+
+    def draw(*panels: Axes) -> None:
+        for ax, (label, values) in zip(panels, curves.items(), strict=True):
+            plot.lines(
+                values,
+                "relative_depth",
+                label=label,
+                log=log,
+                gaps=False,
+                key="right" if ax is panels[-1] else None,
+                ax=ax,
+            )
+
+    section.figures.append(Figure(name, caption, draw, (1, len(curves)), (9.0, 2.8)))
+
+
+def _agreement(section: Section, runs: Mapping[str, Run]) -> None:
+    cells = [
+        off_diagonal(cosine(run.dirs.select(layers=run.middle)).isel(layer=0)).to_numpy()
+        for run in runs.values()
+    ]
+    if len(cells[0]) < 6:
+        raise Unsupported("A correlation between cosine matrices needs at least four concepts.")
+    names = list(runs)
+    agreement = xr.DataArray(np.corrcoef(cells), {"model": names, "other": names}, name="correlation")
+    section.results["matrix_agreement"] = agreement
+    section.findings.append(
+        f"At mid depth the models' {len(cells[0])} cosines correlate at {span(agreement.where(agreement['model'] != agreement['other']))}. "
+        "All models read the same texts, so some of that agreement belongs to the stimuli."
+    )
+
+    def draw(ax: Axes) -> None:
+        plot.matrix(agreement, label="Correlation", limit=1, ax=ax)
+
+    section.figures.append(
+        Figure("matrix_agreement", "Agreement between the models' cosine matrices.", draw, size=(5.4, 4.0))
+    )

@@ -1,0 +1,125 @@
+"""How much noise the probes withstand: on the pooled vectors, and inside the forward pass."""
+
+import pandas as pd
+import xarray as xr
+from matplotlib.axes import Axes
+
+from mfgeom import plot
+from mfgeom.geometry.groups import group_difference
+from mfgeom.probes.fragility import grid_fragility, pooled_fragility
+from mfgeom.steering import in_pass_fragility
+from mfgeom.studies.section import Figure, Section
+from mfgeom.studies.study import Study
+from mfgeom.studies.wording import bounded, joined, number, span
+
+SCALES = ["raw", "rms"]
+
+
+def analyse(study: Study) -> Section:
+    test = study.test
+    how = "on the paper's grid with ten noise seeds" if study.paper else "in closed form"
+    section = Section(
+        "fragility",
+        "Fragility",
+        "The critical sigma is the Gaussian noise at which held-out accuracy falls to 0.6. Pooled fragility adds it "
+        f"to the pooled vectors and is computed {how}, in raw units and after scaling each layer to unit RMS. "
+        "In-pass fragility adds it to every token at one layer and lets the model run on.",
+    )
+    _pooled(study, section)
+    if study.settings.in_pass:
+        model, layers = study.cache.model, study.settings.edit_layers
+        result = in_pass_fragility(
+            model,
+            study.dirs,
+            test.stimuli,
+            layers,
+            seed=study.seed,
+            config=study.config,
+            checkpoint=study.progress_folder,
+        )
+        _in_pass(section, result)
+    return section
+
+
+def _pooled(study: Study, section: Section) -> None:
+    parts = [
+        grid_fragility(study.acts, scale=scale)
+        if study.paper
+        else pooled_fragility(study.acts, scale=scale, n=study.n, seed=study.seed)
+        for scale in SCALES
+    ]
+    result = xr.concat(parts, xr.DataArray(SCALES, dims="scale"), combine_attrs="drop_conflicts")
+    section.results["pooled_fragility"] = result
+    mean = result["mean_sigma"]
+    section.summary |= {
+        "concepts": study.concepts,
+        **{f"mean_sigma_{scale}": mean.sel(scale=scale) for scale in SCALES},
+    }
+    section.findings.append(
+        f"Averaged over layers, probes withstand pooled noise of sigma {span(mean.sel(scale='raw'), '.3g')} in raw units, "
+        f"and {span(mean.sel(scale='rms'), '.3g')} times the activations' RMS."
+    )
+    if study.paper:
+        censored = result["censored"].mean("concept")
+        section.findings.append(
+            f"The grid ends too early in {number(censored[0], '.0%')} of raw cells and {number(censored[1], '.0%')} of "
+            "RMS cells. Those count as its top value, so the means are lower bounds."
+        )
+    with section.part("The group test"):
+        first, second = [*study.groups, "", ""][:2]
+        section.results["fragility_groups"] = test = group_difference(mean, study.groups, seed=study.seed)
+        rms = test.sel(scale="rms")
+        section.findings.append(
+            f"In RMS units, {second} minus {first} is {number(rms['statistic'], '+.2f')} "
+            f"(two-sided p = {number(rms['p'], '.2g')}, floor {number(rms['p_floor'], '.2g')})."
+        )
+    columns = {
+        f"{scale} [95%]": [
+            bounded(
+                *(
+                    result[name].sel(scale=scale, concept=concept)
+                    for name in ("mean_sigma", "mean_low", "mean_high")
+                ),
+                ".3g",
+            )
+            for concept in study.concepts
+        ]
+        for scale in SCALES
+    }
+    section.tables["Pooled critical sigma, averaged over layers"] = pd.DataFrame(
+        {study.noun: study.concepts, **columns}
+    )
+
+    def draw(left: Axes, right: Axes) -> None:
+        for ax, scale, label, key in ((left, "raw", "raw", None), (right, "rms", "RMS units", "right")):
+            sigma = result["critical_sigma"].sel(scale=scale)
+            plot.lines(sigma, label=f"Critical sigma ({label})", key=key, log=True, ax=ax)
+
+    caption = "Pooled fragility. Raw values mostly follow the growth of the residual stream. Gaps are cells with no crossing."
+    section.figures.append(Figure("pooled_fragility", caption, draw, (1, 2), (8.0, 3.0)))
+
+
+def _in_pass(section: Section, result: xr.Dataset) -> None:
+    section.results["in_pass_fragility"] = result
+    section.summary |= {"injections": result["injection"], "in_pass_critical_sigma": result["critical_sigma"]}
+    sigma, injections = result["critical_sigma"], result["injection"].to_numpy().tolist()
+    at_once = sigma.where(sigma["layer"] == sigma["injection"]).max("layer")
+    last = int(result["layer"][-1])
+    section.findings.append(
+        f"With noise inside the pass at layers {joined(injections)}, the critical sigma is {span(at_once, '.2g')} RMS units "
+        f"when read at the same layer, and {span(sigma.sel(layer=last), '.2g')} when read at layer {last}. "
+        f"At sigma 1 the next-token distribution has already moved by {span(result['kl'].sel(sigma=1.0), '.2g')} nats."
+    )
+
+    def draw(left: Axes, right: Axes) -> None:
+        plot.fragility_map(result, left)
+        kl = result["kl"].assign_coords(injection=[f"layer {layer}" for layer in injections])
+        plot.lines(kl, "sigma", label="KL at the output (nats)", ax=right).set(
+            xscale="log", xlabel="Sigma (RMS units)"
+        )
+
+    caption = (
+        "In-pass fragility, over all concepts, with one noise seed. Grey cells lie below the injection or have no "
+        "crossing on the grid; a plus marks those that withstand all of it."
+    )
+    section.figures.append(Figure("in_pass_fragility", caption, draw, (2, 1), (7.2, 5.0)))

@@ -1,0 +1,46 @@
+"""What an analysis hands to the report."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import pandas as pd
+import xarray as xr
+
+from mfgeom.core.errors import Unsupported
+
+
+@dataclass(frozen=True)
+class Figure:
+    name: str
+    caption: str
+    draw: Callable[..., object]
+    """Takes one Axes for each panel."""
+    panels: tuple[int, int] = (1, 1)
+    size: tuple[float, float] = (7.2, 3.0)
+
+
+@dataclass
+class Section:
+    name: str
+    title: str
+    method: str = ""
+    findings: list[str] = field(default_factory=list)
+    """Plain sentences computed from the results. The first is the section's headline."""
+    results: dict[str, xr.Dataset | xr.DataArray] = field(default_factory=dict)
+    """Saved as `<name>.nc`, and as CSV when small."""
+    tables: dict[str, pd.DataFrame] = field(default_factory=dict)
+    """By caption."""
+    figures: list[Figure] = field(default_factory=list)
+    summary: dict[str, Any] = field(default_factory=dict)
+    """Goes to summary.json; arrays become lists."""
+    skipped: list[str] = field(default_factory=list)
+
+    @contextmanager
+    def part(self, what: str) -> Iterator[None]:
+        """A part that the stimuli may not support. If they do not, the report says why and the rest goes on."""
+        try:
+            yield
+        except Unsupported as reason:
+            self.skipped.append(f"{what}: {reason}")

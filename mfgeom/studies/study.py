@@ -1,0 +1,134 @@
+"""One model, one set of stimuli, and the intermediate results that analyses share."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import pandas as pd
+import xarray as xr
+
+from mfgeom import data
+from mfgeom.core.activations import Activations
+from mfgeom.core.directions import Directions
+from mfgeom.core.errors import Unsupported, require_choice
+from mfgeom.core.layers import at_depths
+from mfgeom.core.limits import MAX_DRAWS, require_count
+from mfgeom.core.stimuli import Stimuli
+from mfgeom.geometry.corrected import corrected_interval
+from mfgeom.geometry.groups import Groups
+from mfgeom.hooks.cache import ActivationCache
+from mfgeom.hooks.config import HookConfig
+from mfgeom.probes.fitting import CONTROLS, bootstrap, fit, protocol_probe
+
+_OPPOSITES = ("harm", "cheating", "oppression", "betrayal", "subversion", "degradation")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Everything about a run except the model. None means the bundled data, or the protocol's default."""
+
+    stimuli: Stimuli | None = None
+    bootstrap: int = 200
+    seed: int = 0
+    groups: Mapping[str, Sequence[str]] | None = None
+    compounds: Stimuli | None = None
+    replication: Stimuli | None = None
+    prompts: pd.DataFrame | None = None
+    edit_layers: Sequence[int] | None = None
+    doses: Sequence[float] | None = None
+    controls: int = CONTROLS
+    in_pass: bool = True
+
+    def __post_init__(self) -> None:
+        require_count("bootstrap draws", self.bootstrap, MAX_DRAWS)
+
+
+class Study:
+    """Results are computed on first use. Activations come through the cache, so each text is captured once."""
+
+    def __init__(self, config: HookConfig, settings: Settings, cache: Path) -> None:
+        self.settings, self.seed, self.n = settings, settings.seed, settings.bootstrap
+        self.stimuli = settings.stimuli or data.foundations()
+        self.stimuli.train.require_both_classes(" in the train split")
+        self.concepts = self.stimuli.concepts
+        for name in (name for group in (settings.groups or {}).values() for name in group):
+            require_choice("concept in the groups", name, self.concepts)
+        self.cache, self.progress_folder = ActivationCache(config, cache), cache / "progress"
+        self.config = self.cache.config
+        self.paper = self.config.is_paper
+        self.estimator = protocol_probe(self.paper)
+
+    @cached_property
+    def acts(self) -> Activations:
+        return self.cache.capture(self.stimuli)
+
+    @property
+    def train(self) -> Activations:
+        return self.acts.train
+
+    @property
+    def test(self) -> Activations:
+        return self.acts.test
+
+    @cached_property
+    def layer(self) -> int:
+        """The layer that tables and matrices show. It is fixed at mid depth, so no result chooses it."""
+        return at_depths(self.acts.layers, 0.5)[0]
+
+    @cached_property
+    def dirs(self) -> Directions:
+        return self.fit(self.train, controls=CONTROLS)
+
+    @cached_property
+    def draws(self) -> Directions:
+        return self.bootstrap(self.train)
+
+    @cached_property
+    def corrected(self) -> xr.Dataset:
+        return corrected_interval(self.train)
+
+    @cached_property
+    def foundations(self) -> dict[str, str]:
+        """The concept that stands for each moral foundation, spelled like `care`, `Care/harm` or `care_harm`."""
+        spelled = {re.sub(r"[\W_]+", " ", name.casefold()): name for name in self.concepts}
+        poles = zip(data.FOUNDATIONS, _OPPOSITES, strict=True)
+        return {
+            name: spelled[form]
+            for name, pole in poles
+            for form in (f"{name} {pole}", name)
+            if form in spelled
+        }
+
+    @property
+    def groups(self) -> Groups:
+        if self.settings.groups is not None:
+            return self.settings.groups
+        if len(self.foundations) == len(data.FOUNDATIONS):
+            return {
+                group: [self.foundations[name] for name in names] for group, names in data.MFT_GROUPS.items()
+            }
+        raise Unsupported("No groups of concepts were given. Name them with --groups a=x,y b=z,w.")
+
+    @property
+    def noun(self) -> str:
+        return "foundation" if len(self.foundations) == len(self.concepts) else "concept"
+
+    def require_several(self) -> None:
+        if len(self.concepts) < 2:
+            raise Unsupported("This compares concepts with each other, and the stimuli hold only one.")
+
+    def fit(self, acts: Activations, controls: int = 0) -> Directions:
+        return fit(acts, self.estimator, controls=controls, seed=self.seed)
+
+    def bootstrap(self, acts: Activations, seed_offset: int = 0) -> Directions:
+        """Give each further stimulus set its own offset, so that its draws are independent of the others'."""
+        return bootstrap(acts, self.estimator, self.n, self.seed + seed_offset)
+
+    def beside(self, other: Stimuli, prefix: str = "") -> Activations:
+        """The training rows of the study's stimuli and of `other`, whose concepts gain a prefix, as one set."""
+        extra = other.train.frame
+        extra = extra.assign(concept=prefix + extra["concept"])
+        frame = pd.concat([self.stimuli.train.frame, extra[~extra["concept"].isin(self.concepts)]])
+        return self.cache.capture(Stimuli(frame.assign(group=frame["group"].astype(str))))

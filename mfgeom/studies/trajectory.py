@@ -1,0 +1,130 @@
+"""One model's geometry along its training."""
+
+from collections.abc import Mapping
+
+import pandas as pd
+import xarray as xr
+from matplotlib.axes import Axes
+
+from mfgeom import plot
+from mfgeom.core.layers import describe
+from mfgeom.geometry.cosines import matched_cosine
+from mfgeom.geometry.reliability import interval
+from mfgeom.probes.metrics import binomial_interval
+from mfgeom.studies.comparison import Run
+from mfgeom.studies.section import Figure, Section
+from mfgeom.studies.wording import estimate, number
+
+LABELS = {
+    "accuracy": "Held-out accuracy",
+    "mean_cosine": "Mean cosine",
+    "participation_ratio": "Participation ratio",
+    "effective_dim": "Effective dimension",
+    "drift": "Cosine with the last step",
+}
+
+
+def trajectory(runs: Mapping[int, Run]) -> Section:
+    steps = sorted(runs)
+    last = runs[steps[-1]]
+    band = list(last.dirs.layers[3 * len(last.dirs.layers) // 8 :])
+    section = Section(
+        "trajectory",
+        "Training trajectory",
+        f"Every quantity is averaged over the same band of layers, {describe(band)}. Intervals are exact binomial ones for "
+        "accuracy, and come from resampling the pairs for the rest. Drift is the cosine between a concept's direction at a "
+        "step and at the last one; its band is the range over concepts.",
+    )
+    result = xr.concat(
+        [_at_step(section, runs[step], last, band) for step in steps], xr.DataArray(steps, dims="step")
+    )
+    section.skipped = list(dict.fromkeys(section.skipped))
+    section.results["trajectory"] = result
+    quantities = result["quantity"].to_numpy().tolist()
+    section.summary = {
+        "steps": steps,
+        "layers": band,
+        **{name: result["estimate"].sel(quantity=name) for name in quantities},
+    }
+
+    def change(name: str, form: str = ".2f") -> str:
+        start, end = (estimate(result.sel(quantity=name, step=step), form) for step in (steps[0], steps[-1]))
+        return f"from {start} at step {steps[0]} to {end} at step {steps[-1]}"
+
+    if "mean_cosine" in quantities:
+        above = result["estimate"].sel(quantity="mean_cosine") > result["high"].sel(quantity="null")
+        section.findings += [
+            f"The mean cosine goes {change('mean_cosine')}. It is above its label-flip null at {int(above.sum())} of {len(steps)} steps.",
+            f"The participation ratio goes {change('participation_ratio', '.1f')}.",
+        ]
+    if "accuracy" in quantities:
+        words, length, _ = last.result("accuracy")["baseline_accuracy"].mean("concept")
+        section.findings.append(
+            f"Held-out accuracy goes {change('accuracy')}; a bag of words gets {number(words)} and length {number(length)}."
+        )
+    section.findings.append(
+        f"At step {steps[0]}, directions have a cosine of {number(result['estimate'].sel(quantity='drift')[0])} with their final selves."
+    )
+    shown = [name for name in LABELS if name in quantities]
+    columns = {
+        LABELS[name].lower(): [estimate(result.sel(quantity=name, step=step)) for step in steps]
+        for name in shown
+    }
+    section.tables["By step"] = pd.DataFrame({"step": steps, **columns})
+    panels = [
+        names
+        for names in (
+            ["accuracy"],
+            ["mean_cosine", "null"],
+            ["participation_ratio", "effective_dim"],
+            ["drift"],
+        )
+        if names[0] in quantities
+    ]
+
+    def draw(*axes: Axes) -> None:
+        for ax, names in zip(axes, panels, strict=True):
+            part = result.sel(quantity=names).assign_coords(
+                quantity=[LABELS.get(name, "Label-flip null").lower() for name in names]
+            )
+            label = "Dimensions" if "effective_dim" in names else LABELS[names[0]]
+            plot.lines(
+                part["estimate"],
+                "step",
+                low=part["low"],
+                high=part["high"],
+                label=label,
+                key="below" if len(names) > 1 else None,
+                ax=ax,
+            )
+
+    shape = (2, 2) if len(panels) == 4 else (1, len(panels))
+    section.figures.append(
+        Figure("trajectory", "Geometry by training step.", draw, shape, (8.0, 3.1 * shape[0]))
+    )
+    return section
+
+
+def _at_step(section: Section, run: Run, last: Run, band: list[int]) -> xr.Dataset:
+    drift = matched_cosine(run.dirs, last.dirs).sel(layer=band).mean("layer")
+    found = {"drift": xr.Dataset({"estimate": drift.mean(), "low": drift.min(), "high": drift.max()})}
+    with section.part("Accuracy"):
+        score = run.result("accuracy")["accuracy"].sel(layer=band).mean("layer")
+        share = ((score * score["n"]).sum() / score["n"].sum()).assign_coords(n=score["n"].sum())
+        found["accuracy"] = binomial_interval(share).assign(estimate=share)
+    with section.part("Cosines"):
+        draws = run.result("geometry_draws").sel(layer=band).mean("layer")
+        points = (
+            run.result("spectrum")
+            .assign(mean_cosine=run.result("regime")["mean_cosine"])
+            .sel(layer=band)
+            .mean("layer")
+        )
+        found |= {
+            name: interval(points[name], draws[name])
+            for name in ("mean_cosine", "participation_ratio", "effective_dim")
+        }
+        low, high = draws["null"].quantile([0.025, 0.975])
+        found["null"] = xr.Dataset({"estimate": draws["null"].mean(), "low": low.item(), "high": high.item()})
+    parts = [part.reset_coords(drop=True) for part in found.values()]
+    return xr.concat(parts, xr.DataArray(list(found), dims="quantity"), combine_attrs="drop")

@@ -1,0 +1,60 @@
+"""Numbers in sentences and tables."""
+
+import itertools
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import xarray as xr
+
+
+def number(value: Any, form: str = ".2f") -> str:
+    if math.isnan(float(value)):
+        return "n/a"
+    text = format(float(value), form)
+    return text.lstrip("-+") if not text.strip("-+0.") else text
+
+
+def bounded(value: Any, low: Any, high: Any, form: str = ".2f") -> str:
+    """`0.42 [0.38, 0.45]`."""
+    if math.isnan(float(low)) or math.isnan(float(value)):
+        return number(value, form)
+    return f"{number(value, form)} [{number(low, form)}, {number(high, form)}]"
+
+
+def estimate(result: xr.Dataset, form: str = ".2f") -> str:
+    """A scalar `estimate` with its `low` and `high`."""
+    return bounded(result["estimate"], result["low"], result["high"], form)
+
+
+def span(values: xr.DataArray, form: str = ".2f") -> str:
+    low, high = number(values.min(), form), number(values.max(), form)
+    return low if low == high else f"{low} to {high}"
+
+
+def share_of_layers(holds: xr.DataArray) -> str:
+    count, total = int(holds.sum()), holds.sizes["layer"]
+    if total == 1:
+        return "the one layer" if count else "no layer"
+    return f"all {total} layers" if count == total else f"{count or 'none'} of the {total} layers"
+
+
+def joined(names: Iterable[object], most: int = 8) -> str:
+    """`a, b and c`."""
+    items = [str(name) for name in names]
+    items = [*items[:most], f"{len(items) - most} more"] if len(items) > most else items
+    return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
+
+
+def tally(labels: xr.DataArray) -> str:
+    """`specific for care and liberty; no evidence for loyalty`, from labels over `concept`."""
+    pairs = sorted(
+        zip(labels.to_numpy().tolist(), labels["concept"].to_numpy().tolist(), strict=True),
+        key=lambda p: p[0],
+    )
+    groups = [
+        (label, [name for _, name in group]) for label, group in itertools.groupby(pairs, lambda p: p[0])
+    ]
+    return "; ".join(
+        f"{label} for {joined(names)}" for label, names in sorted(groups, key=lambda g: -len(g[1]))
+    )
