@@ -9,6 +9,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from mfgeom.core.errors import MfgeomError, unknown
+from mfgeom.hooks.attention import LONG, fused_attention, has_fused_attention
 from mfgeom.hooks.config import HOOK_NAME, HookConfig
 from mfgeom.hooks.info import ModelInfo
 from mfgeom.hooks.layout import Layout
@@ -83,6 +84,14 @@ def sharing_error(info: ModelInfo) -> float:
     return relative_error(logits_at(info, layout, *ends, share=True), logits_at(info, layout, *ends))
 
 
+def attention_error(info: ModelInfo) -> float:
+    """The relative difference in logits between a plain pass and one with fused attention."""
+    layout = trial_batch(info)
+    plain = logits_at(info, layout, *layout.real.nonzero().T)
+    with fused_attention(info):
+        return relative_error(logits_at(info, layout, *layout.real.nonzero().T), plain)
+
+
 def trial_batch(info: ModelInfo) -> Layout:
     return Layout.pad([[1, 2, 3, 4], [1, 2, 4], [4, 3]], info.device, has_start=False)
 
@@ -114,8 +123,12 @@ def require_hook_points(info: ModelInfo, config: HookConfig, layers: Sequence[in
 
 def _call(info: ModelInfo, layout: Layout, cache: Any, **options: Any) -> Tensor:
     mask = layout.real.long()
+    if info.is_bridge and cache is None:
+        # Without a cache our padding is on the right, where causal attention never looks. With no mask,
+        # the fused kernel can skip the upper triangle.
+        return info.model(layout.tokens, use_cache=False, **options)
     if info.is_bridge:
-        options |= {"use_cache": False} if cache is None else {"past_key_values": cache}
+        options["past_key_values"] = cache
     elif cache is not None:
         options, mask = {**options, "past_kv_cache": cache}, mask[:, layout.cached :]
     return info.model(layout.tokens[:, layout.cached :], attention_mask=mask, **options)
@@ -128,6 +141,8 @@ def _running(
     """Our hooks come after the user's, and only ours are removed. Dropout is off for the pass."""
     root = info.model.original_model if info.is_bridge else info.model
     training = [module for module in root.modules() if module.training] if root.training else []
+    is_long = share_for is not None and layout.tokens.shape[1] >= LONG
+    fuse = is_long and has_fused_attention(info) and info.trusts("fused attention", attention_error)
     outer = info.layout, info.pinned
     try:
         info.layout, info.pinned = layout, True
@@ -136,6 +151,8 @@ def _running(
         with ExitStack() as stack, torch.inference_mode(), info.model.hooks(fwd_hooks=list(hooks)):
             if share_for is not None:
                 stack.enter_context(shared_positions(info, layout, share_for))
+            if fuse:
+                stack.enter_context(fused_attention(info))
             yield
     except torch.OutOfMemoryError as error:
         raise MfgeomError(

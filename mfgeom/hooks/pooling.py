@@ -28,9 +28,12 @@ class Pooler:
         self.measured = self.content & (position > 0)
         self.pooled = position == stop - 1 if config.pooling == "last" else self.content
         self.config = config
-        self.hooks: list[Hook] = [(config.hook(layer), partial(self._read, layer)) for layer in layers]
         self._layers = layers
         self._found: dict[int, tuple[Tensor, Tensor]] = {}
+
+    @property
+    def hooks(self) -> list[Hook]:
+        return [(self.config.hook(layer), partial(self._read, layer)) for layer in self._layers]
 
     def _read(self, layer: int, stream: Tensor, hook: Any) -> None:
         if stream.ndim != 3 or stream.shape[:2] != self.content.shape:

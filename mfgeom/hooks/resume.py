@@ -16,6 +16,7 @@ from torch import Tensor
 from mfgeom.hooks.config import HOOK_NAME, HookConfig
 from mfgeom.hooks.forward import logits_at, relative_error, trial_batch
 from mfgeom.hooks.info import ModelInfo
+from mfgeom.hooks.patching import forward_replaced
 
 
 class Replay:
@@ -50,9 +51,9 @@ class Replay:
                 stream = einops.repeat(self._streams[last], "b ... -> (copy b) ...", copy=copies).clone()
                 exit_point = self._exit_of(last)
                 for block in list(self.info.model.blocks)[:last]:
-                    stack.enter_context(_forward_replaced(block, lambda *_, **__: stream))
+                    stack.enter_context(forward_replaced(block, lambda *_, **__: stream))
                 stack.enter_context(
-                    _forward_replaced(self.info.model.blocks[last], lambda *_, **__: exit_point(stream))
+                    forward_replaced(self.info.model.blocks[last], lambda *_, **__: exit_point(stream))
                 )
             yield
 
@@ -76,17 +77,3 @@ def resume_error(info: ModelInfo) -> float:
     with replay.from_layer(layer):
         resumed = logits_at(info, layout, rows, columns, edit)
     return relative_error(resumed, full)
-
-
-@contextmanager
-def _forward_replaced(module: Any, forward: Any) -> Iterator[None]:
-    """accelerate keeps its own `forward` on the instance, so put back whatever was there."""
-    own = vars(module).get("forward")
-    vars(module)["forward"] = forward
-    try:
-        yield
-    finally:
-        if own is None:
-            del vars(module)["forward"]
-        else:
-            vars(module)["forward"] = own

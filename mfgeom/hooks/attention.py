@@ -1,0 +1,33 @@
+"""PyTorch's fused attention for long texts.
+
+The bridge computes attention itself so that patterns can be hooked, which takes time and memory quadratic in a
+text's length. When nothing is hooked there, one pass can run Hugging Face's own attention instead.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from mfgeom.hooks.info import ModelInfo
+from mfgeom.hooks.patching import forward_replaced
+
+LONG = 128
+"""Under this many tokens, attention is too small a part of the work to matter."""
+
+
+def has_fused_attention(info: ModelInfo) -> bool:
+    """The fused kernel has no soft cap, and a short trial could miss that."""
+    if not info.is_bridge:
+        return False
+    plain = info.model.original_model
+    return bool(plain._supports_sdpa) and not getattr(plain.config, "attn_logit_softcapping", None)
+
+
+@contextmanager
+def fused_attention(info: ModelInfo) -> Iterator[None]:
+    config = info.model.original_model.config
+    with ExitStack() as stack:
+        stack.callback(setattr, config, "_attn_implementation", config._attn_implementation)
+        config._attn_implementation = "sdpa"
+        for block in info.model.blocks:
+            stack.enter_context(forward_replaced(block.attn, block.attn.original_component.forward))
+        yield
