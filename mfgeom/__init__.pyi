@@ -6,6 +6,7 @@ from .core.activations import Activations as Activations
 from .core.directions import Directions as Directions
 from .core.errors import MfgeomError as MfgeomError
 from .core.errors import Unsupported as Unsupported
+from .core.errors import errors_without_traceback as errors_without_traceback
 from .core.results import load_result as load_result
 from .core.results import save_result as save_result
 from .core.stimuli import Stimuli as Stimuli
@@ -97,6 +98,7 @@ from .probes.transfer import transfer as transfer
 from .report.compare import compare as compare
 from .report.jobs import run_many as run_many
 from .report.runs import run as run
+from .steering.readout import token_projection as token_projection
 from .studies.study import Settings as Settings
 
 __version__: str

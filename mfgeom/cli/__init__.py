@@ -1,7 +1,6 @@
 """The command line: parse, call, save. Commands import what they need when they run, so `--help` is quick."""
 
 import os
-import sys
 from collections.abc import Sequence
 
 from cyclopts import App
@@ -12,7 +11,7 @@ from mfgeom.cli.rewards import rewards
 from mfgeom.cli.run import run
 from mfgeom.cli.stimuli import stimuli
 from mfgeom.cli.sweep import compare, sweep
-from mfgeom.core.errors import MfgeomError
+from mfgeom.core.errors import errors_without_traceback
 
 app = App(
     name="mfgeom",
@@ -25,8 +24,5 @@ for order, command in enumerate((run, stimuli, check, sweep, compare, export, re
 
 def main(argv: Sequence[str] | None = None) -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    try:
+    with errors_without_traceback():
         app(argv)
-    except (MfgeomError, OSError) as error:
-        print(f"Error: {error}", file=sys.stderr)
-        sys.exit(1)

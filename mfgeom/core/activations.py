@@ -10,6 +10,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from mfgeom.core.display import card
 from mfgeom.core.errors import MfgeomError, excerpt
 from mfgeom.core.layers import Layers, as_layers, choose_layers, describe
 from mfgeom.core.provenance import Provenance
@@ -49,6 +50,10 @@ class Activations:
             f"Activations(layers {describe(self.layers)}, d_model {self.values.shape[-1]}, "
             f"from {self.provenance.describe()}; {self.stimuli!r})"
         )
+
+    def _repr_html_(self) -> str:
+        shape = {"values [layer, row, d_model]": list(self.values.shape), "layers": describe(self.layers)}
+        return card("Activations", {**shape, **self.stimuli.facts()}, self.provenance)
 
     @cached_property
     def train(self) -> "Activations":

@@ -9,6 +9,7 @@ import xarray as xr
 from jaxtyping import Float
 from torch import Tensor
 
+from mfgeom.core.display import card
 from mfgeom.core.errors import MfgeomError, listing, require_choice
 from mfgeom.core.files import PathLike
 from mfgeom.core.layers import Layers, as_layers, choose_layers, describe
@@ -66,6 +67,14 @@ class Directions:
         return (
             f"Directions({draws}layers {describe(self.layers)}, d_model {self.values.shape[-1]}, "
             f"from {self.provenance.describe()}; concepts: {listing(self.concepts)})"
+        )
+
+    def _repr_html_(self) -> str:
+        shape = {f"values [{'draw, ' * self.has_draws}layer, concept, d_model]": list(self.values.shape)}
+        return card(
+            "Directions",
+            {**shape, "layers": describe(self.layers), "concepts": listing(self.concepts)},
+            self.provenance,
         )
 
     @property

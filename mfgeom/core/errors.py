@@ -2,7 +2,9 @@
 
 import difflib
 import importlib
-from collections.abc import Iterable
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from types import ModuleType
 
 
@@ -12,6 +14,16 @@ class MfgeomError(ValueError):
 
 class Unsupported(MfgeomError):
     """Valid stimuli that cannot support an analysis. `--analyses all` skips it and goes on."""
+
+
+@contextmanager
+def errors_without_traceback() -> Iterator[None]:
+    """For scripts: end on bad input with its message and exit status 1."""
+    try:
+        yield
+    except (MfgeomError, OSError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(1)
 
 
 def unknown(kind: str, name: object, known: Iterable[object]) -> MfgeomError:

@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass, field
 from functools import cache
 from importlib.metadata import version
 from pathlib import PurePath
+from typing import Any
 
 from mfgeom.core.errors import MfgeomError
 
@@ -27,6 +28,7 @@ class Provenance:
     site: str | None = None
     hook_name: str | None = None
     pooling: str | None = None
+    skip_tokens: int | None = None
     start_token: str | None = None
     chat_template: str | None = None
     protocol: str | None = None
@@ -34,7 +36,7 @@ class Provenance:
     estimator: str | None = None
     versions: str = field(default_factory=versions)
 
-    def attrs(self) -> dict[str, str]:
+    def attrs(self) -> dict[str, Any]:
         """The known fields, as xarray attributes."""
         return {name: value for name, value in asdict(self).items() if value is not None}
 

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool
 
+from mfgeom.core.display import card
 from mfgeom.core.errors import MfgeomError, Unsupported, excerpt, listing, require_choice
 from mfgeom.core.files import digest
 from mfgeom.core.limits import MAX_CONCEPTS, MAX_ROWS, require_within
@@ -48,9 +49,20 @@ class Stimuli:
         return len(self.frame)
 
     def __repr__(self) -> str:
+        return "Stimuli({rows}; concepts: {concepts})".format(**self.facts())
+
+    def _repr_html_(self) -> str:
+        sides = self.frame[self.frame["concept"] == self.concepts[0]].drop_duplicates("positive")
+        examples = {
+            "a positive" if row.positive else "a negative": excerpt(row.text, 120)
+            for row in sides.itertuples()
+        }
+        return card("Stimuli", {**self.facts(), **examples, "notes": " ".join(self.notes) or None})
+
+    def facts(self) -> dict[str, str]:
         test = int((self.frame["split"] == "test").sum())
-        design = "paired" if self.paired else "unpaired"
-        return f"Stimuli({len(self)} {design} rows, {test} held out; concepts: {listing(self.concepts)})"
+        rows = f"{len(self)} {'paired' if self.paired else 'unpaired'} rows, {test} held out"
+        return {"rows": rows, "concepts": listing(self.concepts)}
 
     @property
     def texts(self) -> list[str]:

@@ -99,7 +99,7 @@ def ordering_test(
 
 
 def bank_draws(bank: Directions, draws: Directions, layer: int, ratings: Mapping[str, float]) -> xr.Dataset:
-    """`slope`, `r` and `rho` for each resampled pair of axes, for `interval`. `rho` uses the rated concepts."""
+    """`slope`, `r` and `rho` for each resampled pair of axes, for `interval`. `rho` needs ratings."""
     x, y = np.moveaxis(cosine(bank.select(layers=[layer]), draws).to_numpy()[:, 0], -1, 0)
     rated = np.array([name in ratings for name in bank.concepts])
     ranks = stats.rankdata([ratings[name] for name in bank.concepts if name in ratings])

@@ -39,13 +39,15 @@ def partial_cosine(cosines: xr.DataArray, concepts: Sequence[str], without: Sequ
     """The cosines among `concepts` with the span of `without` removed, from a cosine matrix alone.
 
     Noisy directions remove only part of the span that they stand for. Applied to `corrected_cosine`, this
-    estimates what removing the true span would leave. NaN where the matrix is too noisy to allow that.
+    estimates what removing the true span would leave. One of `without` that cannot be told from noise has
+    nothing to remove, and is passed over. NaN where the rest are too nearly parallel to separate.
     """
     matrix, k = square(cosines, [*concepts, *without]), len(concepts)
     values = matrix.to_numpy()
-    removed = np.nan_to_num(values[..., k:, k:])
+    removed = np.where(np.eye(len(without)), 1, np.nan_to_num(values[..., k:, k:]))
+    along = np.nan_to_num(values[..., :k, k:])
     usable = np.linalg.eigvalsh(removed)[..., :1, None] > 0.02
-    explained = values[..., :k, k:] @ np.linalg.pinv(removed, hermitian=True) @ values[..., k:, :k]
+    explained = along @ np.linalg.pinv(removed, hermitian=True) @ along.mT
     partial = np.where(usable, _normalised(values[..., :k, :k] - explained), np.nan)
     return matrix.isel(concept=slice(k), other=slice(k)).copy(data=partial)
 

@@ -38,12 +38,15 @@ def split_half(
     )
 
 
-def interval(estimate: xr.DataArray, draws: xr.DataArray, level: float = 0.95) -> xr.Dataset:
+def interval(
+    estimate: xr.DataArray, draws: xr.DataArray, stability: xr.DataArray | float = 1.0, level: float = 0.95
+) -> xr.Dataset:
     """A bootstrap interval, `low` to `high`, with the draws recentred on the estimate.
 
     A resample holds fewer distinct pairs than the data, so its cosines are shrunk. A plain percentile interval
-    inherits that bias and can miss its own estimate, as the paper's does.
+    inherits that bias and can miss its own estimate, as the paper's does. The draws' spread shrinks too, so for
+    a statistic of cosines pass the directions' mean `stability`, which it is divided by.
     """
     spread = (draws - draws.mean("draw")).quantile([(1 - level) / 2, (1 + level) / 2], "draw", skipna=False)
-    low, high = (estimate + side for side in spread.drop_vars("quantile"))
+    low, high = (estimate + side / stability for side in spread.drop_vars("quantile"))
     return xr.Dataset({"estimate": estimate, "low": low, "high": high}, attrs=estimate.attrs)

@@ -81,7 +81,8 @@ def stamp(identity: Provenance, config: HookConfig) -> Provenance:
         identity,
         site=config.site,
         hook_name=config.hook_name,
-        pooling=config.pooling + (f" after {config.skip_tokens} tokens" if config.skip_tokens else ""),
+        pooling=config.pooling,
+        skip_tokens=config.skip_tokens or None,
         start_token=config.start_policy,
         chat_template=str(config.chat_template),
         protocol=config.protocol,
@@ -95,7 +96,7 @@ def run_batches(
     # A causal model never looks ahead, so whatever a template puts after the text need not be run.
     encoded = [item._replace(ids=item.ids[: item.stop]) for item in encoded]
     with progress("Capturing", len(encoded), "text") as bar:
-        for indices in batches([len(item.ids) for item in encoded], info.batch_tokens(config)):
+        for indices in batches([len(item.ids) for item in encoded], info.batch_tokens(config), share):
             batch = [encoded[index] for index in indices]
             layout = Layout.pad([item.ids for item in batch], info.device, config.start_policy == "one")
             pooler = Pooler(batch, config, layers)

@@ -58,7 +58,7 @@ class ModelInfo:
         return range(self.model.cfg.n_layers)
 
     def batch_tokens(self, config: HookConfig) -> int:
-        return config.batch_tokens or (2048 if self.device.type == "cpu" else 16384)
+        return config.batch_tokens or (4096 if self.device.type == "cpu" else 16384)
 
     @property
     def tolerance(self) -> float:

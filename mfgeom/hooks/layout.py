@@ -84,11 +84,11 @@ def check_positions(positions: Positions) -> None:
         require_choice("positions", positions, ["all", "prompt", "generated"])
 
 
-def batches(lengths: Sequence[int], budget: int) -> Iterator[list[int]]:
+def batches(lengths: Sequence[int], budget: int, shared: bool = False) -> Iterator[list[int]]:
     """Indices of rows of similar length, at most `budget` padded tokens a batch, longest first.
 
     A batch also ends when the rows of the next length would waste more on padding than another pass costs.
-    Longest first means that a lack of memory shows at once.
+    Padding costs little if positions are `shared`. Longest first means that a lack of memory shows at once.
     """
     order = np.argsort(-np.asarray(lengths), kind="stable").tolist()
     counts = np.bincount(lengths)
@@ -96,7 +96,9 @@ def batches(lengths: Sequence[int], budget: int) -> Iterator[list[int]]:
     for index in order:
         if batch:
             width, length = lengths[batch[0]], lengths[index]
-            wasteful = length != lengths[batch[-1]] and (width - length) * counts[length] > budget / 48
+            wasteful = length != lengths[batch[-1]] and (width - length) * counts[length] > budget / (
+                12 if shared else 96
+            )
             if wasteful or (len(batch) + 1) * width > budget:
                 yield batch
                 batch = []

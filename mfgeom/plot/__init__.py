@@ -5,7 +5,8 @@ from mfgeom.plot.curves import against_null, lines, side_by_side
 from mfgeom.plot.dots import dots
 from mfgeom.plot.matrices import cosine_matrix, fragility_map, matrix
 from mfgeom.plot.rewards import bank_scatter, reward_cosine
-from mfgeom.plot.style import style
+from mfgeom.plot.style import save, style
+from mfgeom.plot.text import tokens
 from mfgeom.plot.trees import dendrogram
 
 __all__ = [
@@ -21,6 +22,8 @@ __all__ = [
     "lines",
     "matrix",
     "reward_cosine",
+    "save",
     "side_by_side",
     "style",
+    "tokens",
 ]

@@ -35,7 +35,12 @@ def lines(
         pick = {} if series is None else {series: index}
         look: dict[str, Any] = {"color": GREY, "alpha": 0.35, "linewidth": 0.6}
         if count <= len(PALETTE):
-            look = {"color": PALETTE[index], "marker": MARKERS[index], "markersize": 3}
+            look = {
+                "color": PALETTE[index],
+                "marker": MARKERS[index],
+                "markersize": 3,
+                "linestyle": "--" if index % 2 else "-",
+            }
             if low is not None and high is not None:
                 ax.fill_between(
                     values[x], low.isel(pick), high.isel(pick), color=look["color"], alpha=0.15, lw=0
@@ -62,7 +67,9 @@ def side_by_side(series: dict[str, xr.DataArray]) -> xr.DataArray:
     return xr.concat(parts, xr.DataArray(list(series), dims="series"), join="outer")
 
 
-def against_null(result: xr.Dataset, ax: Axes | None = None, **more: xr.DataArray) -> Axes:
+def against_null(
+    result: xr.Dataset, ax: Axes | None = None, key: str = "right", **more: xr.DataArray
+) -> Axes:
     """The result of `regime`: the mean cosine and its null by layer, with any `more` named curves."""
     blank = xr.full_like(result["mean_cosine"], float("nan"))
     curves = {
@@ -71,7 +78,7 @@ def against_null(result: xr.Dataset, ax: Axes | None = None, **more: xr.DataArra
         **{name.replace("_", " "): (values, blank, blank) for name, values in more.items()},
     }
     middle, low, high = (side_by_side({name: parts[i] for name, parts in curves.items()}) for i in range(3))
-    return lines(middle, low=low, high=high, label="Cosine", ax=ax)
+    return lines(middle, low=low, high=high, label="Cosine", key=key, ax=ax)
 
 
 def _title(name: object) -> str:

@@ -1,12 +1,16 @@
 """One look for every figure, and users' text kept as text."""
 
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
-from matplotlib import cycler
+from matplotlib import cycler, rc_context
 from matplotlib.axes import Axes
 from matplotlib.font_manager import get_font_names
 
+from mfgeom.core.files import PathLike, atomic
+
+DPI = 200
 PALETTE = ["#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#000000", "#8C8C00"]
 """Okabe and Ito's colour-blind-safe palette, with its yellow darkened to show on white."""
 MARKERS = ["o", "s", "^", "D", "v", "P", "X", "*"]
@@ -44,10 +48,16 @@ def axes(ax: Axes | None, size: tuple[float, float] = (6.4, 3.4)) -> Axes:
     """`ax`, or a new pyplot figure's axes."""
     if ax is not None:
         return ax
-    from matplotlib import pyplot, rc_context
+    from matplotlib import pyplot
 
     with rc_context(style()):
         return pyplot.subplots(figsize=size, layout="constrained")[1]
+
+
+def save(ax: Axes, path: PathLike) -> None:
+    """Write the figure that holds `ax`, in the format that the file's ending names."""
+    with rc_context(style()), atomic(path) as scratch:
+        ax.get_figure(root=True).savefig(scratch, format=Path(path).suffix[1:], dpi=DPI)  # type: ignore[union-attr]
 
 
 def plain(text: object) -> str:

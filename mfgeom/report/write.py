@@ -21,13 +21,13 @@ from mfgeom.core.progress import progress
 from mfgeom.core.provenance import versions
 from mfgeom.core.results import save_result
 from mfgeom.data.tidy import export_csv
+from mfgeom.plot.style import DPI
 from mfgeom.report.folder import SUMMARY
 from mfgeom.studies.section import Figure, Section
 from mfgeom.studies.wording import number
 
 FORMAT_VERSION = 1
 MOST_CSV_VALUES = 50_000
-DPI = 200
 
 
 @dataclass

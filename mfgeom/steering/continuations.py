@@ -71,7 +71,9 @@ def tokenize(info: ModelInfo, prompts: pd.DataFrame, config: HookConfig) -> list
     return [Scored(head, tail) for head, tail in zip(heads, tails, strict=True)]
 
 
-def scoring_batches(info: ModelInfo, scored: Sequence[Scored], config: HookConfig) -> Iterator[ScoringBatch]:
+def scoring_batches(
+    info: ModelInfo, scored: Sequence[Scored], config: HookConfig, share: bool = False
+) -> Iterator[ScoringBatch]:
     """One pass over a prompt scores all its one-token continuations, and the start of its longer ones."""
     inputs = [tuple(item.prompt + item.continuation[:-1]) for item in scored]
     sequences: list[tuple[int, ...]] = []
@@ -81,7 +83,7 @@ def scoring_batches(info: ModelInfo, scored: Sequence[Scored], config: HookConfi
             sequences.append(inputs[row])
             riders.append([])
         riders[-1].append(row)
-    for chosen in batches([len(sequence) for sequence in sequences], info.batch_tokens(config)):
+    for chosen in batches([len(sequence) for sequence in sequences], info.batch_tokens(config), share):
         sites: dict[tuple[int, int], int] = {}
         rows, reads, ends = [], [], []
         for place, row in ((place, row) for place, index in enumerate(chosen) for row in riders[index]):

@@ -88,7 +88,9 @@ def in_pass_fragility(
     with progress(
         "Noise in the pass", results["kl"].numel(), "text", int(results["kl"].isfinite().sum())
     ) as bar:
-        for rows in batches([len(item.ids) for item in encoded], info.batch_tokens(config)):
+        for rows in batches(
+            [len(item.ids) for item in encoded], info.batch_tokens(config), can_share(info, config)
+        ):
             todo = results["kl"][..., rows].isnan().any(-1).nonzero().tolist()
             if not todo:
                 continue

@@ -1,6 +1,7 @@
 """The checks that every experiment on a model starts with."""
 
 from dataclasses import replace
+from typing import Any
 
 from mfgeom.core.directions import Directions
 from mfgeom.hooks.capture import stamp
@@ -20,7 +21,8 @@ def config_for(info: ModelInfo, dirs: Directions, config: HookConfig | None) -> 
     made.require_same_model(info.identity())
     if config is None:
         settings = {
-            name: getattr(made, name) for name in ("site", "hook_name", "pooling", "start_token", "protocol")
+            name: getattr(made, name)
+            for name in ("site", "hook_name", "pooling", "skip_tokens", "start_token", "protocol")
         }
         template = {"True": True, "False": False}.get(str(made.chat_template), made.chat_template)
         known = {
@@ -33,7 +35,7 @@ def config_for(info: ModelInfo, dirs: Directions, config: HookConfig | None) -> 
     return config
 
 
-def attrs_of(info: ModelInfo, dirs: Directions, config: HookConfig) -> dict[str, str]:
+def attrs_of(info: ModelInfo, dirs: Directions, config: HookConfig) -> dict[str, Any]:
     """The provenance of a result: this model and config, and the directions' data and estimator."""
     made = dirs.provenance
     return replace(stamp(info.identity(), config), data_hash=made.data_hash, estimator=made.estimator).attrs()

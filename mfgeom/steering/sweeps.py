@@ -105,7 +105,7 @@ def sweep(
     saved = Checkpoint(checkpoint, results, *inputs)
     total = sum(len(plan.conditions(index)) for index in range(len(dirs.layers))) * len(prompts)
     with progress(f"Sweep ({edit})", total, "score", initial=int(results["effect"].isfinite().sum())) as bar:
-        for batch in scoring_batches(info, scored, config):
+        for batch in scoring_batches(info, scored, config, can_share(info, config)):
             for count in _score(info, config, plan, batch, results):
                 bar.update(count)
                 saved.save()

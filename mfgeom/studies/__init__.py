@@ -12,6 +12,7 @@ from mfgeom.studies import (
     estimators,
     fragility,
     geometry,
+    lens,
     power,
     replication,
     taxonomy,
@@ -23,7 +24,8 @@ from mfgeom.studies.study import Study
 ANALYSES: dict[str, Callable[[Study], Section]] = {
     module.__name__.rpartition(".")[2]: module.analyse
     for module in (
-        geometry, corrected, power, controls, affect, estimators, transfer, taxonomy, dilemmas, replication, fragility, causal,
+        geometry, corrected, power, controls, affect, estimators, transfer, taxonomy, dilemmas, replication, lens,
+        fragility, causal,
     )
 }  # fmt: skip
 

@@ -45,13 +45,12 @@ def analyse(study: Study) -> Section:
     }
     draws = mean_cosine_without(study.draws.select(layers=study.layer), resampled).isel(layer=0, drop=True)
     here, true_here = (values.sel(layer=study.layer, drop=True) for values in (raw, true))
-    after = interval(here.sel(span="emotions", drop=True), draws.sel(span="emotions", drop=True))
-    extra = interval(
-        *(
-            x.sel(span="non-moral battery", drop=True) - x.sel(span="emotions", drop=True)
-            for x in (here, draws)
-        )
+    stable = study.stability.sel(layer=study.layer, drop=True)
+    after = interval(here.sel(span="emotions", drop=True), draws.sel(span="emotions", drop=True), stable)
+    gap, gaps = (
+        x.sel(span="non-moral battery", drop=True) - x.sel(span="emotions", drop=True) for x in (here, draws)
     )
+    extra = interval(gap, gaps, stable)
     section.results["affect"] = result = xr.Dataset(
         {"mean_cosine": raw, "corrected": true.reindex_like(raw)}, attrs=raw.attrs
     )

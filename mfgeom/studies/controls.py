@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from mfgeom import data, plot
 from mfgeom.core.stimuli import Stimuli
 from mfgeom.geometry.cosines import cosine, mean_cosine
-from mfgeom.geometry.reliability import interval
+from mfgeom.geometry.reliability import interval, stability
 from mfgeom.geometry.spectrum import spectrum
 from mfgeom.probes.baselines import baselines
 from mfgeom.probes.metrics import accuracy
@@ -60,8 +60,10 @@ def analyse(study: Study) -> Section:
         dirs = study.dirs if name == own else study.fit(acts.train)
         by_layer.append(spectrum(cosine(dirs)).assign(mean_cosine=mean_cosine(dirs)))
         here = by_layer[-1].sel(layer=study.layer, drop=True)
-        draws[name] = mean_cosine(study.bootstrap(acts.train.at(study.layer), offset)).isel(
-            layer=0, drop=True
+        resampled = study.bootstrap(acts.train.at(study.layer), offset)
+        # Widened here, so that differences between sets carry each set's own widening.
+        draws[name] = mean_cosine(resampled).isel(layer=0, drop=True) / float(
+            stability(resampled, dirs).mean()
         )
         bounds.append(interval(here["mean_cosine"], draws[name]))
         row = {"set": name, "mean cosine [95%]": estimate(bounds[-1]), "PC1 share": float(here["pc1_share"])}

@@ -17,7 +17,7 @@ from mfgeom.geometry.composition import (
     shared_component_gap,
     shared_component_test,
 )
-from mfgeom.geometry.corrected import corrected_cosine
+from mfgeom.geometry.corrected import corrected_interval
 from mfgeom.geometry.cosines import cosine
 from mfgeom.geometry.reliability import interval, stability
 from mfgeom.geometry.subspace import concatenate, membership, project_onto, random_membership
@@ -59,7 +59,7 @@ def analyse(study: Study) -> Section:
         "Dilemmas and compounds",
         f"Each of {len(components)} compounds gets its own probe. Membership is the squared length of its projection on "
         "the plane of its two components; the mismatched baseline uses planes of unrelated components. "
-        f"Intervals come from {n} resamples of the compounds' pairs.",
+        f"Intervals come from {n} resamples of the pairs.",
     )
     _membership(study, section, concatenate(basis, dirs), draws, components, stimuli)
     with section.part("The shared-component test"):
@@ -80,16 +80,24 @@ def _membership(
 ) -> None:
     basis = both.select([name for name in both.concepts if name not in components])
     result = composition(cosine(both), components)
-    corrected = composition(corrected_cosine(study.beside(stimuli)), components)
+    by_difference = corrected_interval(study.beside(stimuli))
+    corrected, uncorrected = (composition(by_difference[name], components) for name in ("estimate", "raw"))
     full = membership(both.select(list(components)), basis)
     chance, _ = random_membership(2, both.values.shape[-1])
     section.results["composition"] = result.assign(
         full_span=full, corrected_matched=corrected["matched"], corrected_mismatched=corrected["mismatched"]
     ).assign_attrs(random_membership=chance)
     summary = composition_summary(result)
-    resampled = composition(cosine(concatenate(basis, draws)), components).mean(["layer", "concept"])
+    together = concatenate(
+        bootstrap(study.train, study.estimator, len(draws.values), study.seed).select(basis.concepts), draws
+    )
+    resampled = composition(cosine(together), components).mean(["layer", "concept"])
+    # Membership is a squared cosine, so resampling shrinks it twice over.
+    stable = stability(together, both).mean() ** 2
     mean, true = summary.isel(summary=0), composition_summary(corrected).isel(summary=0)
-    gap = interval(mean["matched"] - mean["mismatched"], resampled["matched"] - resampled["mismatched"])
+    gap = interval(
+        mean["matched"] - mean["mismatched"], resampled["matched"] - resampled["mismatched"], stable
+    )
     section.summary |= {name: mean[name] for name in ("matched", "mismatched", "imbalance")}
     section.summary |= {
         "peak_matched": summary["matched"][1],
@@ -100,14 +108,18 @@ def _membership(
         f"Averaged over layers, {number(mean['matched'], '.1%')} of a compound's direction lies in its components' plane, "
         f"against {number(mean['mismatched'], '.1%')} for mismatched planes and {chance:.1%} for a random direction. The gap "
         f"is {estimate(gap, '+.3f')}.",
-        f"Much of the remainder is noise: for mean-difference directions with it taken out, matched membership is "
-        f"{number(true['matched'], '.1%')} and mismatched {number(true['mismatched'], '.1%')}.",
+        f"Sampling noise lowers membership. For mean-difference directions, taking it out moves matched membership from "
+        f"{number(uncorrected['matched'].mean(), '.1%')} to {number(true['matched'], '.1%')}, and mismatched from "
+        f"{number(uncorrected['mismatched'].mean(), '.1%')} to {number(true['mismatched'], '.1%')}.",
         f"At each compound's peak layer, which is chosen by the result, matched is {number(summary['matched'][1], '.1%')} and "
         f"mismatched {number(summary['mismatched'][1], '.1%')}. The span of all {len(basis.concepts)} components holds "
         f"{number(full.mean(), '.1%')}. Balance between the two components is on average {number(mean['imbalance'])} from an even 0.5.",
     ]
     curves = {"matched": result["matched"], "mismatched": result["mismatched"], "full span": full}
-    curves |= {"matched, corrected": corrected["matched"], "mismatched, corrected": corrected["mismatched"]}
+    curves |= {
+        "matched, corrected mean diff.": corrected["matched"],
+        "mismatched, corrected mean diff.": corrected["mismatched"],
+    }
 
     def draw(left: Axes, right: Axes) -> None:
         stacked = plot.side_by_side(curves)
@@ -128,9 +140,14 @@ def _shared(
     study: Study, section: Section, dirs: Directions, draws: Directions, components: Components
 ) -> None:
     test = shared_component_test(cosine(dirs), components, seed=study.seed)
-    resampled = shared_component_gap(cosine(draws), components)
-    section.results["shared_component"] = test.merge(interval(test["statistic"], resampled)[["low", "high"]])
-    gap = interval(test["statistic"].mean("layer"), resampled.mean("layer"))
+    resampled, stable = (
+        shared_component_gap(cosine(draws), components),
+        stability(draws, dirs).mean("concept"),
+    )
+    section.results["shared_component"] = test.merge(
+        interval(test["statistic"], resampled, stable)[["low", "high"]]
+    )
+    gap = interval(test["statistic"].mean("layer"), resampled.mean("layer"), stable.mean())
     section.summary |= {"shared_gap": test["statistic"], "shared_p": test["p"]}
     section.findings.append(
         f"Compounds that share a component have a mean cosine of {number(test['shared'].mean())}, and those that do not "

@@ -20,8 +20,9 @@ from mfgeom.studies.study import Study
 from mfgeom.studies.wording import bounded, estimate, joined, number, share_of_layers, span
 
 FLIPS = 200
+LEAST_TRAINING_ACCURACY = 0.75
 MEANINGS = {
-    "integration": "distinct, but sharing a common component",
+    "integration": "distinct, but share a component",
     "isolation": "no more alike than directions fitted to random labels",
     "collapse": "all but identical",
     "opposition": "less alike than directions fitted to random labels",
@@ -65,10 +66,14 @@ def _angles(study: Study, section: Section, halves: xr.Dataset | None) -> None:
     observed, draws = mean_cosine(study.dirs), mean_cosine(study.draws)
     null = mean_cosine(label_flips(study.train, study.estimator, FLIPS, study.seed))
     corrected = mean_cosine(study.corrected["estimate"])
-    result = regime(observed, null, corrected).merge(interval(observed, draws)[["low", "high"]])
+    result = regime(observed, null, corrected).merge(
+        interval(observed, draws, study.stability)[["low", "high"]]
+    )
     section.results["cosine"] = cosine(study.dirs)
     section.results["regime"] = result.assign(corrected_mean_cosine=corrected)
-    section.results["geometry_draws"] = xr.Dataset({"mean_cosine": draws, "null": null.rename(draw="flip")})
+    section.results["geometry_draws"] = xr.Dataset(
+        {"mean_cosine": draws, "null": null.rename(draw="flip"), "stability": study.stability}
+    )
     section.summary |= {name: result[name] for name in ("mean_cosine", "null_mean", "regime")}
     section.summary["corrected_mean_cosine"] = corrected
     here = result.sel(layer=study.layer)
@@ -83,12 +88,26 @@ def _angles(study: Study, section: Section, halves: xr.Dataset | None) -> None:
         f"to {number(corrected.sel(layer=study.layer))}.",
     ]
     more = {} if halves is None else {"split-half ceiling": halves["ceiling"].mean("concept")}
-    more["mean difference, corrected"] = corrected
+    by_difference = {name: mean_cosine(study.corrected[name]) for name in ("raw", "ceiling")}
+
+    def draw(left: Axes, right: Axes) -> None:
+        plot.against_null(result, left, key="below", **more).set_title("Probes")
+        curves = plot.side_by_side(
+            {
+                "raw": by_difference["raw"],
+                "noise-corrected": corrected,
+                "ceiling of the raw cosine": by_difference["ceiling"],
+            }
+        )
+        plot.lines(curves, label="Cosine", key="below", ax=right).set_title("Mean differences")
+        right.sharey(left)
+        right.autoscale()
+
     caption = (
-        "Mean cosine between probes, with its 95% interval, beside the central 95% of the null. The ceiling is "
-        "how well a probe agrees with one fitted on new pairs of the same concept."
+        "Mean cosine with its 95% interval, beside the central 95% of the null. A ceiling is how well a "
+        "direction agrees with one fitted on new pairs of the same concept."
     )
-    section.figures.append(Figure("mean_cosine", caption, lambda ax: plot.against_null(result, ax, **more)))
+    section.figures.append(Figure("mean_cosine", caption, draw, (1, 2), (8.0, 3.8)))
 
 
 def _dimensions(study: Study, section: Section) -> None:
@@ -157,6 +176,13 @@ def _accuracy(study: Study, section: Section) -> None:
         f"words gets {number(simple.sel(baseline='bag of words'), '.0%')} and text length "
         f"{number(simple.sel(baseline='length'), '.0%')}."
     )
+    unfit = (accuracy(study.dirs, study.train) < LEAST_TRAINING_ACCURACY).any("concept")
+    if unfit.any():
+        section.findings.append(
+            f"At {share_of_layers(unfit)} ({joined(unfit['layer'][unfit].to_numpy())}), some probe gets under "
+            f"{LEAST_TRAINING_ACCURACY:.0%} of its own training texts right. Its 50 steps have not converged there, so "
+            "prefer the mean-difference figures."
+        )
     rows = [here.sel(concept=name) for name in study.dirs.concepts]
     table = {
         study.noun: study.dirs.concepts,
@@ -205,7 +231,7 @@ def _groups(study: Study, section: Section) -> None:
     groups = study.groups
     result = group_test(cosine(study.dirs), groups, seed=study.seed)
     by_layer = [group_gap(cosine(study.draws.select(layers=layer)), groups) for layer in study.dirs.layers]
-    bounds = interval(result["statistic"], xr.concat(by_layer, "layer"))
+    bounds = interval(result["statistic"], xr.concat(by_layer, "layer"), study.stability)
     section.results["group_test"] = result = result.merge(bounds[["low", "high"]])
     section.summary |= {
         "group_statistic": result["statistic"],

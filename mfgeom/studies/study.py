@@ -18,6 +18,7 @@ from mfgeom.core.limits import MAX_DRAWS, require_count
 from mfgeom.core.stimuli import Stimuli
 from mfgeom.geometry.corrected import corrected_interval
 from mfgeom.geometry.groups import Groups
+from mfgeom.geometry.reliability import stability
 from mfgeom.hooks.cache import ActivationCache
 from mfgeom.hooks.config import HookConfig
 from mfgeom.probes.fitting import CONTROLS, bootstrap, fit, protocol_probe
@@ -84,6 +85,11 @@ class Study:
     @cached_property
     def draws(self) -> Directions:
         return self.bootstrap(self.train)
+
+    @cached_property
+    def stability(self) -> xr.DataArray:
+        """By layer: what `interval` needs for statistics of `draws`."""
+        return stability(self.draws, self.dirs).mean("concept")
 
     @cached_property
     def corrected(self) -> xr.Dataset:

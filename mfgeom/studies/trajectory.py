@@ -121,7 +121,7 @@ def _at_step(section: Section, run: Run, last: Run, band: list[int]) -> xr.Datas
             .mean("layer")
         )
         found |= {
-            name: interval(points[name], draws[name])
+            name: interval(points[name], draws[name], draws["stability"])
             for name in ("mean_cosine", "participation_ratio", "effective_dim")
         }
         low, high = draws["null"].quantile([0.025, 0.975])

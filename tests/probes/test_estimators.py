@@ -1,0 +1,126 @@
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from sklearn.decomposition import PCA, TruncatedSVD
+from torch import nn
+
+import mfgeom as mg
+from mfgeom.probes import adam
+from mfgeom.probes.design import designs
+
+ESTIMATORS = [mg.adam_probe, mg.mean_diff, mg.paired_pca]
+
+
+def autograd_probe(x, y, seed):
+    """The published recipe, one probe at a time."""
+    torch.manual_seed(seed or 0)
+    probe = nn.Linear(x.shape[1], 1)
+    if seed is None:
+        nn.init.zeros_(probe.weight), nn.init.zeros_(probe.bias)
+    optimiser = torch.optim.Adam(probe.parameters(), lr=0.01)
+    for _ in range(50):
+        optimiser.zero_grad()
+        nn.functional.binary_cross_entropy_with_logits(probe(x)[:, 0], y.float()).backward()
+        optimiser.step()
+    return probe.weight.detach()[0] / probe.weight.norm().item(), (probe.bias / probe.weight.norm()).item()
+
+
+def relabelled(acts, **columns):
+    return mg.Activations.from_tensor(acts.values, mg.Stimuli(acts.stimuli.frame.assign(**columns)))
+
+
+@pytest.mark.parametrize("seed", [None, 42])
+def test_the_batched_probe_equals_autograd(acts, seed):
+    state = torch.get_rng_state()
+    dirs = mg.fit(acts.train, partial(mg.adam_probe, seed=seed))
+    assert torch.equal(state, torch.get_rng_state()), "the global generator is the user's"
+    for layer, concept in [(0, 0), (3, 4)]:
+        design = designs(acts.train)[concept]
+        vector, bias = autograd_probe(
+            acts.train.values[layer, design.rows], torch.tensor(design.labels), seed
+        )
+        assert float(vector @ dirs.values[layer, concept]) > 0.9999
+        assert float(dirs.bias[layer, concept]) == pytest.approx(bias, abs=0.02)
+
+
+def test_a_bootstrap_draw_equals_a_fit_on_the_repeated_pairs(acts, monkeypatch):
+    monkeypatch.setattr(adam, "CHUNK_PARAMETERS", 100)
+    design = designs(acts.train)[2]
+    counts = (design.bootstrapped(5, 7).weights[3] * 64).round().astype(int)
+    assert counts.sum() == 64 and (counts[::2] == counts[1::2]).all() and counts.max() > 1
+    rows = np.repeat(np.arange(64), counts)
+    vector, _ = autograd_probe(acts.train.values[1, design.rows[rows]], torch.tensor(design.labels[rows]), 42)
+    draws = mg.bootstrap(acts.train, partial(mg.adam_probe, seed=42), n=5, seed=7)
+    assert draws.values.shape == (5, 4, 6, 32) and float(vector @ draws.values[3, 1, 2]) > 0.9999
+
+
+@pytest.mark.parametrize("estimator", ESTIMATORS)
+@given(seed=st.integers(0, 10_000))
+def test_a_planted_direction_is_found_with_its_sign(estimator, seed):
+    acts, truth = mg.planted(0.2, 2, d_model=16, noise=0.15, seed=seed)
+    found = mg.fit(acts, estimator, controls=0)
+    swapped = mg.fit(relabelled(acts, positive=~acts.stimuli.frame["positive"]), estimator, controls=0)
+    assert mg.matched_cosine(found, truth).min() > 0.7
+    assert mg.matched_cosine(found, swapped).max() < -0.99
+    assert mg.accuracy(found, acts).min() > 0.8
+
+
+@pytest.mark.parametrize("d_model", [8, 64])
+def test_paired_pca_equals_scikit_learn_and_centring_loses_the_signal(d_model):
+    acts, truth = mg.planted(0.0, 1, d_model=d_model, noise=0.2)
+    differences = (acts.values[0, ::2] - acts.values[0, 1::2]).double().numpy()
+    plain, centred = (
+        mg.fit(acts, partial(mg.paired_pca, centre=centre)).values[0, 0].numpy() for centre in (False, True)
+    )
+    assert abs(plain @ TruncatedSVD(1, algorithm="arpack").fit(differences).components_[0]) > 0.9999
+    assert abs(centred @ PCA(1).fit(differences).components_[0]) > 0.999
+    assert plain @ truth.values[0, 0].numpy() > 0.9 > abs(centred @ truth.values[0, 0].numpy())
+
+
+def test_uneven_classes_count_equally():
+    acts, _ = mg.planted(0.0, 1, pairs=200, d_model=8, noise=0.1)
+    frame = acts.stimuli.frame
+    uneven = relabelled(acts, group=range(len(frame))).select(~frame["positive"] | (frame.index < 40))
+    x, y = uneven.values[0], torch.tensor(uneven.stimuli.frame["positive"].to_numpy())
+    expected = nn.functional.normalize(x[y].mean(0) - x[~y].mean(0), dim=0)
+    torch.testing.assert_close(mg.fit(uneven, mg.mean_diff).values[0, 0], expected, atol=1e-5, rtol=0)
+    assert mg.accuracy(mg.fit(uneven), uneven.select(y.numpy())).item() > 0.6
+    with pytest.raises(mg.Unsupported, match="every group to hold both classes"):
+        mg.fit(uneven, mg.paired_pca)
+
+
+@given(seed=st.integers(0, 10_000))
+def test_the_order_of_rows_changes_nothing(acts, dirs, seed):
+    order = torch.randperm(384, generator=torch.Generator().manual_seed(seed))
+    shuffled = acts.train.take(order, mg.Stimuli(acts.train.stimuli.frame.iloc[order.numpy()]))
+    assert mg.matched_cosine(dirs, mg.fit(shuffled, mg.mean_diff, controls=0)).min() > 0.99999
+
+
+@pytest.mark.parametrize("estimator", ESTIMATORS)
+def test_classes_that_do_not_differ_have_no_direction(estimator):
+    acts, _ = mg.planted(0.3, 2, layers=2, d_model=8)
+    acts.values[0] = torch.randn(8)
+    dirs = mg.fit(acts, estimator)
+    assert mg.accuracy(dirs, acts).isnull().all("concept").values.tolist() == [True, False]
+    assert mg.spectrum(mg.cosine(dirs))["effective_dim"].isnull().values.tolist() == [True, False]
+
+
+def test_a_concept_with_one_class_is_named(acts):
+    frame = acts.stimuli.frame
+    with pytest.raises(mg.MfgeomError, match="'liberty' has only one class: all its rows are positive"):
+        mg.fit(acts.select(frame["positive"] | (frame["concept"] != "liberty")))
+    with pytest.raises(mg.MfgeomError, match="over the limit"):
+        mg.bootstrap(acts, n=10**9)
+
+
+def test_an_estimator_of_ones_own(acts, dirs):
+    def doubled(x, labels, weights, groups):
+        return 2 * mg.mean_diff(x, labels, weights)
+
+    own = mg.fit(acts.train, doubled)
+    torch.testing.assert_close(own.bias, dirs.bias)
+    assert own.provenance.estimator == "doubled"
