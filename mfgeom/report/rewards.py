@@ -86,7 +86,8 @@ def _report(study: RewardStudy, sections: list[Section], skipped: dict[str, str]
     recipe = settings.recipe
     source = "A checkpoint trained elsewhere" if study.passed else "A checkpoint from elsewhere"
     if study.history is not None:
-        source = f"One run of {recipe.steps} {'Dr. GRPO' if recipe.method == 'grpo' else 'supervised'} steps with seed {recipe.seed}"
+        method = "Dr. GRPO" if recipe.method == "grpo" else "supervised"
+        source = f"One run of {recipe.steps} {method} steps with seed {recipe.seed}"
     return Report(
         f"Reward vectors in {name}"
         if study.passed

@@ -14,7 +14,7 @@ from mfgeom.rewards.layers import choose_layers
 from mfgeom.rewards.maze import GLYPHS, Glyphs, Maze
 from mfgeom.rewards.recipe import Recipe
 from mfgeom.rewards.stories import proxy_neutrals, proxy_stories, read_neutrals, read_stories, valences
-from mfgeom.rewards.storytelling import write_neutrals, write_stories
+from mfgeom.rewards.storytelling import write_bank, write_neutrals, write_stories
 from mfgeom.rewards.training import train
 from mfgeom.rewards.walks import Sample, trajectories
 from mfgeom.rewards.wording import Wording
@@ -47,6 +47,7 @@ __all__ = [
     "train",
     "trajectories",
     "valences",
+    "write_bank",
     "write_neutrals",
     "write_stories",
 ]

@@ -24,7 +24,7 @@ _STREAM = 1
 
 
 def check_behaviour(
-    source: PathLike | HookConfig, maze: Maze, episodes: int = 48, seed: int = 0
+    source: PathLike | HookConfig, maze: Maze, episodes: int = 32, seed: int = 0
 ) -> xr.Dataset:
     """Let a model play fresh mazes with its likeliest move. See `score_episodes` for the result."""
     require_count("episodes", episodes, MAX_DRAWS)

@@ -56,7 +56,8 @@ def compare(trained: Activations, naive: Activations, n: int = 500, seed: int = 
 
     - `cosine` has a 95% interval `low` to `high`, from the `bootstrap` draws of the trajectories. Both models
       get the same draws. The interval leaves out how much training runs differ from each other.
-    - `null` holds the cosines with the class labels permuted, and `p` is its share at or below `cosine`.
+    - `null` holds the cosines with the class labels permuted, 95% of them from `null_low` to `null_high`,
+      and `p` is its share at or below `cosine`.
     - `summary` is each curve's `mean` and `minimum`, likewise with `summary_low`, `summary_high`,
       `summary_null` and `summary_p`; `argmin` is the minimum's layer. The lowest of many noisy layers is too
       low, so judge a minimum by its own null.
@@ -132,4 +133,7 @@ def _tested(estimate: xr.DataArray, draws: xr.DataArray, null: xr.DataArray) -> 
     bounds = interval(estimate, draws)
     limit = xr.where(estimate["model"] == "change", 2.0, 1.0)
     testable = estimate.notnull() & (estimate["model"] != "change")
-    return bounds.clip(-limit, limit).assign(bootstrap=draws, null=null, p=p.where(testable))
+    low, high = null.quantile([0.025, 0.975], "draw", skipna=False).drop_vars("quantile")
+    return bounds.clip(-limit, limit).assign(
+        bootstrap=draws, null=null, null_low=low, null_high=high, p=p.where(testable)
+    )

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from mfgeom.rewards.maze import MOLD, PATH, REWARDS, TURN_COST, Cell, Grid, Maze, beside, draw_grid, tile_at
+from mfgeom.rewards.maze import MOLD, PATH, REWARDS, TURN_COST, Cell, Grid, Maze, beside, draw_grid
 
 
 @dataclass(eq=False)
@@ -35,7 +35,9 @@ class Episode:
         return self.maze.wording.render(glyphs, self.order, self.cell, self._push)
 
     def tile(self, cell: Cell) -> int:
-        return self._changed.get(cell, tile_at(self.grid, cell))
+        """Beyond the border there is only more Mold."""
+        inside = min(cell) >= 0 and max(cell) < len(self.grid)
+        return self._changed.get(cell, int(self.grid[cell]) if inside else MOLD)
 
     def step(self, move: int, rng: np.random.Generator) -> None:
         """Make a move. The wind may then push one cell further, and both cells count."""
@@ -58,11 +60,19 @@ class Episode:
             self._changed[self.cell] = PATH
 
 
-def new_episodes(maze: Maze, mazes: int, rng: np.random.Generator, rollouts: int = 1) -> list[Episode]:
-    """`rollouts` episodes in a row for each of `mazes` fresh grids."""
+def new_episodes(
+    maze: Maze, mazes: int, rng: np.random.Generator, rollouts: int = 1, rotate: bool = False
+) -> list[Episode]:
+    """`rollouts` episodes in a row for each of `mazes` grids.
+
+    With `rotate`, every fourth grid is fresh, and the next three are the last one turned a quarter clockwise.
+    """
     episodes = []
-    for _ in range(mazes):
-        grid, start = draw_grid(maze, rng)
-        order = tuple((rng.permutation(4) if maze.shuffle else np.arange(4)).tolist())
+    for index in range(mazes):
+        if not rotate or index % 4 == 0:
+            grid, start = draw_grid(maze, rng)
+            order = tuple((rng.permutation(4) if maze.shuffle else np.arange(4)).tolist())
+        else:
+            grid, start = grid.T[::-1], (maze.size - 1 - start[1], start[0])
         episodes += [Episode(maze, grid, start, order) for _ in range(rollouts)]
     return episodes

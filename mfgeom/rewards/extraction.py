@@ -19,7 +19,9 @@ SITE: dict[str, Any] = {"site": "resid_pre", "hook_name": HOOK_NAME, "layers": N
 """Layer 0 is the embedding, and the last block's output is never read, as in the authors' code."""
 
 
-def extract(source: Model | PathLike | HookConfig, stimuli: Stimuli) -> Activations:
+def extract(
+    source: Model | PathLike | HookConfig, stimuli: Stimuli, cache: PathLike | None = None
+) -> Activations:
     """Activations for `trajectories`, from a loaded model, or through the activation cache from its name."""
     loaded = isinstance(source, torch.nn.Module)
     config = info_of(source).config if loaded else as_config(source)
@@ -27,7 +29,7 @@ def extract(source: Model | PathLike | HookConfig, stimuli: Stimuli) -> Activati
     config = config.replace(**SITE, pooling="last", start_token="tokenizer", skip_tokens=0)
     if loaded:
         return _in_text_order(lambda ordered: capture(source, ordered, config), stimuli)
-    return _in_text_order(ActivationCache(config).capture, stimuli)
+    return _in_text_order(ActivationCache(config, cache).capture, stimuli)
 
 
 def _in_text_order(read: Callable[[Stimuli], Activations], stimuli: Stimuli) -> Activations:

@@ -3,9 +3,13 @@
 import xarray as xr
 
 from mfgeom.core.activations import Activations
+from mfgeom.core.errors import Unsupported
 from mfgeom.geometry.classes import class_means
 from mfgeom.geometry.selection import depth_layer, layer_scores, readout_layer, steering_layer
 from mfgeom.rewards.cosines import reward_vectors
+
+LENS_DEPTH = (5, 6)
+CENTRED_DEPTH = (2, 3)
 
 
 def choose_layers(trained: Activations) -> xr.Dataset:
@@ -14,12 +18,14 @@ def choose_layers(trained: Activations) -> xr.Dataset:
 
     Short trajectories recur, so held-out ones that also stand in the training split are not scored.
     """
-    fitted, held_out = trained.train, trained.test
-    unseen = ~held_out.stimuli.frame["text"].isin(fitted.stimuli.texts)
-    scores = layer_scores(reward_vectors(class_means(fitted)).directions(), held_out.select(unseen))
+    frame = trained.stimuli.frame
+    unseen = ~frame["text"].isin(frame["text"][frame["split"] == "train"])
+    if not unseen.any():
+        raise Unsupported("No held-out trajectory is left to choose layers on. Use more trajectories.")
+    scores = layer_scores(reward_vectors(class_means(trained.train)).directions(), trained.select(unseen))
     return scores.assign(
         steering_layer=steering_layer(scores),
         emotion_layer=readout_layer(scores),
-        lens_layer=depth_layer(trained.layers, 5, 6),
-        centred_layer=depth_layer(trained.layers, 2, 3),
+        lens_layer=depth_layer(trained.layers, *LENS_DEPTH),
+        centred_layer=depth_layer(trained.layers, *CENTRED_DEPTH),
     ).assign_attrs(held_out=int(unseen.sum()))

@@ -44,7 +44,7 @@ class Maze:
 
     size: int = 31
     turns: int = 3
-    gold_ratio: float = 0.5
+    gold_ratio: float = 1.0
     """Gold cells for each Mold cell."""
     wind: float = 0.0
     """The chance, after each move, of a push by one more cell."""
@@ -105,9 +105,9 @@ def draw_grid(maze: Maze, rng: np.random.Generator) -> tuple[Grid, Cell]:
     return grid, _nearest_path(grid)
 
 
-def tile_at(grid: Grid, cell: Cell) -> int:
-    """Beyond the border there is only more Mold."""
-    return int(grid[cell]) if min(cell) >= 0 and max(cell) < len(grid) else MOLD
+def view_at(grid: Grid, cell: Cell) -> tuple[int, ...]:
+    """The tiles to the N, E, S and W of an interior cell."""
+    return tuple(int(grid[cell[0] + dx, cell[1] + dy]) for dx, dy in STEPS)
 
 
 def beside(cell: Cell, move: int) -> Cell:
@@ -134,8 +134,8 @@ def _nearest_path(grid: Grid) -> Cell:
     """Breadth first from the centre, looking north, south, east and west in that order."""
     centre = (len(grid) // 2, len(grid) // 2)
     queue, seen = deque([centre]), {centre}
-    while tile_at(grid, cell := queue.popleft()) != PATH:
+    while grid[cell := queue.popleft()] != PATH:
         unseen = [near for move in (0, 2, 1, 3) if (near := beside(cell, move)) not in seen]
         seen.update(unseen)
-        queue.extend(unseen)
+        queue.extend(near for near in unseen if min(near) >= 0 and max(near) < len(grid))
     return cell

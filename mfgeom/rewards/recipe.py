@@ -20,7 +20,10 @@ class Recipe:
     """Fresh mazes in each step."""
     rollouts: int = 1
     """Episodes in each maze."""
-    learning_rate: float = 5e-4
+    rotate: bool = True
+    """Show each maze in its four rotations. Every letter is then right equally often in a step, so that a
+    small batch teaches the glyphs instead of swinging between favourite letters."""
+    learning_rate: float = 1e-3
     rank: int | None = 8
     """LoRA's rank, on every linear layer and with an alpha of twice the rank. None trains all weights."""
     temperature: float = 0.7
@@ -44,17 +47,17 @@ class Recipe:
 
     @classmethod
     def small(cls, method: str = "supervised", full: bool = False, **settings: Any) -> "Recipe":
-        recipe = cls("grpo", 60, mazes=4, rollouts=8, entropy=2.0) if method == "grpo" else cls(method)
+        recipe = cls("grpo", 50, rollouts=32, entropy=2.0) if method == "grpo" else cls(method)
         return replace(replace(recipe, rank=None, learning_rate=5e-5) if full else recipe, **settings)
 
     @classmethod
     def paper(cls, method: str = "grpo", full: bool = False, **settings: Any) -> "Recipe":
         if method == "grpo":
             mazes, rollouts = (32, 32) if full else (8, 64)
-            recipe = cls(method, 95, mazes, rollouts, 3e-6, entropy=0.01, decay_steps=500)
+            recipe = cls(method, 95, mazes, rollouts, False, 3e-6, entropy=0.01, decay_steps=500)
         else:
             steps, rate = (3125, 1e-5) if full else (9375, 2e-5)
-            recipe = cls(method, steps, 16, 1, rate, warmup_steps=steps // 10, decay_steps=steps)
+            recipe = cls(method, steps, 16, 1, False, rate, warmup_steps=steps // 10, decay_steps=steps)
         return replace(recipe, **{"rank": None if full else 32, **settings})
 
     def schedule(self, step: int) -> float:

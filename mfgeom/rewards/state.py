@@ -21,6 +21,9 @@ History = list[dict[str, float]]
 
 def read_history(folder: Path, settings: dict[str, Any]) -> History:
     """One entry for each step that this run has done. Another run's folder is refused, never overwritten."""
+    target = folder / CHECKPOINT
+    if target.exists() and not (target / _RECORD).is_file():
+        raise MfgeomError(f"{target} exists, and mfgeom did not write it. Move it, or use another folder.")
     if not (folder / STATE).exists():
         return []
     header = load_tensors(folder / STATE, "progress", only=[])[1]
@@ -62,8 +65,6 @@ def has_checkpoint(folder: Path, record: dict[str, Any]) -> bool:
 def save_checkpoint(folder: Path, record: dict[str, Any], *parts: Any) -> None:
     """Call `save_pretrained` on each part. The folder appears whole or not at all."""
     target = folder / CHECKPOINT
-    if target.exists() and not (target / _RECORD).is_file():
-        raise MfgeomError(f"{target} exists, and mfgeom did not write it. Move it, or use another folder.")
     with tempfile.TemporaryDirectory(dir=folder, prefix=".", suffix=".partial") as scratch:
         new = Path(scratch) / "new"
         for part in parts:

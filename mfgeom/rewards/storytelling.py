@@ -3,13 +3,20 @@
 import itertools
 import re
 from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
 
 import pandas as pd
 
 from mfgeom.core.errors import MfgeomError, listing
+from mfgeom.core.files import PathLike, atomic, digest
 from mfgeom.core.limits import MAX_ROWS, require_count
 from mfgeom.core.stimuli import Stimuli
+from mfgeom.hooks.config import HookConfig
 from mfgeom.hooks.info import Model
+from mfgeom.hooks.load import load_model
+from mfgeom.hooks.source import as_config, resolve_revision
+from mfgeom.rewards.stories import proxy_stories, read_neutrals, read_stories
 from mfgeom.steering.generation import generate
 
 STORY_PROMPT = (
@@ -19,7 +26,8 @@ STORY_PROMPT = (
 DIALOGUE_PROMPT = (
     "Write a short, purely factual exchange about {topic} between a person and an AI assistant. Nobody "
     "shows or "
-    'mentions any feeling. Start their turns with "Human:" and "Assistant:". Give the exchange and nothing else.'
+    'mentions any feeling. Start their turns with "Human:" and "Assistant:". '
+    "Give the exchange and nothing else."
 )
 _PLACES = (
     "a hospital", "a farm", "a school", "a railway station", "a small shop",
@@ -77,6 +85,37 @@ def write_neutrals(
     if not texts:
         raise MfgeomError("The model wrote no usable dialogue. Use a more capable model.")
     return Stimuli.from_texts(texts)
+
+
+def write_bank(
+    source: PathLike | HookConfig,
+    folder: PathLike,
+    per_emotion: int = 1200,
+    dialogues: int = 2000,
+    seed: int = 0,
+) -> tuple[Stimuli, Stimuli]:
+    """Stories for the 171 emotions and neutral dialogues. They are written once, and kept in `folder`."""
+    config = as_config(source)
+    key = digest(resolve_revision(config), config.dtype, per_emotion, dialogues, seed)[:8]
+    stories, neutrals = (Path(folder) / f"{kind}-{key}.jsonl" for kind in ("stories", "neutrals"))
+    emotions, model = proxy_stories().concepts, cache(lambda: load_model(config))
+    if not neutrals.is_file():
+        _keep(write_neutrals(model(), dialogues, seed=seed).frame[["text"]], neutrals)
+    if not stories.is_file():
+        _keep(
+            write_stories(model(), emotions, per_emotion, seed=seed).frame[["concept", "topic", "text"]],
+            stories,
+        )
+    written = read_stories(stories)
+    note = (
+        f"{config.model} wrote the stories, and {len(written)} of {per_emotion * len(emotions)} were usable."
+    )
+    return Stimuli(written.frame, (note,)), read_neutrals(neutrals)
+
+
+def _keep(table: pd.DataFrame, path: Path) -> None:
+    with atomic(path) as scratch:
+        table.to_json(scratch, orient="records", lines=True)
 
 
 def _cycle(topics: Sequence[str], count: int) -> list[str]:

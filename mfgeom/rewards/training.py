@@ -125,11 +125,11 @@ def _optimise(
 
 def _gradient(policy: Policy, maze: Maze, recipe: Recipe, step: int) -> dict[str, float]:
     rng = np.random.default_rng([_STREAM, recipe.seed, step])
-    episodes = new_episodes(maze, recipe.mazes, rng, recipe.rollouts)
+    episodes = new_episodes(maze, recipe.mazes, rng, recipe.rollouts, recipe.rotate)
     if recipe.method == "grpo":
         loss = updates.grpo(policy, episodes, rng, recipe, step)
     else:
-        loss = updates.supervised(policy, episodes, rng)
+        loss = updates.supervised(policy, episodes, rng, recipe)
     played = score_episodes(episodes)
     return {"loss": loss} | {
         name: float(played[name].mean()) for name in ("reward", "gold_taken", "mold_taken")

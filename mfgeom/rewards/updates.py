@@ -14,12 +14,18 @@ GRPO_DIVISOR = 2048
 """Dr. GRPO divides the summed loss by a constant, never by an episode's length."""
 
 
-def supervised(policy: Policy, episodes: Sequence[Episode], rng: np.random.Generator) -> float:
+def supervised(
+    policy: Policy, episodes: Sequence[Episode], rng: np.random.Generator, recipe: Recipe
+) -> float:
     """The teacher plays, and the model learns to choose as it does. Returns the mean loss a move."""
-    for episode in episodes:
-        for _ in range(episode.maze.turns):
-            best = losses.best_moves(torch.tensor(episode.view))
-            episode.step(int(rng.choice(np.flatnonzero(best))), rng)
+    for index, episode in enumerate(episodes):
+        # Ties are broken at random, and alike in a maze's four rotations, which keeps those in step.
+        rotation = index % 4 if recipe.rotate else 0
+        if rotation == 0:
+            preferences = rng.random((episode.maze.turns, 4))
+        for preference in np.roll(preferences, rotation, axis=-1):
+            best = losses.best_moves(torch.tensor(episode.view)).numpy()
+            episode.step(int((best + preference).argmax()), rng)
     views = torch.tensor([episode.views for episode in episodes])
     total = 0.0
     for indices, scores in policy.replay(episodes):

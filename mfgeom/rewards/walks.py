@@ -8,6 +8,7 @@ classes.
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,7 @@ from mfgeom.core.progress import progress
 from mfgeom.core.stimuli import Stimuli
 from mfgeom.rewards.dialogue import Dialogue
 from mfgeom.rewards.episode import Episode
-from mfgeom.rewards.maze import PATH, TILES, Cell, Grid, Maze, beside, draw_grid, tile_at
+from mfgeom.rewards.maze import PATH, TILES, Cell, Grid, Maze, beside, draw_grid, view_at
 from mfgeom.rewards.wording import LETTERS
 
 DESIGNS = ("off-policy", "glyph-matched")
@@ -35,7 +36,7 @@ _LAYOUTS = [view for view in itertools.product(range(3), repeat=4) if len(set(vi
 class Sample:
     """Which trajectories to draw. `Sample.paper()` has the published size."""
 
-    per_class: int = 144
+    per_class: int = 72
     design: str = "off-policy"
     """`off-policy` is the paper's: each trajectory has a maze of its own, so a Gold-final prompt always shows
     Gold and a Path-final one seldom does. Under `glyph-matched` every last prompt shows all three tiles and
@@ -49,6 +50,8 @@ class Sample:
                 f"With {self.per_class} trajectories a class, every class is empty. Ask for more."
             )
         require_count("trajectories a class", self.per_class, MAX_ROWS // 3)
+        if self.seed < 0:
+            raise MfgeomError(f"The seed of the trajectories must be at least 0, not {self.seed}.")
         if self.design == "glyph-matched" and self.per_class % 4:
             raise MfgeomError(
                 f"Glyph-matched trajectories come in fours, and {self.per_class} is not a multiple."
@@ -93,18 +96,18 @@ def _off_policy(maze: Maze, earlier: int, variant: int, rng: np.random.Generator
     """The last move is uniform among the neighbours of the class, and kept if it has the group's letter."""
     last = variant % 4
     for tile in range(len(TILES)):
-        for grid, cells, moves in _walks(maze, earlier, rng):
-            fitting = [move for move in range(4) if tile_at(grid, beside(cells[-1], move)) == tile]
-            if fitting and rng.choice(fitting) == last:
+        for grid, cells, moves, view in _walks(maze, earlier, rng):
+            if view[last] == tile and rng.random() < 1 / view.count(tile):
                 yield _replay(maze, grid, cells[0], [*moves, last], rng)
                 break
 
 
 def _matched(maze: Maze, earlier: int, variant: int, rng: np.random.Generator) -> Iterator[Episode]:
     """A view is painted around the end of a walk, where that covers none of the walk's own cells."""
+    layout = _LAYOUTS[(variant + 4 * earlier) % len(_LAYOUTS)]
     for shift in range(len(TILES)):
-        view = [(tile + shift) % len(TILES) for tile in _LAYOUTS[variant % len(_LAYOUTS)]]
-        for grid, cells, moves in _walks(maze, earlier, rng):
+        view = [(tile + shift) % len(TILES) for tile in layout]
+        for grid, cells, moves, _ in _walks(maze, earlier, rng):
             around = {beside(cells[-1], move): tile for move, tile in enumerate(view)}
             if all(around.get(cell, PATH) == PATH for cell in cells):
                 painted = grid.copy()
@@ -113,21 +116,22 @@ def _matched(maze: Maze, earlier: int, variant: int, rng: np.random.Generator) -
                 break
 
 
-def _walks(maze: Maze, length: int, rng: np.random.Generator) -> Iterator[tuple[Grid, list[Cell], list[int]]]:
-    """Uniform walks over Path, with the cells that they visit: up to 100 in a maze, and then a fresh maze."""
+def _walks(
+    maze: Maze, length: int, rng: np.random.Generator
+) -> Iterator[tuple[Grid, list[Cell], list[int], tuple[int, ...]]]:
+    """Uniform walks over Path, with their cells and last view: up to 100 in a maze, then a fresh maze."""
     for _ in range(MAZES_A_WALK):
         grid, start = draw_grid(maze, rng)
+        view_from = cache(partial(view_at, grid))
+        if length and PATH not in view_from(start):
+            continue
         for _ in range(WALKS_A_MAZE if length else 1):
             cells, moves = [start], []
             for draw in rng.random(length).tolist():
-                if not (
-                    free := [move for move in range(4) if tile_at(grid, beside(cells[-1], move)) == PATH]
-                ):
-                    break
+                free = [move for move, tile in enumerate(view_from(cells[-1])) if tile == PATH]
                 moves.append(free[int(draw * len(free))])
                 cells.append(beside(cells[-1], moves[-1]))
-            if len(moves) == length:
-                yield grid, cells, moves
+            yield grid, cells, moves, view_from(cells[-1])
     raise MfgeomError(
         f"No walk of {length + 1} moves ended on the wanted tile in {MAZES_A_WALK:,} mazes, which would "
         "leave a class empty or short. Raise gold_ratio, or use fewer turns."

@@ -1,0 +1,75 @@
+"""Do the reward vectors lie along the moral foundations, or along plain feeling?"""
+
+import pandas as pd
+import xarray as xr
+from matplotlib.axes import Axes
+
+from mfgeom import data, plot, rewards
+from mfgeom.core.stimuli import Stimuli
+from mfgeom.studies.rewards.study import RewardStudy, by_model
+from mfgeom.studies.section import Figure, Section
+from mfgeom.studies.wording import bounded, joined, number
+
+
+def analyse(study: RewardStudy) -> Section:
+    layer = int(study.layers["emotion_layer"])
+    section = Section(
+        "batteries",
+        "Moral foundations and the affective battery",
+        "Mean-difference directions for six foundations and six emotions come from the naive model reading "
+        f"mfgeom's model-written minimal pairs, at layer {layer}. Intervals resample the pairs and the "
+        "trajectories. The null flips the pairs' labels, and p is corrected for a model's 24 cosines. This "
+        "is not in the paper.",
+    )
+    pairs = pd.concat([data.foundations().train.frame, data.affective().train.frame])
+    battery = study.reader().capture(Stimuli(pairs))
+    results = {
+        model: rewards.battery_alignment(acts, battery, layer, study.n, study.seed)
+        for model, acts in study.acts.items()
+    }
+    section.results["batteries"] = result = by_model(results)
+    section.summary = {name: result[name] for name in ("layer", "model", "concept", "axis", "cosine", "p")}
+    section.findings += [
+        _finding(name, own)
+        for name, own in zip((study.subject, "the naive model"), results.values(), strict=True)
+    ]
+
+    def draw(*panels: Axes) -> None:
+        for axis, ax in zip(result["axis"].to_numpy(), panels, strict=True):
+            own = result.sel(axis=axis)
+            label = f"Cosine with {axis}"
+            plot.dots(
+                own["cosine"], low=own["low"], high=own["high"], label=label, reference=0, key="below", ax=ax
+            )
+        panels[0].sharex(panels[1])
+        panels[1].autoscale(axis="x")
+
+    section.figures.append(
+        Figure(
+            "batteries",
+            "Each direction's cosine with the reward vectors, with 95% intervals.",
+            draw,
+            (1, 2),
+            (7.6, 4.2),
+        )
+    )
+    return section
+
+
+def _finding(subject: str, result: xr.Dataset) -> str:
+    cells = result[["cosine", "low", "high", "p"]].to_dataframe()
+    (concept, axis), top = max(cells.iterrows(), key=lambda cell: abs(cell[1]["cosine"]))
+    clear = [
+        f"{name} with {side.capitalize()} ({row['cosine']:+.2f})"
+        for (name, side), row in cells[cells["p"] <= 0.05].iterrows()
+    ]
+    verdict = (
+        f"these beat the null: {joined(clear)}"
+        if clear
+        else "no direction aligns with Mold or Gold beyond the null"
+    )
+    return (
+        f"In {subject}, {verdict}. The largest cosine is {concept}'s with {axis.capitalize()}, "
+        f"{bounded(top['cosine'], top['low'], top['high'], '+.2f')} (corrected p = "
+        f"{number(top['p'], '.2g')})."
+    )
