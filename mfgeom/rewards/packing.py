@@ -62,10 +62,15 @@ def safe_span(architecture: Any, run: Callable[[Packed], Tensor]) -> int:
     so no row may be wider than the window.
     """
     sequences = [[1, 2, 3, 4, 5], [1, 2, 5], [1, 3, 2, 4], [4, 2]]
-    plain, tree = (next(pack(sequences, WIDTH, span)) for span in (0, WIDTH))
-    expected = run(plain)[torch.tensor(plain.indices).argsort()]
+
+    def outputs(span: int) -> Tensor:
+        parts = list(pack(sequences, WIDTH, span))
+        order = torch.tensor([index for part in parts for index in part.indices]).argsort()
+        return torch.cat([run(part) for part in parts])[order]
+
+    expected = outputs(0)
     try:
-        found = run(tree)[torch.tensor(tree.indices).argsort()]
+        found = outputs(WIDTH)
     except Exception:  # Whatever goes wrong with the shortcut, the plain path is still right.
         return 0
     tolerance = max(1e-4, 4 * torch.finfo(expected.dtype).eps)
