@@ -39,8 +39,8 @@ class Sample:
     per_class: int = 72
     design: str = "off-policy"
     """`off-policy` is the paper's: each trajectory has a maze of its own, so a Gold-final prompt always shows
-    Gold and a Path-final one seldom does. Under `glyph-matched` every last prompt shows all three tiles and
-    is followed by all four moves, so only the move tells the classes apart."""
+    Gold and a Path-final one need not. Under `glyph-matched` every last prompt shows all three tiles and
+    is followed by all four moves, so the classes share their prompts."""
     seed: int = 0
 
     def __post_init__(self) -> None:

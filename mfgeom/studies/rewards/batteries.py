@@ -47,7 +47,8 @@ def analyse(study: RewardStudy) -> Section:
     section.figures.append(
         Figure(
             "batteries",
-            "Each direction's cosine with the reward vectors, with 95% intervals.",
+            "Each direction's cosine with the reward vectors, with 95% intervals. An interval clear of zero "
+            "is not yet alignment: unrelated directions have cosines too, which is what p allows for.",
             draw,
             (1, 2),
             (7.6, 4.2),

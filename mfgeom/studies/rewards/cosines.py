@@ -42,7 +42,8 @@ def glyph_matched(study: RewardStudy) -> Section:
         "The same, with glyphs matched",
         "In the paper's design a Gold-final prompt must show Gold and a Path-final one need not, so the "
         "classes differ before the move is made. Here every last prompt shows all three tiles and is "
-        f"followed by all four moves ({per_class} trajectories a class). This control is not in the paper.",
+        f"followed by all four moves ({per_class} trajectories a class). A class's own glyph is still the "
+        "doubled one half the time. This control is not in the paper.",
     )
     _compare(study, study.extract("glyph-matched", per_class), section)
     return section
@@ -98,6 +99,11 @@ def _shift(study: RewardStudy, result: xr.Dataset, measure: str) -> str:
     verdict = "no clear change"
     if change["summary_high"] < 0 or change["summary_low"] > 0:
         verdict = "a fall, as in the paper" if change["summary"] < 0 else "a rise, against the paper"
+    if (
+        change["summary_high"] < 0
+        and mean["summary_high"].sel(model=study.label) >= rewards.NO_STRUCTURE[measure]
+    ):
+        verdict += ", but not to clearly below the no-structure value"
     ours, naive = (_summary(mean.sel(model=model)) for model in (study.label, "naive"))
     return (
         f"{TITLES[measure]}, the cosine between Mold and Gold averages {ours} over layers in {study.subject} "
@@ -113,15 +119,14 @@ def _against_null(study: RewardStudy, result: xr.Dataset) -> list[str]:
         return ["The classes do not differ at any layer."]
     verdict = "lower than" if lowest["summary_p"] <= 0.05 else "not clearly lower than"
     missing = result.sizes["layer"] - defined.sizes["layer"]
+    left_out = f" The means leave out {missing} more, where a vector is zero." if missing else ""
     return [
         f"The lowest one-against-the-rest cosine is {_summary(lowest)}, at layer "
         f"{number(lowest['argmin'], '.0f')}. That is {verdict} the minima that permuted labels give, which "
         f"span {number(lowest['summary_null_low'], '+.2f')} to {number(lowest['summary_null_high'], '+.2f')} "
         f"(p = {number(lowest['summary_p'], '.2g')}).",
         "The vectors are longer than under permuted labels (p < 0.05) at "
-        f"{share_of_layers(defined['length_p'] < 0.05)}."
-        + f" The means leave out {missing} more, where a vector is zero."
-        * bool(missing),
+        f"{share_of_layers(defined['length_p'] < 0.05)}.{left_out}",
     ]
 
 
@@ -135,6 +140,8 @@ def _table(result: xr.Dataset) -> pd.DataFrame:
         mean, lowest = (
             result.sel(measure=measure, model=model, statistic=name) for name in ("mean", "minimum")
         )
+        # The largest of many falls would overstate the change, and has no null to be judged by.
+        lowest = lowest.where(xr.DataArray(model != "change"))
         rows.append(
             {
                 "vectors": TITLES[measure],

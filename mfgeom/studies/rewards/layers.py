@@ -37,7 +37,7 @@ def analyse(study: RewardStudy) -> Section:
         f"AUROC of {mold} for Mold and {gold} for Gold."
     )
     steering = [
-        (f"Steering with {name.capitalize()}", "the mean of three best layers", int(layer))
+        (f"Steering with {name.capitalize()}", "mean of three best layers", int(layer))
         for name, layer in result["steering_layer"].to_series().items()
     ]
     rows = [*steering, *((*words, int(result[name])) for name, words in RULES.items())]

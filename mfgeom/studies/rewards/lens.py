@@ -59,11 +59,10 @@ def analyse(study: RewardStudy) -> Section:
 
 def _tokens(lens: xr.Dataset) -> pd.DataFrame:
     rows = []
-    for model, concept in itertools.product(lens["model"].to_numpy(), lens["concept"].to_numpy()):
-        tokens = lens["token"].sel(model=model, concept=concept).isel(rank=slice(SHOWN))
-        lists = {end: " ".join(map(_visible, tokens.sel(end=end).to_numpy().tolist())) for end in ENDS}
-        rows.append({"model": model, "vector": concept, **lists})
-    return pd.DataFrame(rows)
+    for model, concept, end in itertools.product(lens["model"].to_numpy(), lens["concept"].to_numpy(), ENDS):
+        tokens = lens["token"].sel(model=model, concept=concept, end=end).to_numpy()[:SHOWN].tolist()
+        rows.append([model, concept, end, *map(_visible, tokens)])
+    return pd.DataFrame(rows, columns=["model", "vector", "tokens", *range(1, SHOWN + 1)])
 
 
 def _visible(token: str) -> str:
