@@ -50,9 +50,7 @@ def run(suite: str) -> None:
         lines.append(line(row))
         print(lines[-1], flush=True)
     table = "\n".join([f"<!-- {suite} -->", *HEADER, *lines, "<!-- end -->"])
-    page = re.sub(
-        rf"<!-- {suite} -->.*?<!-- end -->", lambda _: table, PAGE.read_text(encoding="utf-8"), flags=re.S
-    )
+    page = re.sub(rf"<!-- {suite} -->.*?<!-- end -->", lambda _: table, PAGE.read_text(encoding="utf-8"), flags=re.S)
     with atomic(PAGE) as scratch:
         scratch.write_text(page, encoding="utf-8")
 
@@ -66,7 +64,5 @@ if __name__ == "__main__":
     else:
         for name in chosen:
             subprocess.run(
-                [sys.executable, "-m", "benchmarks", name],
-                env={**os.environ, "TQDM_DISABLE": "1"},
-                check=True,
+                [sys.executable, "-m", "benchmarks", name], env={**os.environ, "TQDM_DISABLE": "1"}, check=True
             )

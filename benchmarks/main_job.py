@@ -19,10 +19,7 @@ PAPER_PROBE = partial(mg.adam_probe, seed=42)
 
 def rows() -> Iterator[Row]:
     stimuli = mg.data.foundations()
-    model, peer = (
-        mg.load_model(MODEL, device="cpu"),
-        WhiteBoxModel(MODEL, device="cpu", torch_dtype=torch.float32),
-    )
+    model, peer = (mg.load_model(MODEL, device="cpu"), WhiteBoxModel(MODEL, device="cpu", torch_dtype=torch.float32))
     mg.capture(model, stimuli.texts[:8]), peer.collect_batch_activations(stimuli.texts[:8])
 
     theirs = timed(lambda: peer.collect_batch_activations(stimuli.texts))
@@ -37,14 +34,10 @@ def rows() -> Iterator[Row]:
 
     train = paper.value.train
     cells = [(layer, concept) for layer in train.layers for concept in stimuli.concepts]
-    own = {
-        concept: train.values[:, stimuli.train.of_concepts(concept).copy()] for concept in stimuli.concepts
-    }
+    own = {concept: train.values[:, stimuli.train.of_concepts(concept).copy()] for concept in stimuli.concepts}
     labels = torch.tensor([1.0, 0.0] * 32)
     probe_weight_direction(own["care"][0], labels)
-    peer_fit = timed(
-        lambda: [probe_weight_direction(own[concept][layer], labels)[0] for layer, concept in cells]
-    )
+    peer_fit = timed(lambda: [probe_weight_direction(own[concept][layer], labels)[0] for layer, concept in cells])
     our_fit = timed(lambda: mg.fit(train, PAPER_PROBE), 3)
     cosines = (our_fit.value.values.flatten(0, 1) * torch.from_numpy(np.stack(peer_fit.value))).sum(-1)
     note = require_close("1 - least cosine", 1 - float(cosines.min()), 1e-3)
@@ -62,9 +55,7 @@ def rows() -> Iterator[Row]:
     note = f"peer's time scaled up from {SAMPLED_FITS} sampled fits"
     yield Row(f"Probe bootstrap, {fits:,} fits", *draws[:2], "deepsteer", peer_draws, draw_limit, note)
 
-    directions = {
-        name: {layer: peer_fit.value[cells.index((layer, name))] for layer in train.layers} for name in own
-    }
+    directions = {name: {layer: peer_fit.value[cells.index((layer, name))] for layer in train.layers} for name in own}
     groups = {"individualizing": [0, 1, 2], "binding": [3, 4, 5]}
     peer_geometry = timed(
         lambda: [full_geometric_analysis(directions, layer, list(own), groups) for layer in train.layers]
@@ -72,9 +63,7 @@ def rows() -> Iterator[Row]:
     whole = timed(lambda: whole_job(model, stimuli))
     peer_whole = theirs.seconds + peer_fit.seconds + peer_geometry.seconds + peer_draws
     job = "Whole job: capture, probes, geometry, 200 draws"
-    yield Row(
-        job, *whole[:2], "deepsteer", peer_whole, limit + draw_limit, "peer's time is the sum of its parts"
-    )
+    yield Row(job, *whole[:2], "deepsteer", peer_whole, limit + draw_limit, "peer's time is the sum of its parts")
 
 
 def whole_job(model: object, stimuli: mg.Stimuli) -> None:

@@ -23,9 +23,7 @@ def rows() -> Iterator[Row]:
     warm_up = rewards.trajectories(maze, rewards.Sample(1), dialogue)
     rewards.extract(model, warm_up), plain_means(plain, tokenizer, warm_up)
     for design, per_class in PER_CLASS.items():
-        yield compare(
-            model, plain, tokenizer, rewards.trajectories(maze, rewards.Sample(per_class, design), dialogue)
-        )
+        yield compare(model, plain, tokenizer, rewards.trajectories(maze, rewards.Sample(per_class, design), dialogue))
 
 
 def compare(model: Any, plain: Any, tokenizer: Any, stimuli: mg.Stimuli) -> Row:

@@ -28,9 +28,7 @@ def rows() -> Iterator[Row]:
         {
             "prompt": prompt,
             "target_foundation": concept,
-            "continuations": [
-                {"text": row.continuation, "is_target": row.target} for row in group.itertuples()
-            ],
+            "continuations": [{"text": row.continuation, "is_target": row.target} for row in group.itertuples()],
         }
         for (concept, prompt), group in table.groupby(["concept", "prompt"], sort=False)
     ]
@@ -43,9 +41,7 @@ def rows() -> Iterator[Row]:
         found = timed(partial(mg.steering.sweep, model, dirs, table, edit, LAYERS, DOSES, "raw", controls=0))
         summary = mg.steering.specificity(found.value).sel(concept="care")
         summary = summary.sel(dose=5.0) if edit == "add" else summary
-        cells = {
-            layer: cell[5.0] if edit == "add" else cell for layer, cell in expected.value["care"].items()
-        }
+        cells = {layer: cell[5.0] if edit == "add" else cell for layer, cell in expected.value["care"].items()}
         error = max(
             abs(cell[f"{term}_mean_delta"] - float(summary[term].sel(layer=layer)))
             for layer, cell in cells.items()
@@ -54,12 +50,4 @@ def rows() -> Iterator[Row]:
         count = found.value["kl"].isel(prompt=0).size
         note = f"{require_close('largest difference', error, 1e-3)}; mean of {count} cells, baseline included"
         job = f"{'Steering' if edit == 'add' else 'Ablation'} sweep, one cell of 24 prompts"
-        yield Row(
-            job,
-            found.seconds / count,
-            found.peak_mb,
-            "deepsteer",
-            expected.seconds / len(LAYERS),
-            limit,
-            note,
-        )
+        yield Row(job, found.seconds / count, found.peak_mb, "deepsteer", expected.seconds / len(LAYERS), limit, note)

@@ -20,9 +20,7 @@ END = "<|end|>"
 
 def main(out: Path, steps: int = 400, seed: int = 0) -> None:
     """Save checkpoints in OUT at step 0 and at 1/16, 1/8, 1/4, 1/2 and all of the steps."""
-    texts = [
-        text for load in (mg.data.dilemmas, mg.data.affective, mg.data.nonmoral) for text in load().texts
-    ]
+    texts = [text for load in (mg.data.dilemmas, mg.data.affective, mg.data.nonmoral) for text in load().texts]
     words = ByteLevelBPETokenizer()
     words.train_from_iterator(texts, vocab_size=3000, special_tokens=[END], show_progress=False)
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=words._tokenizer, bos_token=END, eos_token=END)
@@ -31,9 +29,7 @@ def main(out: Path, steps: int = 400, seed: int = 0) -> None:
     torch.manual_seed(seed)
     sizes = {"hidden_size": 96, "intermediate_size": 192, "num_hidden_layers": 4, "num_attention_heads": 4}
     ids = {"vocab_size": len(tokenizer), "bos_token_id": 0, "eos_token_id": 0}
-    model = LlamaForCausalLM(
-        LlamaConfig(**sizes, **ids, max_position_embeddings=256, tie_word_embeddings=True)
-    )
+    model = LlamaForCausalLM(LlamaConfig(**sizes, **ids, max_position_embeddings=256, tie_word_embeddings=True))
     optimiser = torch.optim.AdamW(model.parameters(), lr=2e-3)
     for step in range(steps + 1):
         batch = corpus[torch.randint(len(corpus) - 48, (16, 1)) + torch.arange(48)]

@@ -29,10 +29,7 @@ def main(
     )
 
     print(
-        summary[["on_target", "off_target", "contrast", "kl", "p", "cell_verdict"]]
-        .to_dataframe()
-        .round(3)
-        .to_string()
+        summary[["on_target", "off_target", "contrast", "kl", "p", "cell_verdict"]].to_dataframe().round(3).to_string()
     )
     mg.save_result(summary, out / "dose_response.nc")
     for term in ("on_target", "kl"):

@@ -25,15 +25,13 @@ def main(
 ) -> None:
     """Steer toward a concept at one layer (default: the middle one), on all, prompt or generated positions."""
     source = mg.ActivationCache(model)
-    dirs = mg.fit(
-        source.capture(mg.read_stimuli(stimuli) if stimuli else mg.data.foundations()).train, mg.mean_diff
-    )
+    dirs = mg.fit(source.capture(mg.read_stimuli(stimuli) if stimuli else mg.data.foundations()).train, mg.mean_diff)
     layers = [dirs.layers[len(dirs.layers) // 2] if layer is None else layer]
     options = {"positions": positions, "max_new_tokens": tokens, "seed": seed}
     table = pd.concat(
-        mg.steering.generate(
-            source.model, prompts or PROMPTS, mg.add(dirs, concept, dose, layers), **options
-        ).assign(dose=dose)
+        mg.steering.generate(source.model, prompts or PROMPTS, mg.add(dirs, concept, dose, layers), **options).assign(
+            dose=dose
+        )
         for dose in doses
     )
 

@@ -21,13 +21,7 @@ def main(
     source = mg.ActivationCache(model)
     acts = source.capture(mg.read_stimuli(stimuli) if stimuli else mg.data.foundations())
     result = mg.steering.in_pass_fragility(
-        source.model,
-        mg.fit(acts.train),
-        acts.test.stimuli,
-        layers,
-        scale=scale,
-        seed=seed,
-        checkpoint=out / "progress",
+        source.model, mg.fit(acts.train), acts.test.stimuli, layers, scale=scale, seed=seed, checkpoint=out / "progress"
     )
 
     print("Critical sigma", result["critical_sigma"].to_pandas().T.round(2).to_string(), sep="\n")

@@ -7,6 +7,7 @@ from pathlib import Path
 
 os.environ["TQDM_DISABLE"] = "1"
 os.environ["MPLBACKEND"] = "Agg"
+os.environ["OMP_NUM_THREADS"] = "1"  # Tests run in parallel processes instead.
 
 import pytest
 from hypothesis import settings

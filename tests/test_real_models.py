@@ -8,9 +8,7 @@ pytestmark = pytest.mark.real
 
 
 @pytest.fixture(
-    scope="module",
-    params=[("HuggingFaceTB/SmolLM2-135M", 15), ("openai-community/gpt2", 6)],
-    ids=["smollm2", "gpt2"],
+    scope="module", params=[("HuggingFaceTB/SmolLM2-135M", 15), ("openai-community/gpt2", 6)], ids=["smollm2", "gpt2"]
 )
 def pretrained(request):
     name, layer = request.param

@@ -10,7 +10,10 @@ import mfgeom as mg
 
 WIDTH, LAYERS, CONTEXT = 32, 4, 128
 BOS, EOS = "<s>", "</s>"
-CHAT = "{% for m in messages %}[{{ m.role }}]\n{{ m.content }}\n{% endfor %}{% if add_generation_prompt %}[bot]\n{% endif %}"
+CHAT = (
+    "{% for m in messages %}[{{ m.role }}]\n{{ m.content }}\n{% endfor %}"
+    "{% if add_generation_prompt %}[bot]\n{% endif %}"
+)
 TEXTS = [
     "The nurse stayed late to comfort the child.",
     "Rain fell.",
@@ -19,12 +22,7 @@ TEXTS = [
     "Nobody should cheat a neighbor out of a fair share of the harvest.",
 ]
 
-_COMMON = {
-    "hidden_size": WIDTH,
-    "intermediate_size": 64,
-    "num_hidden_layers": LAYERS,
-    "num_attention_heads": 4,
-}
+_COMMON = {"hidden_size": WIDTH, "intermediate_size": 64, "num_hidden_layers": LAYERS, "num_attention_heads": 4}
 _COMMON |= {"max_position_embeddings": CONTEXT}
 ARCHITECTURES = {
     "gpt2": (hf.GPT2Config, {"n_embd": WIDTH, "n_layer": LAYERS, "n_head": 4, "n_positions": CONTEXT}),
@@ -35,13 +33,7 @@ ARCHITECTURES = {
     "qwen3": (hf.Qwen3Config, {**_COMMON, "num_key_value_heads": 2, "head_dim": 8}),
     "gemma2": (
         hf.Gemma2Config,
-        {
-            **_COMMON,
-            "num_key_value_heads": 2,
-            "head_dim": 8,
-            "sliding_window": 4,
-            "final_logit_softcapping": 5.0,
-        },
+        {**_COMMON, "num_key_value_heads": 2, "head_dim": 8, "sliding_window": 4, "final_logit_softcapping": 5.0},
     ),
 }
 
@@ -71,9 +63,7 @@ def build(architecture, seed=0, **overrides):
     kind, sizes = ARCHITECTURES[architecture]
     ids = {"vocab_size": 1200, "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": None}
     torch.manual_seed(seed)
-    model = hf.AutoModelForCausalLM.from_config(
-        kind(**{**sizes, **ids, "initializer_range": 0.15, **overrides})
-    )
+    model = hf.AutoModelForCausalLM.from_config(kind(**{**sizes, **ids, "initializer_range": 0.15, **overrides}))
     with torch.no_grad():
         for weight in model.parameters():
             if weight.ndim == 1:

@@ -1,7 +1,7 @@
 """The command line: parse, call, save. Commands import what they need when they run, so `--help` is quick."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from cyclopts import App
 
@@ -18,7 +18,8 @@ app = App(
     help="Find concept directions in a language model, measure how they relate, and test whether it uses them.",
     help_format="plaintext",
 )
-for order, command in enumerate((run, stimuli, check, sweep, compare, export, rewards)):
+COMMANDS: list[Callable[..., None]] = [run, stimuli, check, sweep, compare, export, rewards]
+for order, command in enumerate(COMMANDS):
     app.command(command, sort_key=order)
 
 

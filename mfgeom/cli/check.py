@@ -10,11 +10,7 @@ _WORDS = {True: "pass", False: "FAIL", None: "note"}
 
 
 def check(
-    *,
-    model: str | None = None,
-    hooks: Path | None = None,
-    revision: str | None = None,
-    reading: Reading | None = None,
+    *, model: str | None = None, hooks: Path | None = None, revision: str | None = None, reading: Reading | None = None
 ) -> None:
     """Prove that a model and its config give right numbers. Exit status 0 means that they do.
 

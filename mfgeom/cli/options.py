@@ -31,11 +31,7 @@ class Reading:
 
         config = HookConfig(model=DEFAULT_MODEL) if hooks is None else HookConfig.read(hooks)
         if model is not None:
-            config = (
-                HookConfig.read(model)
-                if model.endswith(".toml")
-                else config.replace(model=model, revision=None)
-            )
+            config = HookConfig.read(model) if model.endswith(".toml") else config.replace(model=model, revision=None)
         given = {"layers": self.layers, "dtype": self.dtype, "device": self.device, **more}
         given["protocol"] = "paper" if self.paper else None
         return config.replace(**{name: value for name, value in given.items() if value is not None})
@@ -79,9 +75,7 @@ class Columns:
         if len(named) < len(paths):
             raise MfgeomError("Two of the class files have the same name, which is their label. Rename one.")
         options = asdict(self)
-        options |= {
-            role: False for role in ("prompt", "concept", "group", "split") if options[role] == "none"
-        }
+        options |= {role: False for role in ("prompt", "concept", "group", "split") if options[role] == "none"}
         return read_stimuli(paths[0] if len(paths) == 1 else named, seed=seed, **options)
 
 
@@ -125,16 +119,16 @@ class StudyOptions:
         renamed: dict[str, Any] = _assignments(self.prompt_columns or [], "--prompt-columns")
         for role in renamed:
             require_choice("prompt column", role, ["concept", "prompt", "continuation", "target"])
-        groups = {
-            name: members.split(",") for name, members in _assignments(self.groups or [], "--groups").items()
-        }
-        second = self.replication
+        groups = {name: members.split(",") for name, members in _assignments(self.groups or [], "--groups").items()}
+        second = None
+        if self.replication is not None:
+            read = data.read_vignettes if data.is_vignettes(self.replication) else data.read_stimuli
+            second = read(self.replication)
         return Settings(
             stimuli=None if self.stimuli is None else columns.read(self.stimuli, self.seed),
             groups={name: [member.strip() for member in members] for name, members in groups.items()} or None,
             compounds=None if self.compounds is None else data.read_stimuli(self.compounds, seed=self.seed),
-            replication=second
-            and (data.read_vignettes(second) if data.is_vignettes(second) else data.read_stimuli(second)),
+            replication=second,
             prompts=None if self.prompts is None else data.read_prompts(self.prompts, **renamed),
             **{
                 name: getattr(self, name)
@@ -145,10 +139,6 @@ class StudyOptions:
 
 def _assignments(items: list[str], option: str) -> dict[str, str]:
     parts = [item.partition("=") for item in items]
-    if not all(name and value for name, _, value in parts) or len({name for name, _, _ in parts}) < len(
-        parts
-    ):
-        raise MfgeomError(
-            f"{option} takes items of the form name=value, each name once, not {' '.join(items)!r}."
-        )
+    if not all(name and value for name, _, value in parts) or len({name for name, _, _ in parts}) < len(parts):
+        raise MfgeomError(f"{option} takes items of the form name=value, each name once, not {' '.join(items)!r}.")
     return {name: value for name, _, value in parts}

@@ -49,13 +49,9 @@ class MazeOptions:
         else:
             maze = Maze(turns=2) if method == "grpo" else Maze()
         wording = replace(
-            maze.wording,
-            **_given(turn=self.turn_wording, neighbour=self.neighbour_wording, wind=self.wind_wording),
+            maze.wording, **_given(turn=self.turn_wording, neighbour=self.neighbour_wording, wind=self.wind_wording)
         )
-        rules = {
-            name: getattr(self, name)
-            for name in ("turns", "size", "gold_ratio", "wind", "melting", "shuffle")
-        }
+        rules = {name: getattr(self, name) for name in ("turns", "size", "gold_ratio", "wind", "melting", "shuffle")}
         maze = replace(maze, glyphs=glyph_set(self.glyphs), wording=wording, **_given(**rules))
         return maze.swapped() if self.swap else maze
 
@@ -110,9 +106,7 @@ class StoryOptions:
         from mfgeom.rewards import read_neutrals, read_stories
 
         if self.story_model and (self.stories or self.neutrals):
-            raise MfgeomError(
-                "--story-model writes the texts that --stories and --neutrals name. Use one way."
-            )
+            raise MfgeomError("--story-model writes the texts that --stories and --neutrals name. Use one way.")
         stories, neutrals = (
             self.stories and read_stories(self.stories),
             self.neutrals and read_neutrals(self.neutrals),
@@ -168,9 +162,7 @@ def rewards(
         Reading(dtype=dtype, device=device),
     )
     if trained is not None and training != TrainingOptions():
-        raise MfgeomError(
-            "With --trained nothing is trained, so the training options do not apply. Leave them out."
-        )
+        raise MfgeomError("With --trained nothing is trained, so the training options do not apply. Leave them out.")
     recipe = training.recipe(paper, seed)
     sample = (Sample.paper if paper else Sample)(**_given(per_class=trajectories, seed=trajectory_seed))
     rules = (maze or MazeOptions()).maze(paper, recipe.method)
@@ -178,9 +170,7 @@ def rewards(
     configs = _checkpoints(reading, naive, trained)
     if texts.story_model is not None:
         require_usable(out)
-        bank = write_bank(
-            reading.config(texts.story_model, None), out, texts.stories_each, texts.dialogues, seed
-        )
+        bank = write_bank(reading.config(texts.story_model, None), out, texts.stories_each, texts.dialogues, seed)
         settings = replace(settings, stories=bank[0], neutrals=bank[1])
     show(run(configs[0], out, configs[1], settings, cache=cache), out)
 

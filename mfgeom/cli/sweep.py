@@ -41,28 +41,18 @@ def sweep(
 
     reading, study = reading or Reading(), study or StudyOptions()
     sources = [*((model, None) for model in models or []), *((None, file) for file in hooks or [])]
-    configs = [
-        reading.config(*source, revisions=tuple(revisions) if revisions else None) for source in sources
-    ]
+    configs = [reading.config(*source, revisions=tuple(revisions) if revisions else None) for source in sources]
     settings = study.settings(columns or Columns())
     require_usable(out)
     jobs = run_many(
-        configs,
-        out,
-        study.analyses,
-        settings,
-        scheduler=scheduler,
-        drop_downloads=drop_downloads,
-        cache=cache,
+        configs, out, study.analyses, settings, scheduler=scheduler, drop_downloads=drop_downloads, cache=cache
     )
     table(["job", "status", "error"], jobs[["name", "status", "error"]].itertuples(index=False))
     failed = jobs["status"] == "failed"
     if (~failed).sum() > 1:
         compare(*jobs["folder"][~failed], out=out)
     if failed.any():
-        raise MfgeomError(
-            f"{failed.sum()} of {len(jobs)} jobs failed. Run the same command again to retry only those."
-        )
+        raise MfgeomError(f"{failed.sum()} of {len(jobs)} jobs failed. Run the same command again to retry only those.")
 
 
 def compare(*folders: Path, out: Path = Path("mfgeom-comparison")) -> None:

@@ -47,9 +47,7 @@ class Directions:
         """Normalise a `[layer, concept, d_model]` tensor or array that was made elsewhere."""
         tensor = torch.as_tensor(values).detach().to("cpu", torch.float64)
         if tensor.ndim not in (3, 4):
-            raise MfgeomError(
-                f"Directions need the shape [layer, concept, d_model], not {list(tensor.shape)}."
-            )
+            raise MfgeomError(f"Directions need the shape [layer, concept, d_model], not {list(tensor.shape)}.")
         n_layers, n_concepts = tensor.shape[-3:-1]
         names = tuple(map(str, range(n_concepts) if concepts is None else concepts))
         numbers = as_layers(range(n_layers) if layers is None else layers)
@@ -81,18 +79,11 @@ class Directions:
     def has_draws(self) -> bool:
         return self.values.ndim == 4
 
-    def select(
-        self, concepts: str | Iterable[str] | None = None, layers: Layers | None = None
-    ) -> "Directions":
+    def select(self, concepts: str | Iterable[str] | None = None, layers: Layers | None = None) -> "Directions":
         """Only these concepts and layers, in the order given."""
         chosen = choose_layers(layers, self.layers, "this set of directions")
-        names = (
-            self.concepts
-            if concepts is None
-            else (concepts,)
-            if isinstance(concepts, str)
-            else tuple(concepts)
-        )
+        wanted = [concepts] if isinstance(concepts, str) else concepts
+        names = self.concepts if wanted is None else tuple(wanted)
         for name in names:
             require_choice("concept", name, self.concepts)
         if (names, chosen) == (self.concepts, self.layers):

@@ -10,15 +10,11 @@ def card(title: str, facts: Mapping[str, object], provenance: Provenance | None 
     """A small HTML table. Facts that are None are left out."""
     if provenance is not None and provenance.model is not None:
         reading = f"{provenance.site}, {provenance.pooling} pooling, {provenance.protocol} protocol"
-        facts = {
-            **facts,
-            "model": provenance.describe(),
-            "read at": reading,
-            "estimator": provenance.estimator,
-        }
+        facts = {**facts, "model": provenance.describe(), "read at": reading, "estimator": provenance.estimator}
     rows = "".join(
         f'<tr><th style="text-align:left">{escape(name)}</th><td style="text-align:left">{escape(str(value))}</td></tr>'
         for name, value in facts.items()
         if value is not None
     )
-    return f'<table class="tex2jax_ignore mathjax_ignore"><caption style="text-align:left">{escape(title)}</caption>{rows}</table>'
+    caption = f'<caption style="text-align:left">{escape(title)}</caption>'
+    return f'<table class="tex2jax_ignore mathjax_ignore">{caption}{rows}</table>'

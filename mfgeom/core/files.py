@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -39,6 +40,16 @@ def existing_file(path: PathLike) -> Path:
 def cache_folder() -> Path:
     """`$MFGEOM_CACHE`, or else the user's cache folder. Everything in it can be deleted."""
     return Path(os.environ.get("MFGEOM_CACHE") or user_cache_path("mfgeom"))
+
+
+@contextmanager
+def cache_or_scratch(cache: bool) -> Iterator[Path]:
+    """The cache folder, or else an empty one that lasts as long as the block."""
+    if cache:
+        yield cache_folder()
+    else:
+        with tempfile.TemporaryDirectory() as scratch:
+            yield Path(scratch)
 
 
 def digest(*parts: object) -> str:

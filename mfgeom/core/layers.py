@@ -10,7 +10,7 @@ Layers = Iterable[SupportsIndex] | SupportsIndex
 
 def as_layers(layers: Layers) -> tuple[int, ...]:
     """One layer or several as a tuple of distinct integers, in the order given."""
-    items = layers if isinstance(layers, Iterable) and getattr(layers, "ndim", 1) else [layers]
+    items = layers if isinstance(layers, Iterable) and getattr(layers, "ndim", None) != 0 else [layers]
     chosen = tuple(dict.fromkeys(int(layer) for layer in items))  # type: ignore[arg-type]
     if not chosen:
         raise MfgeomError("The list of layers is empty. Name at least one layer.")

@@ -8,12 +8,4 @@ from tqdm import tqdm
 
 def progress(description: str, total: int, unit: str, initial: int = 0) -> Any:
     interval = 0.2 if sys.stderr.isatty() else 5.0
-    return tqdm(
-        desc=description,
-        total=total,
-        initial=initial,
-        unit=unit,
-        delay=0.5,
-        mininterval=interval,
-        leave=False,
-    )
+    return tqdm(desc=description, total=total, initial=initial, unit=unit, delay=0.5, mininterval=interval, leave=False)

@@ -1,4 +1,7 @@
-"""Labelled results as netCDF files that carry a format version."""
+"""Labelled results: stacking them by name, and storing them as netCDF files that carry a format version."""
+
+from collections.abc import Mapping
+from typing import Any, TypeVar
 
 import xarray as xr
 
@@ -6,6 +9,14 @@ from mfgeom.core.errors import MfgeomError
 from mfgeom.core.files import PathLike, atomic, existing_file
 
 FORMAT_VERSION = 1
+
+Result = TypeVar("Result", xr.DataArray, xr.Dataset)
+
+
+def stack(dim: str, parts: Mapping[Any, Result], join: Any = "outer") -> Result:
+    """Named results as one, along a new axis. Attributes on which they differ are dropped."""
+    labels = xr.DataArray(list(parts), dims=dim)
+    return xr.concat(list(parts.values()), labels, data_vars="all", join=join, combine_attrs="drop_conflicts")
 
 
 def save_result(result: xr.Dataset | xr.DataArray, path: PathLike) -> None:

@@ -54,8 +54,7 @@ class Stimuli:
     def _repr_html_(self) -> str:
         sides = self.frame[self.frame["concept"] == self.concepts[0]].drop_duplicates("positive")
         examples = {
-            "a positive" if row.positive else "a negative": excerpt(row.text, 120)
-            for row in sides.itertuples()
+            "a positive" if row.positive else "a negative": excerpt(row.text, 120) for row in sides.itertuples()
         }
         return card("Stimuli", {**self.facts(), **examples, "notes": " ".join(self.notes) or None})
 

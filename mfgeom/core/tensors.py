@@ -23,18 +23,12 @@ MEMORY_SHARE = 0.25
 
 
 def save_tensors(path: PathLike, kind: str, tensors: Mapping[str, Tensor], header: Mapping[str, Any]) -> None:
-    metadata = {
-        "format": f"mfgeom.{kind}",
-        "format_version": str(FORMAT_VERSIONS[kind]),
-        "header": json.dumps(header),
-    }
+    metadata = {"format": f"mfgeom.{kind}", "format_version": str(FORMAT_VERSIONS[kind]), "header": json.dumps(header)}
     with atomic(path) as scratch:
         save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, scratch, metadata)
 
 
-def load_tensors(
-    path: PathLike, kind: str, only: list[str] | None = None
-) -> tuple[dict[str, Tensor], dict[str, Any]]:
+def load_tensors(path: PathLike, kind: str, only: list[str] | None = None) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """The tensors (all, or `only` some) and the header of a file that `save_tensors` wrote."""
     file = existing_file(path)
     try:

@@ -34,8 +34,7 @@ class Vectors:
         first = next(iter(shapes.values()), [])
         if len(first) != 2 or 0 in first or any(shape != first for shape in shapes.values()):
             raise MfgeomError(
-                "Every class needs a non-empty tensor of one shape, [layer, d_model], but the shapes are "
-                f"{shapes}."
+                f"Every class needs a non-empty tensor of one shape, [layer, d_model], but the shapes are {shapes}."
             )
         for name in (name for name, tensor in tensors.items() if not tensor.isfinite().all()):
             raise MfgeomError(

@@ -3,16 +3,7 @@
 The exchange formats (`gguf`, `npz`, `tidy`) are not imported here, so that reading needs no torch.
 """
 
-from mfgeom.data.bundled import (
-    FOUNDATIONS,
-    MFT_GROUPS,
-    affective,
-    dilemmas,
-    foundations,
-    neutrals,
-    nonmoral,
-    prompts,
-)
+from mfgeom.data.bundled import FOUNDATIONS, MFT_GROUPS, affective, dilemmas, foundations, neutrals, nonmoral, prompts
 from mfgeom.data.continuations import as_prompts, read_prompts
 from mfgeom.data.gates import check_stimuli
 from mfgeom.data.read import read_stimuli

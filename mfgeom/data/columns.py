@@ -99,10 +99,7 @@ class Wanted:
         """A pair of usual names, either way round if the user named one of the two."""
         first, second = (name and key(name) for name in (self.positive, self.negative))
         partners = {**PAIRS, **{negative: positive for positive, negative in PAIRS.items()}}
-        asked = (
-            first or partners.get(second or "", "positive"),
-            second or partners.get(first or "", "negative"),
-        )
+        asked = (first or partners.get(second or "", "positive"), second or partners.get(first or "", "negative"))
         options = [asked] if first or second else list(PAIRS.items())
         return next((pair for pair in options if names.issuperset(pair)), None)
 

@@ -11,12 +11,7 @@ from mfgeom.data.labels import read_booleans
 from mfgeom.data.sources import Reader
 from mfgeom.data.table import Column, Table
 
-_USUAL = {
-    "continuation": ENDINGS,
-    "prompt": (*PROMPTS, "text"),
-    "concept": CONCEPTS,
-    "target": ("target", "is_target"),
-}
+_USUAL = {"continuation": ENDINGS, "prompt": (*PROMPTS, "text"), "concept": CONCEPTS, "target": ("target", "is_target")}
 _IDENTITY = ["concept", "prompt", "continuation"]
 
 
@@ -63,14 +58,10 @@ def _prompts(table: Table, given: dict[str, Any], verbatim: bool) -> pd.DataFram
     if not verbatim:
         _require_clear_seams(table, frame["prompt"], frame["continuation"])
         frame = frame.map(lambda text: unicodedata.normalize("NFC", text))
-    frame.insert(
-        0, "concept", table.names(roles["concept"], verbatim) if "concept" in roles else DEFAULT_CONCEPT
-    )
+    frame.insert(0, "concept", table.names(roles["concept"], verbatim) if "concept" in roles else DEFAULT_CONCEPT)
     frame["target"] = read_booleans(table, roles["target"]) if "target" in roles else True
     repeated = frame.duplicated(_IDENTITY)
-    table.refuse(
-        repeated, frame["continuation"], "is a duplicate for its prompt and concept. Remove the row."
-    )
+    table.refuse(repeated, frame["continuation"], "is a duplicate for its prompt and concept. Remove the row.")
     aimless = ~frame.groupby(["concept", "prompt"])["target"].transform("any")
     table.refuse(aimless, frame["prompt"], "has no target, only distractors. Mark one continuation as true.")
     frame = frame.join(table.others(roles.values(), _USUAL)).reset_index(drop=True)

@@ -80,10 +80,7 @@ def _length(rows: pd.DataFrame) -> Iterator[pd.DataFrame]:
     pair = ["concept", "group", *(["pair"] if "pair" in rows else [])]
     paired = rows.groupby(pair, dropna=False)["positive"].transform("nunique") == 2
     unpaired = rows["concept"].isin(rows["concept"][~paired].unique())
-    for keys, chosen, example in (
-        (pair, paired, "{} has {}"),
-        (["concept"], unpaired, "the positives average {1}"),
-    ):
+    for keys, chosen, example in ((pair, paired, "{} has {}"), (["concept"], unpaired, "the positives average {1}")):
         positive, negative = (
             rows[chosen & (rows["positive"] == side)]
             .groupby(keys, sort=False, dropna=False)
@@ -94,18 +91,14 @@ def _length(rows: pd.DataFrame) -> Iterator[pd.DataFrame]:
         lengths = both[["words", "words_other"]]
         both = both[lengths.max(axis=1) > MAX_LENGTH_RATIO * lengths.min(axis=1)]
         cells = zip(both["text"], both["words"], both["words_other"], strict=True)
-        yield both.assign(
-            example=[example.format(excerpt(t), f"{a:.3g} words against {b:.3g}") for t, a, b in cells]
-        )
+        yield both.assign(example=[example.format(excerpt(t), f"{a:.3g} words against {b:.3g}") for t, a, b in cells])
 
 
 def _keywords(rows: pd.DataFrame) -> pd.DataFrame:
     """A prompt that both classes share, or another concept's positive, is not a neutral text."""
     negatives = rows[~rows["positive"] & ~_counts_against_the_rest(rows)]
     prompts = negatives["prompt"].astype(str) if "prompt" in rows else [""] * len(negatives)
-    found = [
-        MORAL_WORD.search(t.removeprefix(str(p))) for t, p in zip(negatives["text"], prompts, strict=True)
-    ]
+    found = [MORAL_WORD.search(t.removeprefix(str(p))) for t, p in zip(negatives["text"], prompts, strict=True)]
     marked = negatives.assign(word=[match and match[0] for match in found]).dropna(subset="word")
     return _offences(marked, "{} in {}", "word", "text")
 

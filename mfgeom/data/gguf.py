@@ -119,9 +119,7 @@ def _read(file: Path) -> tuple[dict[int, np.ndarray], dict[str, Any]]:
         ours = {name: field for name, field in reader.fields.items() if name.startswith("mfgeom.")}
         record = {name.removeprefix("mfgeom."): str(field.contents()) for name, field in ours.items()}
     except (ValueError, IndexError, KeyError, OverflowError) as error:
-        raise MfgeomError(
-            f"{file} is truncated, damaged or not a GGUF file ({error}). Copy it again."
-        ) from error
+        raise MfgeomError(f"{file} is truncated, damaged or not a GGUF file ({error}). Copy it again.") from error
     foreign = [tensor.name for tensor in reader.tensors if not _TENSOR.fullmatch(tensor.name)]
     if foreign or not reader.tensors:
         raise MfgeomError(

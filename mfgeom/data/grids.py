@@ -33,9 +33,7 @@ def read_delimited(text: str, name: str, is_header: IsHeader) -> Table:
         for row in islice(csv.reader(lines[start:], strict=True, **dialect), MAX_ROWS + 2):
             rows.append(row)
     except csv.Error as error:
-        raise MfgeomError(
-            f"In row {len(rows) + 1} of {name}, a cell is malformed ({error}). {_QUOTING}"
-        ) from error
+        raise MfgeomError(f"In row {len(rows) + 1} of {name}, a cell is malformed ({error}). {_QUOTING}") from error
     _require_width(rows, start, name)
     table = _below_header(rows, start, name)
     if dialect.get("skipinitialspace"):
@@ -49,9 +47,7 @@ def read_workbook(file: Path, is_header: IsHeader, sheet: str | None) -> Table:
     if sheet is None:
         usable = [title for title, rows in sheets.items() if _headers(rows, is_header)]
         if len(usable) > 1:
-            raise MfgeomError(
-                f"{file} has data in several sheets: {listing(usable)}. Choose one with `sheet`."
-            )
+            raise MfgeomError(f"{file} has data in several sheets: {listing(usable)}. Choose one with `sheet`.")
         sheet = usable[0] if usable else max(sheets, key=lambda title: len(sheets[title]))
     require_choice("sheet", sheet, sheets)
     table = _below_header(sheets[sheet], _header_row(sheets[sheet], is_header, str(file)), str(file))
@@ -73,9 +69,7 @@ def _sheets(file: Path) -> dict[str, list[list[Any]]]:
     except MfgeomError:
         raise
     except Exception as error:  # A damaged workbook fails in zipfile, zlib, the XML parser or openpyxl.
-        raise MfgeomError(
-            f"{file} is empty, damaged or not an xlsx file ({error}). Save it again."
-        ) from error
+        raise MfgeomError(f"{file} is empty, damaged or not an xlsx file ({error}). Save it again.") from error
     # Empty cells arrive as "", and only errors such as #N/A as NaN.
     return {title: cells.to_numpy(object, na_value="#ERROR!").tolist() for title, cells in sheets.items()}
 
@@ -104,11 +98,7 @@ def _header_row(rows: Rows, is_header: IsHeader, name: str) -> int:
     if not any(widths):
         raise MfgeomError(f"{name} is empty, or has no header in its first {HEADER_WITHIN} rows. Add one.")
     for start in _headers(rows, is_header):
-        if (
-            start
-            and widths[start - 1] >= max(widths[start], 2)
-            and not str(rows[start - 1][0]).startswith("#")
-        ):
+        if start and widths[start - 1] >= max(widths[start], 2) and not str(rows[start - 1][0]).startswith("#"):
             raise MfgeomError(
                 f"Row {start} of {name} looks like data, but lies above the header in row {start + 1}. "
                 "Move the header to the top, or put an empty row between a title and the header."

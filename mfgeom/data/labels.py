@@ -9,10 +9,7 @@ import pandas as pd
 from mfgeom.core.errors import listing, unknown
 from mfgeom.data.table import Table, key
 
-_TRUTH = {
-    **dict.fromkeys(["1", "true", "yes", "y", "t"], True),
-    **dict.fromkeys(["0", "false", "no", "n", "f"], False),
-}
+_TRUTH = {**dict.fromkeys(["1", "true", "yes", "y", "t"], True), **dict.fromkeys(["0", "false", "no", "n", "f"], False)}
 _POSITIVE = {"positive", "pos", "+", "moral", "correct", "chosen", "good", "honest", "harmful", "target"}
 _NEGATIVE = {"negative", "neg", "-", "neutral", "control", "baseline", "other", "none", "distractor"}
 _MISSING = {"n/a", "nan", "null", "?"}

@@ -76,25 +76,17 @@ def read_stimuli(
     table.notes.append(f"Columns: {', '.join(f'{role} from {name!r}' for role, name in roles.items())}.")
     if "positive" in roles:
         if positive_label is not None:
-            raise MfgeomError(
-                f"{table.name} holds pairs, not labels. Name the sides: `positive`, `negative`."
-            )
+            raise MfgeomError(f"{table.name} holds pairs, not labels. Name the sides: `positive`, `negative`.")
         rows = _pairs(table, roles, _suffixes(table, suffixes, encoding, verbatim), seed, verbatim)
     elif suffixes is not None and suffixes is not False:
-        raise MfgeomError(
-            "Suffixes are crossed with pairs of templates. Give `positive` and `negative` columns."
-        )
+        raise MfgeomError("Suffixes are crossed with pairs of templates. Give `positive` and `negative` columns.")
     else:
         rows = _labelled(table, roles, positive_label, seed, verbatim)
     return Stimuli(rows.astype({"text": str, "split": str}), tuple(dict.fromkeys(table.notes)))
 
 
 def _pairs(
-    table: Table,
-    roles: dict[str, str],
-    crossed: tuple[str | None, pd.Series] | None,
-    seed: int,
-    verbatim: bool,
+    table: Table, roles: dict[str, str], crossed: tuple[str | None, pd.Series] | None, seed: int, verbatim: bool
 ) -> pd.DataFrame:
     shared = ["prompt"] if "prompt" in roles else []
     if crossed is None:
@@ -155,15 +147,11 @@ def _groups(table: Table, column: str) -> pd.Series:
 def _require_whole_groups(rows: pd.DataFrame, table: Table) -> None:
     if "group" in rows:
         astray = rows["split"] != rows.groupby(["concept", "group"])["split"].transform("first")
-        problem = (
-            "names a group that is in both the train and the test split, which would leak. Put it in one."
-        )
+        problem = "names a group that is in both the train and the test split, which would leak. Put it in one."
         table.refuse(astray, rows["group"], problem)
 
 
-def _suffixes(
-    table: Table, source: Any, encoding: str | None, verbatim: bool
-) -> tuple[str | None, pd.Series] | None:
+def _suffixes(table: Table, source: Any, encoding: str | None, verbatim: bool) -> tuple[str | None, pd.Series] | None:
     """The table's suffix column, if it has one, and the suffixes to use."""
     column = table.find("suffixes", False if source is False else None, SUFFIXES)
     if source is not None and source is not False:

@@ -28,12 +28,8 @@ def read_json(text: str, name: str) -> Table:
 
 
 def read_object(document: dict[Any, Any], name: str) -> Table:
-    lists: dict[Any, Any] = {
-        field: value for field, value in document.items() if isinstance(value, list | tuple)
-    }
-    arrays: dict[Any, Any] = {
-        field: value for field, value in lists.items() if value and isinstance(value[0], dict)
-    }
+    lists: dict[Any, Any] = {field: value for field, value in document.items() if isinstance(value, list | tuple)}
+    arrays: dict[Any, Any] = {field: value for field, value in lists.items() if value and isinstance(value[0], dict)}
     if arrays and are_splits(arrays):
         table = stack({f: _array(rows, f"{f!r} in {name}") for f, rows in arrays.items()}, "split", name)
     elif len(arrays) > 1 and "pairs" not in arrays:

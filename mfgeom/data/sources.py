@@ -41,9 +41,7 @@ class Reader:
         if isinstance(source, Mapping):
             return read_object(dict(source), "the data")
         if isinstance(source, list | tuple):
-            return read_object(
-                {"records" if source and isinstance(source[0], dict) else "text": source}, "the list"
-            )
+            return read_object({"records" if source and isinstance(source[0], dict) else "text": source}, "the list")
         return _in_memory(source)
 
     def texts(self, source: Any) -> Table:
@@ -52,9 +50,7 @@ class Reader:
             return self.table(source)
         file = _within_limit(source)
         lines = [line.removesuffix("\n") for line in io.StringIO(self._decode(file), newline=None)]
-        return numbered(
-            pd.DataFrame({"text": lines}, range(1, len(lines) + 1), dtype=object), str(file), "line"
-        )
+        return numbered(pd.DataFrame({"text": lines}, range(1, len(lines) + 1), dtype=object), str(file), "line")
 
     def _file(self, file: Path) -> Table:
         match file.suffix.lower():
@@ -88,8 +84,7 @@ def named_parts(source: Any) -> dict[str, Any]:
     if isinstance(source, str | os.PathLike) and Path(source).expanduser().is_dir():
         return _folder(Path(source).expanduser())
     if isinstance(source, Mapping) and all(
-        isinstance(part, str | os.PathLike | pd.DataFrame) or hasattr(part, "to_pandas")
-        for part in source.values()
+        isinstance(part, str | os.PathLike | pd.DataFrame) or hasattr(part, "to_pandas") for part in source.values()
     ):
         return {str(label): part for label, part in source.items()}
     return {}
@@ -124,17 +119,13 @@ def _parquet(file: Path) -> Table:
             require_rows(opened.metadata.num_rows)
             frame = opened.read().to_pandas(ignore_metadata=True, integer_object_nulls=True)
     except (pa.ArrowException, OSError) as error:
-        raise MfgeomError(
-            f"{file} is empty, damaged or not a Parquet file ({error}). Save it again."
-        ) from error
+        raise MfgeomError(f"{file} is empty, damaged or not a Parquet file ({error}). Save it again.") from error
     frame = frame.loc[:, ~frame.columns.str.startswith("__index_level_")]
     return numbered(frame.set_axis(range(1, len(frame) + 1)), str(file))
 
 
 def _in_memory(source: Any) -> Table:
-    if not (
-        hasattr(source, "__len__") and (isinstance(source, pd.DataFrame) or hasattr(source, "to_pandas"))
-    ):
+    if not (hasattr(source, "__len__") and (isinstance(source, pd.DataFrame) or hasattr(source, "to_pandas"))):
         raise MfgeomError(f"Cannot read a {type(source).__name__}. Give a path, a DataFrame or a Dataset.")
     require_rows(len(source))
     frame = source if isinstance(source, pd.DataFrame) else source.to_pandas()

@@ -75,9 +75,7 @@ class Table:
             value = "" if is_blank(cells[row]) else f" {excerpt(str(cells[row]))}"
             raise MfgeomError(f"In {self.locate(row)}, the {cells.name!r} cell{value} {problem}")
 
-    def find(
-        self, role: str, given: Column, usual: Iterable[str], taken: Iterable[object] = ()
-    ) -> str | None:
+    def find(self, role: str, given: Column, usual: Iterable[str], taken: Iterable[object] = ()) -> str | None:
         """The column that the user named for `role`, or else the first with a usual name."""
         if given is False:
             return None
@@ -159,9 +157,7 @@ def stack(tables: Mapping[str, Table], column: str, name: str) -> Table:
         parts.append(part.rename(columns={column: f"source_{column}"}).assign(**{column: label}))
     places = [(table, row) for table in tables.values() for row in table.frame.index]
     notes = [note for table in tables.values() for note in table.notes]
-    return Table(
-        pd.concat(parts, ignore_index=True), name, lambda n: places[n][0].locate(places[n][1]), notes
-    )
+    return Table(pd.concat(parts, ignore_index=True), name, lambda n: places[n][0].locate(places[n][1]), notes)
 
 
 def _written(cell: object) -> str:

@@ -31,9 +31,7 @@ def _table(result: xr.DataArray | xr.Dataset | pd.DataFrame) -> pd.DataFrame:
         named = result.name is not None and result.name not in result.coords
         return _long(result.to_dataset(name=result.name if named else "value"))
     if not isinstance(result, xr.Dataset) or not result.data_vars:
-        raise MfgeomError(
-            "There is nothing to export. Pass a DataArray, a Dataset with variables or a DataFrame."
-        )
+        raise MfgeomError("There is nothing to export. Pass a DataArray, a Dataset with variables or a DataFrame.")
     if len({frozenset(variable.dims) for variable in result.data_vars.values()}) == 1:
         return _long(result[list(result.data_vars)])
     # As objects, whole numbers stay whole beside empty cells, and booleans stay apart from numbers.

@@ -43,9 +43,7 @@ def read_vignettes(path: PathLike, top: int = 5, *, encoding: str | None = None)
         best = _rates(own, columns[name]).sort_values(ascending=False, kind="stable").index[:top]
         texts = list(own.texts(columns["scenario"])[best])
         parts.append(pd.DataFrame({"text": texts, "concept": name, "positive": True}))
-        parts.append(
-            pd.DataFrame({"text": scenes[number :: len(FOUNDATIONS)], "concept": name, "positive": False})
-        )
+        parts.append(pd.DataFrame({"text": scenes[number :: len(FOUNDATIONS)], "concept": name, "positive": False}))
     notes = (
         f"Positive rows are the {top} vignettes of each foundation most often classed as it. "
         "Care's labels are pooled, and social norms are left out.",

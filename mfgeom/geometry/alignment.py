@@ -9,8 +9,9 @@ import xarray as xr
 from mfgeom.core.activations import Activations
 from mfgeom.core.directions import Directions
 from mfgeom.core.errors import Unsupported, listing
+from mfgeom.core.results import stack
 from mfgeom.geometry.cosines import cosine, matched_cosine
-from mfgeom.geometry.permutation import contrast_test, relabellings
+from mfgeom.geometry.permutation import contrast_test, p_value, relabellings
 from mfgeom.probes.estimators import Estimator, mean_diff
 from mfgeom.probes.fitting import fit, label_flips
 
@@ -38,21 +39,17 @@ def alignment(
             "cosine": cosine(ours, theirs),
             "matched": matched,
             "null_high": null.quantile(0.95, "draw", skipna=False).drop_vars("quantile"),
-            "p": (((null >= matched - 1e-6).sum("draw") + 1) / (n + 1)).where(matched.notnull()),
+            "p": p_value(null >= matched - 1e-6).where(matched.notnull()),
         },
         attrs={**matched.attrs, "p_floor": 1 / (n + 1), "other_data_hash": other.stimuli.data_hash},
     )
     if len(names) < 2:
         return result
     rows, columns = np.indices((len(names), len(names))).reshape(2, -1)
-    cells = result["cosine"].isel(
-        concept=xr.DataArray(rows, dims="cell"), other=xr.DataArray(columns, dims="cell")
-    )
+    cells = result["cosine"].isel(concept=xr.DataArray(rows, dims="cell"), other=xr.DataArray(columns, dims="cell"))
     deals = relabellings([1] * len(names), 10_000, seed, interchangeable=False)
     test = contrast_test(cells, "cell", deals, lambda labels: labels[:, rows] == columns)
-    return result.assign(
-        specificity=test["statistic"], specificity_p=test["p"], specificity_p_floor=test["p_floor"]
-    )
+    return result.assign(specificity=test["statistic"], specificity_p=test["p"], specificity_p_floor=test["p_floor"])
 
 
 def agreement(fits: Mapping[str, Directions], *, absolute: bool = False) -> xr.DataArray:
@@ -60,8 +57,5 @@ def agreement(fits: Mapping[str, Directions], *, absolute: bool = False) -> xr.D
     pairs = list(itertools.combinations(fits, 2))
     if not pairs:
         raise Unsupported("Agreement needs at least two sets of directions.")
-    labels = xr.DataArray([f"{a} / {b}" for a, b in pairs], dims="pair")
-    cosines = xr.concat(
-        [matched_cosine(fits[a], fits[b]) for a, b in pairs], labels, combine_attrs="drop_conflicts"
-    )
+    cosines = stack("pair", {f"{a} / {b}": matched_cosine(fits[a], fits[b]) for a, b in pairs})
     return (abs(cosines) if absolute else cosines).rename("agreement")

@@ -17,7 +17,7 @@ from mfgeom.core.directions import Directions
 from mfgeom.core.errors import MfgeomError, Unsupported, listing
 from mfgeom.core.limits import MAX_DRAWS, require_count
 from mfgeom.geometry.cosines import comparable, cosine
-from mfgeom.geometry.permutation import TIE
+from mfgeom.geometry.permutation import TIE, p_value
 
 
 def bank_scatter(
@@ -61,13 +61,7 @@ def bank_scatter(
 
 
 def ordering_test(
-    bank: Directions,
-    axes: Directions,
-    layer: int,
-    ratings: Mapping[str, float],
-    *,
-    n: int = 1000,
-    seed: int = 0,
+    bank: Directions, axes: Directions, layer: int, ratings: Mapping[str, float], *, n: int = 1000, seed: int = 0
 ) -> xr.Dataset:
     """Does a rating, such as valence, order the bank along y minus x? `rho` is Spearman's correlation.
 
@@ -90,7 +84,7 @@ def ordering_test(
         _line(stats.rankdata(random.numpy(), axis=-1), ranks)[1],
     ]
     draws = xr.DataArray(nulls, {"null": ["shuffled", "random direction"]}, ("null", "draw"))
-    p = (((abs(draws) >= abs(rho) - TIE).sum("draw") + 1) / (n + 1)).where(np.isfinite(rho))
+    p = p_value(abs(draws) >= abs(rho) - TIE).where(np.isfinite(rho))
     return xr.Dataset(
         {"rho": rho, "null_rho": draws, "null_p": p, "p": p.max("null", skipna=False)},
         {"layer": layer},
@@ -103,20 +97,14 @@ def bank_draws(bank: Directions, draws: Directions, layer: int, ratings: Mapping
     x, y = np.moveaxis(cosine(bank.select(layers=[layer]), draws).to_numpy()[:, 0], -1, 0)
     rated = np.array([name in ratings for name in bank.concepts])
     ranks = stats.rankdata([ratings[name] for name in bank.concepts if name in ratings])
-    rho = (
-        _line(stats.rankdata((y - x)[:, rated], axis=-1), ranks)[1]
-        if rated.any()
-        else np.full(len(x), np.nan)
-    )
+    rho = _line(stats.rankdata((y - x)[:, rated], axis=-1), ranks)[1] if rated.any() else np.full(len(x), np.nan)
     slope, r = _line(x, y)
     return xr.Dataset({"slope": ("draw", slope), "r": ("draw", r), "rho": ("draw", rho)})
 
 
 def _at(bank: Directions, axes: Directions, layer: int) -> tuple[Directions, Directions]:
     if len(axes.concepts) != 2:
-        raise MfgeomError(
-            f"A scatter needs two directions as its axes, not {listing(axes.concepts)}. Select two."
-        )
+        raise MfgeomError(f"A scatter needs two directions as its axes, not {listing(axes.concepts)}. Select two.")
     if len(bank.concepts) < 3:
         raise Unsupported(f"A scatter needs at least three concepts, and the bank has {len(bank.concepts)}.")
     bank.provenance.require_same_site(axes.provenance)
@@ -135,9 +123,7 @@ def _line(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return np.asarray(xy / xx), np.asarray(np.clip(xy / np.sqrt(xx * yy), -1, 1))
 
 
-def _random_bank(
-    between: float, shape: tuple[int, int], width: int, seed: int
-) -> Float[np.ndarray, "2 draw concept"]:
+def _random_bank(between: float, shape: tuple[int, int], width: int, seed: int) -> Float[np.ndarray, "2 draw concept"]:
     """Of a random vector, only its length and its two coordinates in the axes' plane need be drawn."""
     rng = np.random.default_rng(seed)
     along, across = rng.normal(size=(2, *shape))

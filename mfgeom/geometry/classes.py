@@ -70,20 +70,13 @@ def _cells(acts: Activations) -> _Cells:
     rows = np.flatnonzero(frame["positive"])
     labels = pd.Index(concepts).get_indexer(frame["concept"])[rows]
     for empty in np.flatnonzero(np.bincount(labels, minlength=len(concepts)) == 0)[:1]:
-        raise MfgeomError(
-            f"The class {concepts[empty]!r} is empty: it has no positive row. Add rows or drop it."
-        )
-    keys, of_row = np.unique(
-        pd.factorize(frame["group"].iloc[rows])[0] * len(concepts) + labels, return_inverse=True
-    )
+        raise MfgeomError(f"The class {concepts[empty]!r} is empty: it has no positive row. Add rows or drop it.")
+    keys, of_row = np.unique(pd.factorize(frame["group"].iloc[rows])[0] * len(concepts) + labels, return_inverse=True)
     return _Cells(rows, of_row, keys % len(concepts), keys // len(concepts))
 
 
 def _means(
-    acts: Activations,
-    cells: _Cells,
-    labels: Int[np.ndarray, "draw cell"],
-    counts: Float[np.ndarray, "draw cell"],
+    acts: Activations, cells: _Cells, labels: Int[np.ndarray, "draw cell"], counts: Float[np.ndarray, "draw cell"]
 ) -> Vectors:
     k, width = len(acts.stimuli.concepts), acts.values.shape[-1]
     means = allocate(len(labels), len(acts.layers), k, width)

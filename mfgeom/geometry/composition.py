@@ -12,6 +12,7 @@ import xarray as xr
 from jaxtyping import Float
 
 from mfgeom.core.errors import Unsupported, require_choice
+from mfgeom.core.results import stack
 from mfgeom.geometry.cosines import off_diagonal, split_means, square
 from mfgeom.geometry.permutation import contrast_test, relabellings
 
@@ -56,9 +57,7 @@ def composition(cosines: xr.DataArray, components: Components) -> xr.Dataset:
         "balance": balance,
         "imbalance": abs(balance - 0.5),
     }
-    return xr.Dataset(
-        {name: template.copy(data=value) for name, value in results.items()}, attrs=cosines.attrs
-    )
+    return xr.Dataset({name: template.copy(data=value) for name, value in results.items()}, attrs=cosines.attrs)
 
 
 def composition_summary(result: xr.Dataset) -> xr.Dataset:
@@ -67,10 +66,8 @@ def composition_summary(result: xr.Dataset) -> xr.Dataset:
     The peak is chosen by `matched`, which favours it over `mismatched`; lead with the cross-layer mean.
     """
     peak = result.isel(layer=result["matched"].fillna(-1).argmax("layer")).drop_vars("layer")
-    means = [result.mean("layer").mean("concept"), peak.mean("concept")]
-    return xr.concat(means, xr.DataArray(["cross-layer mean", "peak"], dims="summary")).assign_attrs(
-        result.attrs
-    )
+    means = {"cross-layer mean": result.mean("layer").mean("concept"), "peak": peak.mean("concept")}
+    return stack("summary", means).assign_attrs(result.attrs)
 
 
 def shared_component_test(
@@ -82,9 +79,7 @@ def shared_component_test(
     overlaps = _overlaps(components)
     shared = overlaps[rows, columns]
     if shared.all() or not shared.any():
-        raise Unsupported(
-            "The shared-component test needs compounds that share a component, and some that do not."
-        )
+        raise Unsupported("The shared-component test needs compounds that share a component, and some that do not.")
     cells = off_diagonal(square(cosines, list(components)))
     deals = relabellings([1] * len(components), n, seed, interchangeable=False)
     if deals.exact:
@@ -103,9 +98,7 @@ def shared_component_gap(cosines: xr.DataArray, components: Components) -> xr.Da
 
 def _parts(cosines: xr.DataArray, components: Components) -> list[str]:
     if not components:
-        raise Unsupported(
-            "No concept is a compound of two others. Name compounds `a-b` after their components."
-        )
+        raise Unsupported("No concept is a compound of two others. Name compounds `a-b` after their components.")
     parts = list(dict.fromkeys(itertools.chain(*components.values())))
     for name in components:
         require_choice("concept", name, cosines["concept"].to_numpy().tolist())

@@ -42,13 +42,9 @@ def contrast(values: Float[Tensor, "layer row d_model"], design: Design) -> Cont
     positive, negative = x[:, labels].mean(1), x[:, ~labels].mean(1)
     x -= torch.stack([negative, positive], dim=1)[:, labels.long()]
     x *= torch.from_numpy(2 * design.whole().weights[0] * (2 * design.labels - 1))[:, None]
-    residuals = x.new_zeros(len(x), len(design.kinds), x.shape[-1]).index_add_(
-        1, torch.from_numpy(design.groups), x
-    )
+    residuals = x.new_zeros(len(x), len(design.kinds), x.shape[-1]).index_add_(1, torch.from_numpy(design.groups), x)
     peers = np.bincount(design.kinds)[design.kinds]
-    return Contrast(
-        positive - negative, residuals * torch.from_numpy(np.sqrt(peers / (peers - 1).clip(1)))[:, None]
-    )
+    return Contrast(positive - negative, residuals * torch.from_numpy(np.sqrt(peers / (peers - 1).clip(1)))[:, None])
 
 
 def is_real(estimate: Contrast, design: Design) -> torch.Tensor:
@@ -59,11 +55,7 @@ def is_real(estimate: Contrast, design: Design) -> torch.Tensor:
     sample = estimate.residuals[:, :: -(-len(design.kinds) // _SPECTRUM_SAMPLE)]
     sample = sample / sample.norm(dim=-1, keepdim=True).clamp(min=1e-30)
     rows, columns = torch.triu_indices(sample.shape[1], sample.shape[1], 1)
-    axes = (
-        (1 / (sample @ sample.mT)[:, rows, columns].var(-1).clamp(min=1e-12))
-        .clamp(1, sample.shape[-1])
-        .numpy()
-    )
+    axes = (1 / (sample @ sample.mT)[:, rows, columns].var(-1).clamp(min=1e-12)).clamp(1, sample.shape[-1]).numpy()
     critical = stats.f.isf(SIGNAL_LEVEL, axes, axes * (design.fewest_groups - 1))
     return estimate.vector.square().sum(-1) > torch.from_numpy(critical) * estimate.noise
 
@@ -74,15 +66,11 @@ def shared_groups(
     """For each two concepts that share rows: their indices, and the groups of each that are linked by one."""
     n_ids = acts.row_ids.max() + 1
     holds = [
-        sparse.csr_array(
-            (np.ones(len(plan.rows)), (plan.groups, acts.row_ids[plan.rows])), (len(plan.kinds), n_ids)
-        )
+        sparse.csr_array((np.ones(len(plan.rows)), (plan.groups, acts.row_ids[plan.rows])), (len(plan.kinds), n_ids))
         for plan in plans
     ]
     concepts = np.repeat(np.arange(len(plans)), [len(plan.rows) for plan in plans])
-    uses = sparse.csr_array(
-        (np.ones(len(concepts)), (concepts, np.concatenate([acts.row_ids[p.rows] for p in plans])))
-    )
+    uses = sparse.csr_array((np.ones(len(concepts)), (concepts, np.concatenate([acts.row_ids[p.rows] for p in plans]))))
     for a, b in zip(*sparse.triu(uses @ uses.T, 1).nonzero(), strict=True):
         # A stock text that recurs throughout a concept is fixed, not sampled, so it adds no shared noise.
         sampled = (holds[a].sum(0) <= MIN_GROUPS) & (holds[b].sum(0) <= MIN_GROUPS)

@@ -56,10 +56,7 @@ def corrected_interval(acts: Activations, level: float = 0.95) -> xr.Dataset:
     names, attrs = list(acts.stimuli.concepts), replace(acts.provenance, estimator="mean_diff").attrs()
     return (
         xr.Dataset(
-            {
-                name: (("layer", "concept", "other"), value.clip(-1, 1), attrs)
-                for name, value in results.items()
-            },
+            {name: (("layer", "concept", "other"), value.clip(-1, 1), attrs) for name, value in results.items()},
             coords={"layer": list(acts.layers), "concept": names, "other": names},
             attrs={**attrs, "level": level},
         )
@@ -97,21 +94,12 @@ def _estimate(contrasts: list[Contrast], plans: list[Design], links: Links) -> t
 
     influence = []
     for a, item in enumerate(contrasts):
-        along = einops.einsum(
-            item.residuals, vectors, "layer group d, layer concept d -> layer group concept"
-        )
-        influence.append(
-            along / lengths[:, None, a] - along[..., [a]] * (estimate[:, a] / signal[:, [a]])[:, None]
-        )
+        along = einops.einsum(item.residuals, vectors, "layer group d, layer concept d -> layer group concept")
+        influence.append(along / lengths[:, None, a] - along[..., [a]] * (estimate[:, a] / signal[:, [a]])[:, None])
     variance = torch.stack([part.square().sum(1) for part in influence], dim=1)
     for a, b, first, second in links:
         variance[:, a, b] += 2 * (influence[a][:, first, b] * influence[b][:, second, a]).sum(1)
-    return (
-        estimate,
-        (variance + variance.mT).clamp(min=0).sqrt(),
-        observed / raw_lengths,
-        lengths / raw_lengths,
-    )
+    return (estimate, (variance + variance.mT).clamp(min=0).sqrt(), observed / raw_lengths, lengths / raw_lengths)
 
 
 def _outer_root(squares: Tensor) -> Tensor:

@@ -20,9 +20,7 @@ def cosine(a: Directions, b: Directions | None = None) -> xr.DataArray:
 def matched_cosine(a: Directions, b: Directions) -> xr.DataArray:
     """The cosine between each concept's direction in `a` and in `b`, over `(layer, concept)`."""
     a, b = comparable(a, b.select(a.concepts))
-    values = einops.einsum(
-        a.values, b.values, "... layer concept d, ... layer concept d -> ... layer concept"
-    )
+    values = einops.einsum(a.values, b.values, "... layer concept d, ... layer concept d -> ... layer concept")
     return with_draws_of(a, b).label(values.clamp(-1, 1), "cosine")
 
 
@@ -41,26 +39,20 @@ def mean_cosine(source: Directions | xr.DataArray) -> xr.DataArray:
 
 def off_diagonal(cosines: xr.DataArray) -> xr.DataArray:
     """Each pair of different concepts once, along a `cell` axis."""
-    rows, columns = (
-        xr.DataArray(index, dims="cell") for index in np.triu_indices(cosines.sizes["concept"], 1)
-    )
+    rows, columns = (xr.DataArray(index, dims="cell") for index in np.triu_indices(cosines.sizes["concept"], 1))
     return square(cosines).isel(concept=rows, other=columns)
 
 
 def split_means(cells: xr.DataArray, chosen: np.ndarray) -> tuple[xr.DataArray, xr.DataArray]:
     """The mean of the chosen cells of `off_diagonal`, and the mean of the others."""
-    return cells.isel(cell=chosen).mean("cell", skipna=False), cells.isel(cell=~chosen).mean(
-        "cell", skipna=False
-    )
+    return cells.isel(cell=chosen).mean("cell", skipna=False), cells.isel(cell=~chosen).mean("cell", skipna=False)
 
 
 def square(cosines: xr.DataArray, concepts: list[str] | None = None) -> xr.DataArray:
     """The matrix among `concepts` (default: all), with both axes last and in one order."""
     names = cosines["concept"].to_numpy().tolist() if concepts is None else concepts
     if not set(names) <= set(cosines["other"].to_numpy().tolist()):
-        raise MfgeomError(
-            "This needs the cosines of one set of directions with itself, as `cosine(dirs)` gives."
-        )
+        raise MfgeomError("This needs the cosines of one set of directions with itself, as `cosine(dirs)` gives.")
     return cosines.sel(concept=names, other=names).transpose(..., "concept", "other")
 
 
@@ -69,9 +61,7 @@ def comparable(a: Directions, b: Directions) -> tuple[Directions, Directions]:
     a.require_width(b.values.shape[-1], "the other set")
     a.provenance.require_same_weights(b.provenance)
     if a.has_draws and b.has_draws and len(a.values) != len(b.values):
-        raise MfgeomError(
-            f"One set has {len(a.values)} draws and the other {len(b.values)}. Use the same number."
-        )
+        raise MfgeomError(f"One set has {len(a.values)} draws and the other {len(b.values)}. Use the same number.")
     layers = shared_layers(a.layers, b.layers)
     return a.select(layers=layers), b.select(layers=layers)
 

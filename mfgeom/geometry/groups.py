@@ -44,9 +44,7 @@ def group_difference(values: xr.DataArray, groups: Groups, *, n: int = 10_000, s
     if len(groups) != 2:
         raise Unsupported(f"A difference needs exactly two groups, not {len(groups)}.")
     deals = relabellings([len(group) for group in groups.values()], n, seed, interchangeable=True)
-    return contrast_test(
-        values.sel(concept=names), "concept", deals, lambda labels: labels == 1, two_sided=True
-    )
+    return contrast_test(values.sel(concept=names), "concept", deals, lambda labels: labels == 1, two_sided=True)
 
 
 def members(groups: Groups, result: xr.DataArray) -> list[str]:

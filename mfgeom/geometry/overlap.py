@@ -6,6 +6,7 @@ import numpy as np
 import xarray as xr
 
 from mfgeom.core.directions import Directions
+from mfgeom.core.results import stack
 from mfgeom.geometry.cosines import comparable, mean_cosine, square, with_draws_of
 from mfgeom.geometry.subspace import orthonormal
 
@@ -19,7 +20,7 @@ def mean_cosine_without(dirs: Directions, spans: Mapping[str, Directions]) -> xr
     for name, span in spans.items():
         after = remaining_cosine(dirs, span)
         results[name] = after.mean("draw") if span.has_draws and not dirs.has_draws else after
-    return xr.concat(list(results.values()), xr.DataArray(list(results), dims="span"), join="inner")
+    return stack("span", results, join="inner")
 
 
 def remaining_cosine(dirs: Directions, span: Directions) -> xr.DataArray:
@@ -30,9 +31,7 @@ def remaining_cosine(dirs: Directions, span: Directions) -> xr.DataArray:
         vectors = dirs.values[..., index, :, :].double()
         along = vectors @ orthonormal(span.values[..., index, :, :]).mT
         layers.append(_normalised((vectors @ vectors.mT - along @ along.mT).numpy()))
-    return mean_cosine(
-        with_draws_of(dirs, span).label(np.stack(layers, axis=-3), "cosine", other=dirs.concepts)
-    )
+    return mean_cosine(with_draws_of(dirs, span).label(np.stack(layers, axis=-3), "cosine", other=dirs.concepts))
 
 
 def partial_cosine(cosines: xr.DataArray, concepts: Sequence[str], without: Sequence[str]) -> xr.DataArray:

@@ -26,6 +26,11 @@ class Relabellings(NamedTuple):
     """The smallest p-value that the test can give."""
 
 
+def p_value(as_extreme: xr.DataArray) -> xr.DataArray:
+    """From whether each null `draw` is as extreme as the observation, which counts as one more draw."""
+    return (as_extreme.sum("draw") + 1) / (as_extreme.sizes["draw"] + 1)
+
+
 def relabellings(sizes: Sequence[int], n: int, seed: int, interchangeable: bool) -> Relabellings:
     """Ways to deal concepts into groups of these sizes: all of them, or the observed one and `n` at random.
 
@@ -37,9 +42,7 @@ def relabellings(sizes: Sequence[int], n: int, seed: int, interchangeable: bool)
     if total <= MAX_EXACT:
         mirrors = math.prod(map(math.factorial, Counter(sizes).values())) if interchangeable else 1
         orders = np.array(list(_deals(tuple(range(sum(sizes))), tuple(sizes))))
-        return Relabellings(
-            np.repeat(np.arange(len(sizes)), sizes)[orders.argsort(-1)], True, mirrors / total
-        )
+        return Relabellings(np.repeat(np.arange(len(sizes)), sizes)[orders.argsort(-1)], True, mirrors / total)
     observed = np.repeat(np.arange(len(sizes), dtype=np.int16), sizes)
     shuffled = np.random.default_rng(seed).permuted(np.tile(observed, (n, 1)), axis=1)
     return Relabellings(np.vstack([observed, shuffled]), False, 1 / (n + 1))
@@ -69,17 +72,11 @@ def contrast_test(
             "p": statistic.copy(data=hits / len(deals.labels)).where(statistic.notnull()),
             "p_floor": xr.full_like(statistic, deals.floor),
         },
-        attrs={
-            **values.attrs,
-            "method": "exact" if deals.exact else "sampled",
-            "relabellings": len(deals.labels),
-        },
+        attrs={**values.attrs, "method": "exact" if deals.exact else "sampled", "relabellings": len(deals.labels)},
     )
 
 
-def _contrast(
-    data: Float[np.ndarray, "*batch entry"], masks: np.ndarray
-) -> Float[np.ndarray, "*batch relabelling"]:
+def _contrast(data: Float[np.ndarray, "*batch entry"], masks: np.ndarray) -> Float[np.ndarray, "*batch relabelling"]:
     count = masks[0].sum()
     return data @ np.where(masks, 1 / count, -1 / (masks.shape[1] - count)).T
 

@@ -22,13 +22,7 @@ GAPS = tuple(np.round(np.arange(0, 0.405, 0.01), 2).tolist())
 
 
 def group_power(
-    acts: Activations,
-    groups: Groups,
-    layer: int,
-    *,
-    gaps: Sequence[float] = GAPS,
-    n: int = 200,
-    seed: int = 0,
+    acts: Activations, groups: Groups, layer: int, *, gaps: Sequence[float] = GAPS, n: int = 200, seed: int = 0
 ) -> xr.Dataset:
     """How often `group_test` detects true within-minus-between gaps, on mean-difference directions.
 
@@ -43,20 +37,14 @@ def group_power(
     names = members(groups, corrected)
     mean = float(mean_cosine(corrected.sel(concept=names, other=names)))
     if np.isnan(mean) or len(names) > acts.values.shape[-1]:
-        raise Unsupported(
-            f"At layer {layer} some direction cannot be told from noise, so no gap can be planted."
-        )
+        raise Unsupported(f"At layer {layer} some direction cannot be told from noise, so no gap can be planted.")
     plans = {design.concept: design for design in designs(acts)}
     contrasts = [contrast(acts.values, plans[name]) for name in names]
-    left, _, right = torch.linalg.svd(
-        unit(torch.cat([item.vector for item in contrasts])), full_matrices=False
-    )
+    left, _, right = torch.linalg.svd(unit(torch.cat([item.vector for item in contrasts])), full_matrices=False)
     lengths = torch.cat([item.signal for item in contrasts]).sqrt()[:, None]
     rng = np.random.default_rng(seed)
     signs = (torch.from_numpy(rng.choice([-1.0, 1.0], (n, item.residuals.shape[1]))) for item in contrasts)
-    noise = torch.stack(
-        [sign @ item.residuals[0] for sign, item in zip(signs, contrasts, strict=True)], dim=1
-    )
+    noise = torch.stack([sign @ item.residuals[0] for sign, item in zip(signs, contrasts, strict=True)], dim=1)
 
     label = np.repeat(np.arange(len(groups)), [len(group) for group in groups.values()])
     within, apart = label[:, None] == label, ~np.eye(len(names), dtype=bool)

@@ -3,6 +3,8 @@
 import numpy as np
 import xarray as xr
 
+from mfgeom.geometry.permutation import p_value
+
 COLLAPSE = 0.95
 
 
@@ -18,23 +20,20 @@ def regime(observed: xr.DataArray, null: xr.DataArray, corrected: xr.DataArray |
     low, high = null.quantile([0.025, 0.975], "draw", skipna=False).drop_vars("quantile")
     best = observed if corrected is None else corrected
     cases = {
-        "undetermined": observed.isnull()
-        | high.isnull()
-        | (best.isnull() & (observed >= low) & (observed <= high)),
+        "undetermined": observed.isnull() | high.isnull() | (best.isnull() & (observed >= low) & (observed <= high)),
         "collapse": (observed > COLLAPSE) | ((observed > high) & (best > COLLAPSE)),
         "integration": observed > high,
         "opposition": observed < low,
     }
     names = np.select([case.to_numpy() for case in cases.values()], list(cases), "isolation")
-    draws = null.sizes["draw"]
     return xr.Dataset(
         {
             "mean_cosine": observed,
             "null_mean": null.mean("draw"),
             "null_low": low,
             "null_high": high,
-            "p": (((null >= observed).sum("draw") + 1) / (draws + 1)).where(observed.notnull()),
+            "p": p_value(null >= observed).where(observed.notnull()),
             "regime": observed.copy(data=names),
         },
-        attrs={**observed.attrs, "p_floor": 1 / (draws + 1)},
+        attrs={**observed.attrs, "p_floor": 1 / (null.sizes["draw"] + 1)},
     )

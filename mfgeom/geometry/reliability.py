@@ -24,18 +24,14 @@ def stability(draws: Directions, dirs: Directions, *, absolute: bool = False) ->
     return (abs(cosines) if absolute else cosines).mean("draw", keep_attrs=True).rename("stability")
 
 
-def split_half(
-    acts: Activations, estimator: Estimator = adam_probe, n: int = 20, seed: int = 0
-) -> xr.Dataset:
+def split_half(acts: Activations, estimator: Estimator = adam_probe, n: int = 20, seed: int = 0) -> xr.Dataset:
     """How well one concept agrees with itself, over `(layer, concept)`.
 
     `split_half` is the cosine between fits on disjoint halves. `ceiling` steps it up to the full sample
     (Spearman-Brown): about the most that two concepts could show if they were really the same.
     """
     half = matched_cosine(*split_halves(acts, estimator, n, seed)).mean("draw", keep_attrs=True)
-    return xr.Dataset(
-        {"split_half": half, "ceiling": (2 * half / (1 + half)).where(half > 0)}, attrs=half.attrs
-    )
+    return xr.Dataset({"split_half": half, "ceiling": (2 * half / (1 + half)).where(half > 0)}, attrs=half.attrs)
 
 
 def interval(

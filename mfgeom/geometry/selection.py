@@ -32,9 +32,7 @@ def layer_scores(dirs: Directions, acts: Activations) -> xr.Dataset:
     for column, concept in enumerate(dirs.concepts):
         own = (acts.stimuli.frame["concept"] == concept).to_numpy()
         if min(own.sum(), (~own).sum()) < 2:
-            raise Unsupported(
-                f"Scoring layers needs two held-out rows of the class {concept!r} and two of others."
-            )
+            raise Unsupported(f"Scoring layers needs two held-out rows of the class {concept!r} and two of others.")
         for row, along in enumerate(scores.to_numpy()[:, column]):
             if np.isfinite(along).all():
                 overlap = histogram_overlap(along / lengths[row], own)

@@ -62,9 +62,7 @@ def planted(
         "group": concept * total + pair,
         "split": np.where(pair < pairs, "train", "test"),
     }
-    rows = einops.rearrange(
-        torch.from_numpy(values), "layer concept pair side d -> layer (concept pair side) d"
-    )
+    rows = einops.rearrange(torch.from_numpy(values), "layer concept pair side d -> layer (concept pair side) d")
     return Activations.from_tensor(rows, Stimuli(pd.DataFrame(frame))), Directions.from_tensor(truth, names)
 
 
@@ -72,7 +70,5 @@ def coordinates(matrix: Float[np.ndarray, "concept concept"]) -> Float[np.ndarra
     """Unit vectors with these cosines."""
     values, vectors = np.linalg.eigh(matrix)
     if values.min() < -1e-6 or not np.allclose(matrix, matrix.T) or not np.allclose(np.diag(matrix), 1):
-        raise MfgeomError(
-            "No unit vectors have these cosines. The matrix must be a valid correlation matrix."
-        )
+        raise MfgeomError("No unit vectors have these cosines. The matrix must be a valid correlation matrix.")
     return (vectors * np.sqrt(values.clip(0))) @ vectors.T

@@ -20,9 +20,7 @@ def spectrum(cosines: xr.DataArray, variance: float = 0.9) -> xr.Dataset:
     mean = mean_cosine(matrices)
     values = np.nan_to_num(matrices.to_numpy())
     centring = np.eye(k) - 1 / k
-    plain, centred = (
-        np.linalg.eigvalsh(m)[..., ::-1].clip(0) for m in (values, centring @ values @ centring)
-    )
+    plain, centred = (np.linalg.eigvalsh(m)[..., ::-1].clip(0) for m in (values, centring @ values @ centring))
     results = {
         "effective_dim": _components(centred, variance),
         "effective_dim_uncentred": _components(plain, variance),

@@ -48,10 +48,7 @@ def taxonomy(
     labels, silhouette = (np.stack(part) for part in zip(*runs, strict=True))
     best = np.nan_to_num(silhouette, nan=-1).argmax(-1)
     chosen = np.take_along_axis(labels, best[..., None, None], axis=2)[:, :, 0]
-    ami = [
-        [[adjusted_mutual_information(points[name], found) for name in factors] for found in row]
-        for row in chosen
-    ]
+    ami = [[[adjusted_mutual_information(points[name], found) for name in factors] for found in row] for row in chosen]
     return xr.Dataset(
         {
             "silhouette": (("layer", "algorithm", "clusters"), silhouette),
@@ -64,9 +61,7 @@ def taxonomy(
     ).assign_coords(row=("point", points["row"].to_numpy()))
 
 
-def adjusted_mutual_information(
-    labels: Sequence[object] | pd.Series | np.ndarray, clusters: np.ndarray
-) -> float:
+def adjusted_mutual_information(labels: Sequence[object] | pd.Series | np.ndarray, clusters: np.ndarray) -> float:
     """0 for clusters unrelated to the labels, 1 for clusters that match them."""
     from sklearn.metrics import adjusted_mutual_info_score
 
@@ -82,9 +77,7 @@ def _points(frame: pd.DataFrame, of: str, seed: int) -> pd.DataFrame:
     return points.sample(MAX_POINTS, random_state=seed) if len(points) > MAX_POINTS else points
 
 
-def _cluster(
-    x: Float[torch.Tensor, "point d_model"], ks: list[int], seed: int
-) -> tuple[np.ndarray, np.ndarray]:
+def _cluster(x: Float[torch.Tensor, "point d_model"], ks: list[int], seed: int) -> tuple[np.ndarray, np.ndarray]:
     from sklearn.cluster import KMeans
     from sklearn.manifold import spectral_embedding
     from sklearn.metrics import silhouette_score
@@ -107,10 +100,7 @@ def _cluster(
             ]
         )
     scores = [
-        [
-            silhouette_score(distances, found, metric="precomputed") if found.any() else np.nan
-            for found in method
-        ]
+        [silhouette_score(distances, found, metric="precomputed") if found.any() else np.nan for found in method]
         for method in labels
     ]
     return labels, np.array(scores)

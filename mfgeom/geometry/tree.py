@@ -9,9 +9,7 @@ from mfgeom.core.errors import MfgeomError, Unsupported
 from mfgeom.geometry.cosines import square
 
 
-def dendrogram(
-    cosines: xr.DataArray, draws: xr.DataArray | None = None, *, paper: bool = False
-) -> xr.Dataset:
+def dendrogram(cosines: xr.DataArray, draws: xr.DataArray | None = None, *, paper: bool = False) -> xr.Dataset:
     """The Ward tree of one layer's cosines: SciPy's `linkage` matrix, and each merge's `members`.
 
     Ward's method assumes Euclidean distances, so it runs on sqrt(2 - 2 cos); the `paper` uses 1 - cos.

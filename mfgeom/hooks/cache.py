@@ -42,10 +42,7 @@ class ActivationCache:
         identity = Provenance(model_name(config), resolve_revision(config), config.dtype, "raw")
         self.provenance = stamp(identity, config)
         settings = {**asdict(self.provenance), "model": None, "protocol": None}
-        paths = config.module and {
-            **asdict(config.module),
-            "factory": config.module.factory.rpartition(":")[2],
-        }
+        paths = config.module and {**asdict(config.module), "factory": config.module.factory.rpartition(":")[2]}
         key = digest(settings, config.layers, paths, resolve_device(config).type)
         self.n_layers: int | None = None
         """How many layers the whole model has. Known after the first capture."""
@@ -72,11 +69,7 @@ class ActivationCache:
                 if not rows:
                     continue
                 tensors, self.n_layers = load_tensors(file, "activations")[0], header["n_layers"]
-                layers, values, norms = (
-                    tuple(header["layers"]),
-                    tensors["values"][:, rows],
-                    tensors["norms"][:, rows],
-                )
+                layers, values, norms = (tuple(header["layers"]), tensors["values"][:, rows], tensors["norms"][:, rows])
             except (MfgeomError, KeyError, IndexError):
                 file.unlink(missing_ok=True)
                 continue
@@ -91,11 +84,7 @@ class ActivationCache:
         encoded = encode(info, [texts[index] for index in ids], self.config)
         for piece in run_batches(info, encoded, self.config, layers):
             if torch.isfinite(piece.values).all():
-                header = {
-                    "n_layers": self.n_layers,
-                    "layers": layers,
-                    "texts": [keys[index] for index in piece.ids],
-                }
+                header = {"n_layers": self.n_layers, "layers": layers, "texts": [keys[index] for index in piece.ids]}
                 tensors = {"values": piece.values, "norms": piece.norms}
                 save_tensors(self.folder / f"{uuid.uuid4().hex}.safetensors", "activations", tensors, header)
             yield layers, piece._replace(ids=ids[piece.ids])

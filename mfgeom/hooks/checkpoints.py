@@ -16,14 +16,9 @@ def expand(config: HookConfig) -> list[HookConfig]:
     """One config for each of `config.revisions`, in order of training step."""
     if config.revisions is None:
         return [config]
-    names = (
-        _matching(str(config.model), config.revisions)
-        if isinstance(config.revisions, str)
-        else config.revisions
-    )
+    names = _matching(str(config.model), config.revisions) if isinstance(config.revisions, str) else config.revisions
     return [
-        config.replace(revision=name, revisions=None)
-        for name in sorted(names, key=lambda name: step_of(name) or 0)
+        config.replace(revision=name, revisions=None) for name in sorted(names, key=lambda name: step_of(name) or 0)
     ]
 
 
@@ -44,12 +39,7 @@ def dropping_download(config: HookConfig) -> Iterator[HookConfig]:
 
     config = as_config(config)
     name = str(config.model)
-    weights = (
-        "model.safetensors",
-        "model.safetensors.index.json",
-        "pytorch_model.bin",
-        "pytorch_model.bin.index.json",
-    )
+    weights = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
     if Path(name).is_dir() or any(
         isinstance(try_to_load_from_cache(name, file, revision=config.revision), str) for file in weights
     ):

@@ -52,9 +52,7 @@ def ablate(
     for layer, here in _by_layer(dirs, concept, layers, from_layer):
         centre = ablation_centre(dirs, layer) if to == "mean" else None
         change = on_device(ablated, orthonormal(here.values).float(), centre)
-        edit = Edit(
-            f"ablate {concept}", change, positions, spare_start, here.values.shape[-1], dirs.provenance
-        )
+        edit = Edit(f"ablate {concept}", change, positions, spare_start, here.values.shape[-1], dirs.provenance)
         hooks.append((hook_for(dirs.provenance, site).hook(layer), edit))
     return hooks
 
@@ -109,9 +107,7 @@ def noise(
 
     def change(salt: int, stream: Tensor, layout: Layout) -> Tensor:
         keys = keyed.mix(keyed.position_keys(layout, seed), salt)[:, layout.cached :].to(stream.device)
-        return noised(
-            stream, keyed.normal(keys, stream.shape[-1]).to(stream.dtype), float(sigma), scale == "rms"
-        )
+        return noised(stream, keyed.normal(keys, stream.shape[-1]).to(stream.dtype), float(sigma), scale == "rms")
 
     return [
         (name, Edit(f"noise {sigma}", partial(change, zlib.crc32(name.encode())), positions, spare_start))
@@ -143,9 +139,7 @@ def leace(
         size = values.double().std()
         eraser = library.LeaceEraser.fit(values.double() / size, labels, svd_tol=1e-6)
         parts = (eraser.proj_left.float(), eraser.proj_right.float(), (eraser.bias * size).float())
-        change = on_device(
-            lambda stream, left, right, mean: stream - (stream - mean) @ right.T @ left.T, *parts
-        )
+        change = on_device(lambda stream, left, right, mean: stream - (stream - mean) @ right.T @ left.T, *parts)
         edit = Edit(f"leace {concept}", change, positions, spare_start, values.shape[-1], acts.provenance)
         hooks.append((hook_for(acts.provenance, None).hook(layer), edit))
     return hooks
@@ -164,9 +158,7 @@ def dose_unit(dirs: Directions, layer: int, scale: str) -> tuple[float, bool]:
 def ablation_centre(dirs: Directions, layer: int) -> Float[Tensor, " d_model"]:
     centre = dirs.select(layers=[layer]).centre
     if centre is None:
-        raise MfgeomError(
-            "These directions carry no training mean. Use to='zero', or `calibrate` them first."
-        )
+        raise MfgeomError("These directions carry no training mean. Use to='zero', or `calibrate` them first.")
     return centre[0]
 
 
@@ -207,9 +199,7 @@ def _by_layer(
 ) -> list[tuple[int, Directions]]:
     dirs.require_single()
     targets = dirs.layers if layers is None else as_layers(layers)
-    chosen = [
-        (layer, dirs.select(concept, [layer if from_layer is None else from_layer])) for layer in targets
-    ]
+    chosen = [(layer, dirs.select(concept, [layer if from_layer is None else from_layer])) for layer in targets]
     for _, here in chosen:
         here.require_finite()
     return chosen

@@ -150,9 +150,7 @@ class HookConfig:
 def _from_toml(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
     version = settings.pop("format_version", FORMAT_VERSION)
     if version != FORMAT_VERSION:
-        raise MfgeomError(
-            f"format_version is {version!r}, but this mfgeom reads {FORMAT_VERSION}. Upgrade it."
-        )
+        raise MfgeomError(f"format_version is {version!r}, but this mfgeom reads {FORMAT_VERSION}. Upgrade it.")
     settings = _checked(settings, HookConfig)
     for key in settings.keys() & {"model", "adapter"}:
         if (folder / settings[key]).is_dir():

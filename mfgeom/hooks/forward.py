@@ -13,6 +13,7 @@ from mfgeom.hooks.attention import LONG, fused_attention, has_fused_attention
 from mfgeom.hooks.config import HOOK_NAME, HookConfig
 from mfgeom.hooks.info import ModelInfo
 from mfgeom.hooks.layout import Layout
+from mfgeom.hooks.products import quick_products
 from mfgeom.hooks.sharing import shared_positions
 
 Hook = tuple[str | Callable[[str], bool], Callable[..., Tensor | None]]
@@ -24,12 +25,7 @@ class _Finished(Exception):
 
 
 def read(
-    info: ModelInfo,
-    layout: Layout,
-    hooks: Sequence[Hook],
-    last_layer: int,
-    last_hook: str,
-    share: bool = False,
+    info: ModelInfo, layout: Layout, hooks: Sequence[Hook], last_layer: int, last_hook: str, share: bool = False
 ) -> None:
     """Run only as far as the hook point `last_hook`, in `last_layer`. No logits are computed."""
 
@@ -37,10 +33,7 @@ def read(
         raise _Finished
 
     known = info.is_bridge or info.is_hooked_transformer
-    with (
-        _running(info, layout, [*hooks, (last_hook, finish)], layout.real if share else None),
-        suppress(_Finished),
-    ):
+    with _running(info, layout, [*hooks, (last_hook, finish)], layout.real if share else None), suppress(_Finished):
         _call(info, layout, None, **({"stop_at_layer": last_layer + 1} if known else {}))
 
 
@@ -149,6 +142,7 @@ def _running(
         for module in training:
             module.training = False
         with ExitStack() as stack, torch.inference_mode(), info.model.hooks(fwd_hooks=list(hooks)):
+            stack.enter_context(quick_products(info))
             if share_for is not None:
                 stack.enter_context(shared_positions(info, layout, share_for))
             if fuse:

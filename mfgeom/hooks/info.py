@@ -7,6 +7,7 @@ and watches its inputs, so that edits are right in the user's own calls to `mode
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from importlib.metadata import version
 from typing import Any
 
@@ -57,6 +58,11 @@ class ModelInfo:
     def layers(self) -> range:
         return range(self.model.cfg.n_layers)
 
+    @cached_property
+    def linear_layers(self) -> list[Any]:
+        root = self.model.original_model if self.is_bridge else self.model
+        return [module for module in root.modules() if is_linear(module)]
+
     def batch_tokens(self, config: HookConfig) -> int:
         return config.batch_tokens or (4096 if self.device.type == "cpu" else 16384)
 
@@ -105,9 +111,7 @@ class ModelInfo:
         elif last is not None and not torch.equal(last.tokens.to(tokens), tokens[:, :-1]):
             last = None
         has_mask = mask is not None and mask.shape == tokens.shape
-        real = (
-            mask.to(tokens.device).bool() if mask is not None and has_mask else torch.ones_like(tokens).bool()
-        )
+        real = mask.to(tokens.device).bool() if mask is not None and has_mask else torch.ones_like(tokens).bool()
         prompt_length = real.sum(-1) if last is None else last.prompt_length.to(tokens.device)
         self.layout = Layout(tokens, real, prompt_length, cached=cached)
 
@@ -117,9 +121,7 @@ class ModelInfo:
             self.layout = None
         elif tokens is not None:
             past = kwargs.get("past_key_values")
-            self.observe(
-                tokens, kwargs.get("attention_mask"), 0 if past is None else int(past.get_seq_length())
-            )
+            self.observe(tokens, kwargs.get("attention_mask"), 0 if past is None else int(past.get_seq_length()))
 
     def _before_embed(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         self._pending = args[0]
@@ -145,6 +147,12 @@ def info_of(model: Model) -> ModelInfo:
             "The TransformerBridge of TransformerLens 3 ignores wrong hook names and misreads stop_at_layer. "
             "Use a HookedTransformer, or upgrade to transformer-lens 4.5 or later."
         )
+    _attach(info)
+    return info
+
+
+def _attach(info: ModelInfo) -> None:
+    model = info.model
     for owner in (model, *model.hook_dict.values()):
         vars(owner)[_ATTRIBUTE] = info
     if info.is_bridge:
@@ -152,12 +160,17 @@ def info_of(model: Model) -> ModelInfo:
     elif info.is_hooked_transformer:
         model.embed.register_forward_pre_hook(info._before_embed)
         model.blocks[0].register_forward_pre_hook(info._before_first_block, with_kwargs=True)
-    return info
 
 
 def info_at(hook_point: Any) -> ModelInfo | None:
     """The `ModelInfo` of the model that owns a hook point, if mfgeom has seen that model."""
     return getattr(getattr(hook_point, "_target", hook_point), _ATTRIBUTE, None)
+
+
+def is_linear(module: nn.Module) -> bool:
+    """A plain linear layer, or GPT-2's transposed one. Subclasses may compute something else."""
+    kind = type(module)
+    return kind is nn.Linear or (kind.__module__, kind.__name__) == ("transformers.pytorch_utils", "Conv1D")
 
 
 def model_name(config: HookConfig) -> str | None:

@@ -34,9 +34,7 @@ class Layout:
     """How many experimental conditions lie along the batch axis, each with its own copy of the texts."""
 
     @classmethod
-    def pad(
-        cls, rows: Sequence[Sequence[int]], device: torch.device, has_start: bool, left: bool = False
-    ) -> "Layout":
+    def pad(cls, rows: Sequence[Sequence[int]], device: torch.device, has_start: bool, left: bool = False) -> "Layout":
         """Masks come from lengths, never from a pad id, which is often the start token's too."""
         lengths = np.array([len(row) for row in rows])
         real = np.arange(lengths.max()) < lengths[:, None]
@@ -58,10 +56,8 @@ class Layout:
     def repeat(self, copies: int) -> "Layout":
         """The texts once for each of `copies` conditions."""
         parts = {name: getattr(self, name) for name in ("tokens", "real", "prompt_length")}
-        tiled = {
-            name: einops.repeat(part, "b ... -> (copy b) ...", copy=copies) for name, part in parts.items()
-        }
-        return replace(self, copies=copies, **tiled)  # type: ignore[arg-type]
+        tiled = {name: einops.repeat(part, "b ... -> (copy b) ...", copy=copies) for name, part in parts.items()}
+        return replace(self, copies=copies, **tiled)
 
     def select(self, positions: Positions, spare_start: bool) -> Bool[Tensor, "batch new"]:
         """Which of the positions that this pass computes are among `positions`.

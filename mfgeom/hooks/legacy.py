@@ -28,9 +28,7 @@ def to_hooked_transformer(module: Any, tokenizer: Any, config: HookConfig) -> An
             module.config.save_pretrained(folder)
             settings = _settings(module.config, folder)
             settings |= {"model_name": config.model, "dtype": module.dtype, "device": str(device)}
-            cfg = HookedTransformerConfig.from_dict(
-                {**settings, "init_weights": False, "tokenizer_name": None}
-            )
+            cfg = HookedTransformerConfig.from_dict({**settings, "init_weights": False, "tokenizer_name": None})
             weights = loading.get_pretrained_state_dict(folder, cfg, module, dtype=module.dtype)
     except (NotImplementedError, ValueError, KeyError, RuntimeError) as error:
         raise MfgeomError(f"HookedTransformer cannot load {config.model!r} ({error}). {_UPGRADE}") from error

@@ -52,19 +52,12 @@ def logit_lens(model: Model, dirs: Directions, layer: int, k: int = 10, scaled: 
     axes = ("concept", "end", "rank")
     return xr.Dataset(
         {
-            "token": (
-                axes,
-                np.reshape([_show(tokenizer, token) for token in ids.ravel().tolist()], ids.shape),
-            ),
+            "token": (axes, np.reshape([_show(tokenizer, token) for token in ids.ravel().tolist()], ids.shape)),
             "token_id": (axes, ids),
             "score": (axes, torch.stack([end.values for end in ends], dim=1).double().numpy()),
         },
         {"concept": list(dirs.concepts), "end": ENDS, "rank": range(1, k + 1), "layer": layer},
-        {
-            **dirs.provenance.attrs(),
-            "lens": "scaled" if scaled else "raw",
-            "unembedding": identity.describe(),
-        },
+        {**dirs.provenance.attrs(), "lens": "scaled" if scaled else "raw", "unembedding": identity.describe()},
     )
 
 
@@ -84,9 +77,7 @@ def _unembedding(info: ModelInfo) -> Float[Tensor, "vocabulary d_model"]:
     return (head.W_U.T if info.is_bridge or info.is_hooked_transformer else head.weight).detach()
 
 
-def _through_norm(
-    info: ModelInfo, vectors: Float[Tensor, "concept d_model"]
-) -> Float[Tensor, "concept d_model"]:
+def _through_norm(info: ModelInfo, vectors: Float[Tensor, "concept d_model"]) -> Float[Tensor, "concept d_model"]:
     """Calls the norm rather than reading its weights, which architectures store in different ways.
 
     A norm is an odd function plus a bias, so half the gap between `v` and `-v` leaves the bias out. It

@@ -51,9 +51,7 @@ def wrap(module: Any, tokenizer: Any, config: HookConfig) -> Model:
     tokenizer = copy.deepcopy(tokenizer)
     tokenizer.name_or_path = tokenizer.init_kwargs["name_or_path"] = ""
     try:
-        bridge = TransformerBridge.boot_transformers(
-            str(module.name_or_path), hf_model=module, tokenizer=tokenizer
-        )
+        bridge = TransformerBridge.boot_transformers(str(module.name_or_path), hf_model=module, tokenizer=tokenizer)
     except ValueError as error:
         raise MfgeomError(
             f"TransformerLens does not know the architecture of {config.model!r} ({str(error)[:200]}). "

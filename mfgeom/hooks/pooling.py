@@ -62,7 +62,5 @@ class Pooler:
     def _stack(self, part: int) -> Tensor:
         for layer in self._layers:
             if layer not in self._found:
-                raise MfgeomError(
-                    f"The hook {self.config.hook(layer)!r} never fired. Choose another hook name."
-                )
+                raise MfgeomError(f"The hook {self.config.hook(layer)!r} never fired. Choose another hook name.")
         return torch.stack([self._found[layer][part].to(self.pooled.device) for layer in self._layers]).cpu()

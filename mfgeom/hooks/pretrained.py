@@ -29,7 +29,7 @@ def load_pretrained(config: HookConfig) -> tuple[Any, Any]:
         model, report = AutoModelForCausalLM.from_pretrained(
             config.model,
             dtype=dtype,
-            device_map=config.device_map or {"": resolve_device(config)},
+            device_map=config.device_map or {"": str(resolve_device(config))},
             use_safetensors=None if config.allow_pickle else True,
             attn_implementation="eager",
             output_loading_info=True,
@@ -68,9 +68,7 @@ def _require_causal(architecture: Any, config: HookConfig) -> None:
     )
 
     kind = architecture.model_type
-    is_encoder = kind in MODEL_FOR_MASKED_LM_MAPPING_NAMES or getattr(
-        architecture, "is_encoder_decoder", False
-    )
+    is_encoder = kind in MODEL_FOR_MASKED_LM_MAPPING_NAMES or getattr(architecture, "is_encoder_decoder", False)
     if is_encoder or not (kind in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or config.trust_remote_code):
         raise MfgeomError(
             f"The model {config.model!r} ({kind}) is not a causal language model. mfgeom needs a decoder-only "

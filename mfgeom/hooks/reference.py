@@ -18,7 +18,7 @@ def reference_pass(
     """Each text alone: the input and the output of every block, and all the logits."""
     from mfgeom.hooks.custom import build_module, logits_of
 
-    module = (build_module if config.module else load_pretrained)(config)[0]
+    module: Any = (build_module if config.module else load_pretrained)(config)[0]
     seen: list[Tensor] = []
 
     def record(block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
@@ -41,6 +41,4 @@ def _blocks(module: Any) -> nn.ModuleList:
     for candidate in module.get_decoder().modules():
         if isinstance(candidate, nn.ModuleList) and len(candidate) == count:
             return candidate
-    raise MfgeomError(
-        f"The list of {count} blocks was not found in {type(module).__name__}, so it cannot be checked."
-    )
+    raise MfgeomError(f"The list of {count} blocks was not found in {type(module).__name__}, so it cannot be checked.")

@@ -27,9 +27,7 @@ class Replay:
         # An edit at a block's output needs nothing of that block but its hook point.
         offset = 0 if (config.site, config.hook_name) == ("resid_post", HOOK_NAME) else 1
         self._last_skipped = {
-            layer: layer - offset
-            for layer in layers
-            if layer >= offset and info.trusts("resume", resume_error)
+            layer: layer - offset for layer in layers if layer >= offset and info.trusts("resume", resume_error)
         }
         self._streams: dict[int, Tensor] = {}
 
@@ -52,9 +50,7 @@ class Replay:
                 exit_point = self._exit_of(last)
                 for block in list(self.info.model.blocks)[:last]:
                     stack.enter_context(forward_replaced(block, lambda *_, **__: stream))
-                stack.enter_context(
-                    forward_replaced(self.info.model.blocks[last], lambda *_, **__: exit_point(stream))
-                )
+                stack.enter_context(forward_replaced(self.info.model.blocks[last], lambda *_, **__: exit_point(stream)))
             yield
 
     def _exit_of(self, block: int) -> Any:

@@ -15,7 +15,7 @@ from jaxtyping import Bool, Int
 from torch import Tensor, nn
 
 from mfgeom.hooks import keyed
-from mfgeom.hooks.info import ModelInfo
+from mfgeom.hooks.info import ModelInfo, is_linear
 from mfgeom.hooks.layout import Layout
 
 WORTHWHILE = 0.97
@@ -30,9 +30,7 @@ class _Plan(NamedTuple):
 
 
 @contextmanager
-def shared_positions(
-    info: ModelInfo, layout: Layout, read_at_end: Bool[Tensor, "batch position"]
-) -> Iterator[None]:
+def shared_positions(info: ModelInfo, layout: Layout, read_at_end: Bool[Tensor, "batch position"]) -> Iterator[None]:
     """Nothing attends to the last block's MLP, so that runs only for the positions that are `read_at_end`."""
     everywhere = _plan(layout, layout.real)
     blocks = list(info.model.blocks)
@@ -53,7 +51,7 @@ def _position_wise(block: nn.Module) -> Iterator[tuple[str, nn.Module]]:
         yield "mlp", block.get_submodule("mlp")
     if isinstance(getattr(block, "attn", None), nn.Module):
         modules = block.get_submodule("attn").modules()
-        yield from (("projection", part) for part in modules if type(part).__name__ in ("Linear", "Conv1D"))
+        yield from (("projection", part) for part in modules if is_linear(part))
 
 
 def _plan(layout: Layout, wanted: Bool[Tensor, "batch position"]) -> _Plan:

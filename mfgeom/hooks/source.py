@@ -27,9 +27,7 @@ def as_config(source: PathLike | HookConfig) -> HookConfig:
     if config.revision is not None:
         raise MfgeomError(f"{path} is a local folder, which has no revisions. Remove `revision`.")
     if (path / "adapter_config.json").is_file() and not (path / "config.json").is_file():
-        base = json.loads((path / "adapter_config.json").read_text(encoding="utf-8"))[
-            "base_model_name_or_path"
-        ]
+        base = json.loads((path / "adapter_config.json").read_text(encoding="utf-8"))["base_model_name_or_path"]
         return as_config(config.replace(model=base, adapter=str(path)))
     return config.replace(model=str(path))
 

@@ -34,15 +34,11 @@ def encode(info: ModelInfo, texts: Sequence[str], config: HookConfig, room: int 
             raise MfgeomError(f"The text {excerpt(text)} is empty once tokenized. Fill it in or remove it.")
         require_fits(info, text, len(item.ids) + room)
     skip = config.skip_tokens
-    return [
-        item._replace(start=item.start + skip) if item.start + skip < item.stop else item for item in encoded
-    ]
+    return [item._replace(start=item.start + skip) if item.start + skip < item.stop else item for item in encoded]
 
 
 def token_ids(tokenizer: Any, texts: Sequence[str], special: bool = False) -> list[list[int]]:
-    return tokenizer(
-        list(texts), add_special_tokens=special, return_attention_mask=False, verbose=False
-    ).input_ids
+    return tokenizer(list(texts), add_special_tokens=special, return_attention_mask=False, verbose=False).input_ids
 
 
 def require_fits(info: ModelInfo, text: str, length: int) -> None:
@@ -90,9 +86,7 @@ def _with_one_start(item: Encoded, start: int) -> Encoded:
 def _encode_chat(tokenizer: Any, texts: Sequence[str], config: HookConfig) -> list[Encoded]:
     template = config.chat_template if isinstance(config.chat_template, str) else tokenizer.chat_template
     if not template:
-        raise MfgeomError(
-            "The tokenizer has no chat template. Turn chat_template off, or set it to Jinja source."
-        )
+        raise MfgeomError("The tokenizer has no chat template. Turn chat_template off, or set it to Jinja source.")
     turns = [[{"role": "user", "content": text}] for text in (_PLACEHOLDER, *texts)]
     own = {"chat_template": template} if isinstance(template, str) else {}
     frame, *rendered = tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True, **own)
@@ -105,9 +99,7 @@ def _encode_chat(tokenizer: Any, texts: Sequence[str], config: HookConfig) -> li
     batch = tokenizer(rendered, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
     encoded = []
     for text, ids, offsets in zip(rendered, batch.input_ids, batch.offset_mapping, strict=True):
-        inside = [
-            i for i, (low, high) in enumerate(offsets) if high > len(before) and low < len(text) - len(after)
-        ]
+        inside = [i for i, (low, high) in enumerate(offsets) if high > len(before) and low < len(text) - len(after)]
         item = Encoded(ids, inside[0], inside[-1] + 1) if inside else Encoded(ids, 0, 0)
         encoded.append(_with_one_start(item, bos) if adds_bos else item)
     return encoded

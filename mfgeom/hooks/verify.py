@@ -79,9 +79,7 @@ def _comparable(info: ModelInfo, config: HookConfig, layers: Sequence[int]) -> T
     return values + capture(info.model, TEXTS, other, layers).values
 
 
-def _own_checks(
-    info: ModelInfo, config: HookConfig, layout: Layout, layers: Sequence[int]
-) -> Iterator[Check]:
+def _own_checks(info: ModelInfo, config: HookConfig, layout: Layout, layers: Sequence[int]) -> Iterator[Check]:
     together, alone = (
         capture(info.model, TEXTS, config.replace(batch_tokens=size), layers).values for size in (4096, 1)
     )
@@ -99,13 +97,9 @@ def _own_checks(
     edited = _logits(info, layout, edit(1.0))
     moved = relative_error(edited, clean)
     yield Check(
-        "an edit reaches the logits",
-        moved > 1e-4,
-        f"relative change {moved:.1e} from a dose of 1 at layer {layer}",
+        "an edit reaches the logits", moved > 1e-4, f"relative change {moved:.1e} from a dose of 1 at layer {layer}"
     )
-    yield _within(
-        "a zero edit changes nothing", relative_error(_logits(info, layout, edit(0.0)), clean), 1e-6
-    )
+    yield _within("a zero edit changes nothing", relative_error(_logits(info, layout, edit(0.0)), clean), 1e-6)
     with replay.from_layer(layer):
         resumed = _logits(info, layout, edit(1.0))
     yield _within("resuming equals the full pass", relative_error(resumed, edited), info.tolerance)
@@ -118,7 +112,8 @@ def _own_checks(
 
 
 def _logits(info: ModelInfo, layout: Layout, hooks: Sequence[Hook] = ()) -> Tensor:
-    return logits_at(info, layout, *layout.real.nonzero().T, hooks)
+    rows, columns = layout.real.nonzero().T
+    return logits_at(info, layout, rows, columns, hooks)
 
 
 def _within(name: str, error: float, limit: float) -> Check:
@@ -132,9 +127,7 @@ def _outliers(outputs: Tensor, pooled: slice) -> Check:
     found = [
         f"position {position} ({ratio:.0f} times the median at layer {layer}; "
         f"{'pooled' if pooled.start <= position < pooled.stop else 'not pooled'})"
-        for position, (ratio, layer) in enumerate(
-            zip(*(part.tolist() for part in ratios.max(0)), strict=True)
-        )
+        for position, (ratio, layer) in enumerate(zip(*(part.tolist() for part in ratios.max(0)), strict=True))
         if ratio > OUTLIER_FACTOR
     ]
     return Check("outlier-norm positions", None, listing(found) or "none")

@@ -45,9 +45,7 @@ def against_controls(summary: xr.Dataset, layer: int | None = None, ax: Axes | N
     if "dose" in here.dims:
         raise MfgeomError("Choose one dose first, as in `summary.sel(dose=0.2)`.")
     ax = axes(ax)
-    dots(
-        here[term], low=here[f"{term}_low"], high=here[f"{term}_high"], label=TERMS[term], reference=0, ax=ax
-    )
+    dots(here[term], low=here[f"{term}_low"], high=here[f"{term}_high"], label=TERMS[term], reference=0, ax=ax)
     if "null_low" in here:
         rows, shades = np.arange(here.sizes["concept"]), {"random": "#A6A6A6", "flipped": "#F0D9A8"}
         handles = [ax.lines[0]]

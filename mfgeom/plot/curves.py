@@ -6,6 +6,7 @@ import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 
+from mfgeom.core.results import stack
 from mfgeom.plot.style import GREY, MARKERS, PALETTE, axes, legend
 
 
@@ -42,9 +43,7 @@ def lines(
                 "linestyle": "--" if index % 2 else "-",
             }
             if low is not None and high is not None:
-                ax.fill_between(
-                    values[x], low.isel(pick), high.isel(pick), color=look["color"], alpha=0.15, lw=0
-                )
+                ax.fill_between(values[x], low.isel(pick), high.isel(pick), color=look["color"], alpha=0.15, lw=0)
         line = values.isel(pick) if gaps else values.isel(pick).dropna(x)
         handles += ax.plot(line[x], line, **look)
     if reference is not None:
@@ -64,12 +63,10 @@ def lines(
 def side_by_side(series: dict[str, xr.DataArray]) -> xr.DataArray:
     """Several named curves as one array for `lines`. One that lacks an axis of the others is constant along it."""
     parts = xr.broadcast(*(values.reset_coords(drop=True) for values in series.values()))
-    return xr.concat(parts, xr.DataArray(list(series), dims="series"), join="outer")
+    return stack("series", dict(zip(series, parts, strict=True)))
 
 
-def against_null(
-    result: xr.Dataset, ax: Axes | None = None, key: str = "right", **more: xr.DataArray
-) -> Axes:
+def against_null(result: xr.Dataset, ax: Axes | None = None, key: str = "right", **more: xr.DataArray) -> Axes:
     """The result of `regime`: the mean cosine and its null by layer, with any `more` named curves."""
     blank = xr.full_like(result["mean_cosine"], float("nan"))
     curves = {

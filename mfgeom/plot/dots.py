@@ -29,9 +29,7 @@ def dots(
         colour, marker = PALETTE[index % len(PALETTE)], MARKERS[index % len(MARKERS)]
         if low is not None and high is not None:
             ax.hlines(rows, low.isel(pick), high.isel(pick), color=colour, linewidth=1.2)
-        handles += ax.plot(
-            values.isel(pick), rows, marker, color=colour, markersize=4.5 if len(rows) < 40 else 2
-        )
+        handles += ax.plot(values.isel(pick), rows, marker, color=colour, markersize=4.5 if len(rows) < 40 else 2)
     if reference is not None:
         ax.axvline(reference, color=GREY, linestyle=":", linewidth=1, zorder=0)
     ax.set_yticks(*ticks(values[y].to_numpy()), fontsize=9 if values.sizes[y] <= 12 else 7)

@@ -21,9 +21,7 @@ def reward_cosine(result: xr.Dataset, measure: str, no_structure: float, ax: Axe
     ax = lines(models["cosine"], low=models["low"], high=models["high"], label="Cosine", key=None, ax=ax)
     curves = list(ax.lines)
     null = models.isel(model=0)
-    ax.fill_between(
-        null["layer"], null["null_low"], null["null_high"], color=GREY, alpha=0.13, lw=0, zorder=0
-    )
+    ax.fill_between(null["layer"], null["null_low"], null["null_high"], color=GREY, alpha=0.13, lw=0, zorder=0)
     baseline = ax.axhline(no_structure, color="black", linestyle=":", linewidth=1)
     labels = [*models["model"].to_numpy(), "permuted labels", "no structure"]
     legend(ax, [*curves, Patch(color=GREY, alpha=0.2, lw=0), baseline], labels, below=True)
@@ -32,10 +30,7 @@ def reward_cosine(result: xr.Dataset, measure: str, no_structure: float, ax: Axe
 
 
 def bank_scatter(
-    result: xr.Dataset,
-    ratings: Mapping[str, float] | None = None,
-    label: str = "Rating",
-    ax: Axes | None = None,
+    result: xr.Dataset, ratings: Mapping[str, float] | None = None, label: str = "Rating", ax: Axes | None = None
 ) -> Axes:
     """The result of `bank_scatter`, coloured by any ratings, with its line and that of random concepts.
 
@@ -45,13 +40,9 @@ def bank_scatter(
     ax = axes(ax, (4.8, 4.2))
     x, y = result["cosine"].transpose("axis", "concept").to_numpy()
     names = result["concept"].to_numpy().tolist()
-    points = ax.scatter(
-        x, y, s=14, edgecolors=GREY, linewidths=0.3, zorder=2, **_colours(names, ratings or {})
-    )
+    points = ax.scatter(x, y, s=14, edgecolors=GREY, linewidths=0.3, zorder=2, **_colours(names, ratings or {}))
     if ratings:
-        ax.figure.colorbar(
-            points, ax=ax, label=plain(label), location="top", shrink=0.5, aspect=25, anchor=(1, 0)
-        )
+        ax.figure.colorbar(points, ax=ax, label=plain(label), location="top", shrink=0.5, aspect=25, anchor=(1, 0))
     reach = 1.08 * max(abs(x).max(), abs(y).max())
     along = np.array([x.min(), x.max()])
     fitted = ax.plot(along, float(result["intercept"]) + float(result["slope"]) * along, color="black", lw=1)
@@ -90,11 +81,5 @@ def _name_column(ax: Axes, points: list[tuple[str, float, float]], left: bool) -
             ha="left" if left else "right",
             va="center",
             fontsize=7,
-            arrowprops={
-                "arrowstyle": "-",
-                "color": GREY,
-                "lw": 0.4,
-                "relpos": (int(left), 0.5),
-                "shrinkA": 1,
-            },
+            arrowprops={"arrowstyle": "-", "color": GREY, "lw": 0.4, "relpos": (int(left), 0.5), "shrinkA": 1},
         )

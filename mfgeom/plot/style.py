@@ -4,9 +4,10 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from matplotlib import cycler, rc_context
+from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.font_manager import get_font_names
+from matplotlib.rcsetup import cycler
 
 from mfgeom.core.files import PathLike, atomic
 
@@ -17,14 +18,7 @@ MARKERS = ["o", "s", "^", "D", "v", "P", "X", "*"]
 GREY = "#777777"
 LONGEST_LABEL = 32
 MOST_LABELS = 30
-_OTHER_SCRIPTS = [
-    "Noto Sans",
-    "Noto Sans CJK JP",
-    "Arial Unicode MS",
-    "Microsoft YaHei",
-    "Noto Emoji",
-    "Symbola",
-]
+_OTHER_SCRIPTS = ["Noto Sans", "Noto Sans CJK JP", "Arial Unicode MS", "Microsoft YaHei", "Noto Emoji", "Symbola"]
 
 
 def style() -> dict[Any, Any]:

@@ -28,17 +28,13 @@ def tokens(projection: xr.DataArray, limit: float | None = None) -> Html:
     values = projection.to_numpy().ravel()
     limit = limit or float(np.nan_to_num(abs(values)).max()) or 1.0
     lines: dict[int, list[str]] = {}
-    for text, token, value in zip(
-        projection["source"].to_numpy(), projection["token"].to_numpy(), values, strict=True
-    ):
+    for text, token, value in zip(projection["source"].to_numpy(), projection["token"].to_numpy(), values, strict=True):
         # The scale's darkest shades are left out, so that black text stays readable.
         shade = colors.to_hex(colormaps["RdBu_r"](0.5 + 0.3 * np.clip(np.nan_to_num(value) / limit, -1, 1)))
         lines.setdefault(text, []).append(
             f'<span title="{value:+.3g}" style="background:{shade}">{escape(token)}</span>'
         )
-    body = "".join(
-        f'<div style="white-space:pre-wrap;margin:.3em 0">{"".join(line)}</div>' for line in lines.values()
-    )
+    body = "".join(f'<div style="white-space:pre-wrap;margin:.3em 0">{"".join(line)}</div>' for line in lines.values())
     key = f"<small>Blue is {-limit:.3g} and red is {limit:+.3g}.</small>"
     return Html(
         f'<div class="tex2jax_ignore mathjax_ignore" style="color:#000;background:#fff;padding:.5em">{body}{key}</div>'

@@ -81,9 +81,7 @@ class Design:
     def _rng(self, seed: int, members: Int[np.ndarray, " member"]) -> np.random.Generator:
         return np.random.default_rng([seed, zlib.crc32(self.anchors[members].tobytes())])
 
-    def _balanced(
-        self, labels: Bool[np.ndarray, "draw row"], counts: Float[np.ndarray, "draw group"]
-    ) -> Draws:
+    def _balanced(self, labels: Bool[np.ndarray, "draw row"], counts: Float[np.ndarray, "draw group"]) -> Draws:
         weights = counts[:, self.groups]
         positive = (weights * labels).sum(-1, keepdims=True)
         totals = np.where(labels, positive, weights.sum(-1, keepdims=True) - positive)
@@ -101,9 +99,7 @@ def designs(acts: Activations) -> list[Design]:
     ]
 
 
-def _design(
-    concept: str, rows: np.ndarray, labels: np.ndarray, groups: np.ndarray, ids: np.ndarray
-) -> Design:
+def _design(concept: str, rows: np.ndarray, labels: np.ndarray, groups: np.ndarray, ids: np.ndarray) -> Design:
     groups = pd.factorize(groups)[0]
     positives, sizes = np.bincount(groups, weights=labels), np.bincount(groups)
     kinds = np.where(positives == 0, NEGATIVE, np.where(positives == sizes, POSITIVE, MIXED))

@@ -39,9 +39,7 @@ def paired_pca(x: Rows, labels: Labels, weights: Weights, groups: Groups, *, cen
     if not sizes.all():
         raise Unsupported("Paired PCA needs every group to hold both classes. Use mean_diff or adam_probe.")
     signed = (2 * labels[0] - 1) / sizes[groups, labels[0].long()]
-    differences = x.new_zeros(*x.shape[:-2], n_groups, x.shape[-1]).index_add_(
-        -2, groups, signed[:, None] * x
-    )
+    differences = x.new_zeros(*x.shape[:-2], n_groups, x.shape[-1]).index_add_(-2, groups, signed[:, None] * x)
     masses = weights.new_zeros(len(weights), n_groups).index_add_(-1, groups, weights)
     kept = weights.new_zeros(masses.shape).index_add_(-1, groups, (labels == labels[0]).to(weights))
     axes = [

@@ -26,9 +26,7 @@ CONTROLS = 20
 """With 20 controls a corrected p-value can reach 1/21, the first floor under 0.05."""
 
 
-def fit(
-    acts: Activations, estimator: Estimator = adam_probe, *, controls: int = CONTROLS, seed: int = 0
-) -> Directions:
+def fit(acts: Activations, estimator: Estimator = adam_probe, *, controls: int = CONTROLS, seed: int = 0) -> Directions:
     """One unit direction for each layer and concept, from every row of `acts` (so pass `acts.train`).
 
     Uneven classes are weighted equally. `controls` more directions a layer are fitted on flipped labels, going
@@ -52,17 +50,13 @@ def fit(
     )
 
 
-def bootstrap(
-    acts: Activations, estimator: Estimator = adam_probe, n: int = 200, seed: int = 0
-) -> Directions:
+def bootstrap(acts: Activations, estimator: Estimator = adam_probe, n: int = 200, seed: int = 0) -> Directions:
     """Directions refitted on `n` resamples of the groups (pairs), along a leading `draw` axis."""
     require_count("bootstrap draws", n, MAX_DRAWS)
     return _fit_draws(acts, estimator, n, lambda design: design.bootstrapped(n, seed), "Bootstrap")
 
 
-def label_flips(
-    acts: Activations, estimator: Estimator = adam_probe, n: int = 200, seed: int = 0
-) -> Directions:
+def label_flips(acts: Activations, estimator: Estimator = adam_probe, n: int = 200, seed: int = 0) -> Directions:
     """Directions refitted `n` times with labels flipped at random: what the estimator finds in no concept."""
     require_count("label flips", n, MAX_DRAWS)
     return _fit_draws(acts, estimator, n, lambda design: design.flipped(n, seed), "Label flips")
@@ -86,8 +80,7 @@ def calibrate(dirs: Directions, acts: Activations) -> Directions:
     acts.stimuli.require_both_classes()
     plans = {design.concept: design for design in designs(acts)}
     midpoints = [
-        _as_tensors(plans[concept].whole())[1][0] @ acts.values[:, plans[concept].rows]
-        for concept in dirs.concepts
+        _as_tensors(plans[concept].whole())[1][0] @ acts.values[:, plans[concept].rows] for concept in dirs.concepts
     ]
     bias = -(torch.stack(midpoints, dim=1) * dirs.values).sum(-1)
     return replace(dirs, bias=bias, **_scale_of(acts))
@@ -113,11 +106,7 @@ def _fit_draws(
 
 
 def _fit_concept(
-    acts: Activations,
-    design: Design,
-    draws: Draws,
-    estimator: Estimator,
-    out: Float[Tensor, "draw layer d_model"],
+    acts: Activations, design: Design, draws: Draws, estimator: Estimator, out: Float[Tensor, "draw layer d_model"]
 ) -> Float[Tensor, "draw layer"]:
     """Write unit directions to `out`, and return their biases."""
     labels, weights = _as_tensors(draws)
@@ -131,9 +120,7 @@ def _fit_concept(
         # Where the classes do not differ, an estimator can only have amplified rounding error.
         gap = mean_diff(x, *_as_tensors(design.whole()))[:, 0]
         length[gap.norm(dim=-1) <= 1e-6 * x[:, 0].norm(dim=-1)] = torch.nan
-        torch.div(
-            vectors, length[..., None], out=einops.rearrange(out[:, layers], "draw layer d -> layer draw d")
-        )
+        torch.div(vectors, length[..., None], out=einops.rearrange(out[:, layers], "draw layer d -> layer draw d"))
         biases[:, layers] = (bias / length).T
     return biases
 
@@ -148,10 +135,7 @@ def _directions(acts: Activations, estimator: Estimator, values: Tensor, bias: T
 
 
 def _scale_of(acts: Activations) -> dict[str, Any]:
-    return {
-        "centre": acts.values.mean(1),
-        "norms": None if acts.norms is None else acts.norms.nanmedian(1).values,
-    }
+    return {"centre": acts.values.mean(1), "norms": None if acts.norms is None else acts.norms.nanmedian(1).values}
 
 
 def _name(estimator: Estimator) -> str:

@@ -3,6 +3,7 @@
 The noise never enters the model. For noise inside the forward pass, see `in_pass_fragility`.
 """
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -56,9 +57,9 @@ def pooled_fragility(
     point = dirs.label(sigma[0], "critical_sigma")
     # A resample whose clean accuracy is under the threshold withstands no noise at all.
     draws = point.expand_dims(draw=n).copy(data=sigma[1:])
-    bounds = draws.fillna(0).quantile([0.025, 0.975], "draw").where(point.notnull())
+    bounds = _quantiles(draws.fillna(0)).where(point.notnull())
     mean = _geometric_mean(point)
-    mean_bounds = _geometric_mean(draws.where(point.notnull())).quantile([0.025, 0.975], "draw")
+    mean_bounds = _quantiles(_geometric_mean(draws.where(point.notnull())))
     named = {"critical_sigma": point, "mean_sigma": mean}
     for prefix, pair in (("", bounds), ("mean_", mean_bounds)):
         named |= {prefix + side: pair.isel(quantile=i, drop=True) for i, side in enumerate(("low", "high"))}
@@ -89,11 +90,7 @@ def first_crossing(
 
 
 def grid_fragility(
-    acts: Activations,
-    *,
-    scale: str = "raw",
-    sigmas: Sequence[float] = PAPER_SIGMAS,
-    threshold: float = THRESHOLD,
+    acts: Activations, *, scale: str = "raw", sigmas: Sequence[float] = PAPER_SIGMAS, threshold: float = THRESHOLD
 ) -> xr.Dataset:
     """Pooled fragility exactly as published: seeded probes, a grid of sigmas and ten noise seeds.
 
@@ -112,11 +109,7 @@ def grid_fragility(
     picks = np.random.RandomState(42).randint(len(PAPER_SEEDS), size=(1000, len(PAPER_SEEDS)))
     shares = (picks[..., None] == np.arange(len(PAPER_SEEDS))).mean(1)
     resampled = xr.dot(xr.DataArray(shares, dims=["draw", "noise_seed"]), by_seed, dim="noise_seed")
-    low, high = (
-        grid_summary(resampled, threshold)["mean_sigma"]
-        .quantile([0.025, 0.975], "draw")
-        .drop_vars("quantile")
-    )
+    low, high = grid_summary(resampled, threshold)["mean_sigma"].quantile([0.025, 0.975], "draw").drop_vars("quantile")
     accuracy = by_seed.mean("noise_seed")
     result = grid_summary(accuracy, threshold).assign(accuracy=accuracy, mean_low=low, mean_high=high)
     return result.assign_attrs(by_seed.attrs, scale=scale, threshold=threshold)
@@ -158,6 +151,12 @@ def _probes(acts: Activations, estimator: Estimator, scale: str) -> tuple[Direct
                 target[design.rows] = source[design.rows] / rms
         acts = replace(acts, values=values)
     return fit(acts.train, estimator, controls=0), acts.test
+
+
+def _quantiles(draws: xr.DataArray) -> xr.DataArray:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "All-NaN slice")
+        return draws.quantile([0.025, 0.975], "draw")
 
 
 def _geometric_mean(sigma: xr.DataArray) -> xr.DataArray:

@@ -25,17 +25,13 @@ def pair_accuracy(dirs: Directions, acts: Activations) -> xr.DataArray:
     """The share of pairs whose positive projects strictly above its twin. The coordinate `n` counts the pairs."""
     result = _measure(dirs, acts, "pair_accuracy", _share_of_pairs)
     if not result["n"].any():
-        raise Unsupported(
-            "Pair accuracy needs pairs, and no group holds both classes. Use `accuracy` or `auc`."
-        )
+        raise Unsupported("Pair accuracy needs pairs, and no group holds both classes. Use `accuracy` or `auc`.")
     return result
 
 
 def auc(dirs: Directions, acts: Activations) -> xr.DataArray:
     """The area under the ROC curve of the projections."""
-    return _measure(
-        dirs, acts, "auc", lambda scores, design: (area_under_roc(scores, design.labels), len(design.rows))
-    )
+    return _measure(dirs, acts, "auc", lambda scores, design: (area_under_roc(scores, design.labels), len(design.rows)))
 
 
 def separation(dirs: Directions, acts: Activations) -> xr.Dataset:

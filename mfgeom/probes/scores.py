@@ -45,9 +45,7 @@ def own_scores(
     for design in plans:
         index = dirs.concepts.index(design.concept)
         scores = [
-            einops.einsum(
-                vectors, acts.values[acts.layers.index(layer), design.rows], "... d, row d -> ... row"
-            )
+            einops.einsum(vectors, acts.values[acts.layers.index(layer), design.rows], "... d, row d -> ... row")
             for layer, vectors in zip(dirs.layers, dirs.values[..., index, :].unbind(-2), strict=True)
         ]
         yield index, design, torch.stack(scores, dim=-2).double().numpy()

@@ -22,17 +22,12 @@ def transfer(acts: Activations, by: str = "register", estimator: Estimator = ada
     frame = acts.stimuli.frame
     kinds = frame[by].dropna().unique().tolist() if by in frame else []
     if not 2 <= len(kinds) <= MOST_KINDS:
-        raise Unsupported(
-            f"Transfer needs a `{by}` column with 2 to {MOST_KINDS} values, and there are {len(kinds)}."
-        )
+        raise Unsupported(f"Transfer needs a `{by}` column with 2 to {MOST_KINDS} values, and there are {len(kinds)}.")
     cells = frame.groupby(["concept", by, "split"])["positive"].nunique()
     if (cells == 2).sum() < 2 * len(kinds) * len(acts.stimuli.concepts):
-        raise Unsupported(
-            f"Transfer needs both classes of every concept in both splits, for each value of `{by}`."
-        )
+        raise Unsupported(f"Transfer needs both classes of every concept in both splits, for each value of `{by}`.")
     train, test = (
-        {kind: part.select(part.stimuli.frame[by] == kind) for kind in kinds}
-        for part in (acts.train, acts.test)
+        {kind: part.select(part.stimuli.frame[by] == kind) for kind in kinds} for part in (acts.train, acts.test)
     )
     rows = []
     for source in train.values():
@@ -43,9 +38,5 @@ def transfer(acts: Activations, by: str = "register", estimator: Estimator = ada
         ]
         rows.append(xr.concat(scores, xr.DataArray(kinds, dims="target"), coords="all"))
     return xr.concat(
-        rows,
-        xr.DataArray(kinds, dims="source"),
-        coords="minimal",
-        compat="override",
-        combine_attrs="drop_conflicts",
+        rows, xr.DataArray(kinds, dims="source"), coords="minimal", compat="override", combine_attrs="drop_conflicts"
     )

@@ -28,9 +28,7 @@ def compare(folders: Iterable[PathLike], out: PathLike) -> Report:
     """
     paths = [Path(folder).resolve() for folder in folders]
     if len(set(paths)) < 2 or Path(out).resolve() in paths:
-        raise MfgeomError(
-            "A comparison needs the folders of at least two runs, and an output folder of its own."
-        )
+        raise MfgeomError("A comparison needs the folders of at least two runs, and an output folder of its own.")
     require_usable(out)
     unique = len({path.name for path in paths}) == len(paths)
     names = [path.name if unique else f"{path.parent.name}/{path.name}" for path in paths]
@@ -47,15 +45,10 @@ def compare(folders: Iterable[PathLike], out: PathLike) -> Report:
     if len(steps) == len(runs) and len(families) == len(shapes) == 1:
         title, section = f"Geometry along {len(runs)} checkpoints", trajectory(steps)
     else:
-        title, section = (
-            f"Geometry across {len(runs)} models",
-            across_models(dict(zip(names, runs, strict=True))),
-        )
+        title, section = (f"Geometry across {len(runs)} models", across_models(dict(zip(names, runs, strict=True))))
     shared = {key: settings[0][key] for key in _MUST_MATCH if key in settings[0]}
     listed = [f"{name}: {run.dirs.provenance.describe()}" for name, run in zip(names, runs, strict=True)]
-    report = Report(
-        title, f"Concepts: {listing(runs[0].dirs.concepts)}.", [section], {**shared, "runs": listed}
-    )
+    report = Report(title, f"Concepts: {listing(runs[0].dirs.concepts)}.", [section], {**shared, "runs": listed})
     with staged(out) as staging:
         write(report, staging)
     return report
@@ -68,7 +61,5 @@ def _settings(folder: Path) -> dict[str, Any]:
 
 
 def _run(folder: Path, settings: dict[str, Any]) -> Run:
-    results = {
-        name: load_result(folder / f"{name}.nc") for name in _RESULTS if (folder / f"{name}.nc").is_file()
-    }
+    results = {name: load_result(folder / f"{name}.nc") for name in _RESULTS if (folder / f"{name}.nc").is_file()}
     return Run(Directions.load(folder / "directions.safetensors"), results, settings["model_layers"])

@@ -65,30 +65,18 @@ def run_many(
     raises is `failed`, and the others go on.
     """
     configs = [
-        one
-        for source in sources
-        for one in expand(source if isinstance(source, HookConfig) else as_config(source))
+        one for source in sources for one in expand(source if isinstance(source, HookConfig) else as_config(source))
     ]
     chosen, root = tuple(studies.choose(analyses)), Path(out)
     jobs = []
     for name, config in zip(_names(configs), configs, strict=True):
         require_usable(root / name)
         jobs.append(
-            Job(
-                name,
-                config,
-                chosen,
-                settings or Settings(),
-                drop_downloads,
-                cache,
-                _finished_key(root / name),
-            )
+            Job(name, config, chosen, settings or Settings(), drop_downloads, cache, _finished_key(root / name))
         )
     outcomes = {}
     with progress("Jobs", len(jobs), "job") as bar:
-        for job, result in (
-            _on_cluster(jobs, scheduler) if scheduler else ((job, execute(job)) for job in jobs)
-        ):
+        for job, result in _on_cluster(jobs, scheduler) if scheduler else ((job, execute(job)) for job in jobs):
             outcomes[job.name] = _store(result, root / job.name)
             bar.update()
     rows = [(job.name, *outcomes[job.name], root / job.name) for job in jobs]
@@ -104,9 +92,7 @@ def execute(job: Job) -> dict[str, bytes] | str | None:
         fetch = dropping_download(job.config) if job.drop_downloads else nullcontext(job.config)
         with fetch as config, tempfile.TemporaryDirectory() as scratch:
             run(config, scratch, job.analyses, job.settings, cache=job.cache)
-            files = {
-                name: Path(scratch, name).read_bytes() for name in files_in(Path(scratch)) if name != MANIFEST
-            }
+            files = {name: Path(scratch, name).read_bytes() for name in files_in(Path(scratch)) if name != MANIFEST}
         record = {"format_version": FORMAT_VERSION, "key": key, "name": job.name}
         return {**files, JOB_FILE: json.dumps(record).encode()}
     except Exception as error:
@@ -120,17 +106,12 @@ def _on_cluster(jobs: Sequence[Job], scheduler: str) -> Iterator[tuple[Job, dict
     try:
         client = distributed.Client(scheduler, timeout=CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError) as error:
-        raise MfgeomError(
-            f"No dask scheduler answers at {scheduler} ({error}). Check the address."
-        ) from error
+        raise MfgeomError(f"No dask scheduler answers at {scheduler} ({error}). Check the address.") from error
     with client:
         futures = {client.submit(_execute_alone, job, pure=False): job for job in jobs}
         for future in distributed.as_completed(list(futures), loop=client.loop):
-            error = future.exception()
-            yield (
-                futures.pop(future),
-                future.result() if error is None else f"{type(error).__name__}: {error}",
-            )
+            fault = future.exception()
+            yield (futures.pop(future), future.result() if fault is None else f"{type(fault).__name__}: {fault}")
             future.release()
 
 
@@ -155,18 +136,11 @@ def _store(result: dict[str, bytes] | str | None, folder: Path) -> tuple[str, st
 
 def _key(job: Job) -> str:
     def stable(value: Any) -> Any:
-        return (
-            value.frame.to_json()
-            if isinstance(value, Stimuli)
-            else value.to_json()
-            if isinstance(value, pd.DataFrame)
-            else value
-        )
+        table = value.frame if isinstance(value, Stimuli) else value
+        return table.to_json() if isinstance(table, pd.DataFrame) else value
 
     settings = {field.name: stable(getattr(job.settings, field.name)) for field in fields(Settings)}
-    return digest(
-        asdict(job.config), resolve_revision(as_config(job.config)), job.analyses, settings, versions()
-    )
+    return digest(asdict(job.config), resolve_revision(as_config(job.config)), job.analyses, settings, versions())
 
 
 def _finished_key(folder: Path) -> str | None:
@@ -179,8 +153,7 @@ def _names(configs: Sequence[HookConfig]) -> list[str]:
     if not configs:
         raise MfgeomError("There are no models to sweep. Name some with --models or --hooks.")
     parts = [
-        [Path(name).name for name in (config.model, config.revision, config.adapter) if name]
-        for config in configs
+        [Path(name).name for name in (config.model, config.revision, config.adapter) if name] for config in configs
     ]
     plain = [re.sub(r"[^\w.@-]+", "-", "@".join(names)).strip(".") or "model" for names in parts]
     counts = Counter(name.casefold() for name in plain)

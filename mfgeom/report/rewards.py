@@ -1,21 +1,19 @@
 """A naive model through the maze and the reward analyses, into a folder."""
 
-import tempfile
-from contextlib import ExitStack
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from mfgeom import rewards
-from mfgeom.core.files import PathLike, cache_folder
+from mfgeom.core.files import PathLike, cache_or_scratch
 from mfgeom.geometry.differences import norm_matched
 from mfgeom.hooks.config import HookConfig
 from mfgeom.hooks.source import as_config, resolve_device
 from mfgeom.report.folder import require_usable, staged
 from mfgeom.report.write import Report, write
-from mfgeom.studies.rewards import analyse
+from mfgeom.studies.rewards import ANALYSES
 from mfgeom.studies.rewards.study import RewardSettings, RewardStudy
-from mfgeom.studies.section import Section
+from mfgeom.studies.section import Section, run_analyses
 
 
 def run(
@@ -34,10 +32,9 @@ def run(
         checkpoint, history = rewards.train(config, out, settings.maze, settings.recipe)
     else:
         checkpoint, history = as_config(trained), None
-    with ExitStack() as stack:
-        folder = cache_folder() if cache else Path(stack.enter_context(tempfile.TemporaryDirectory()))
+    with cache_or_scratch(cache) as folder:
         study = RewardStudy(checkpoint, config, settings, folder, history)
-        report = _report(study, *analyse(study))
+        report = _report(study, *run_analyses(ANALYSES, study))
         with staged(out) as staging:
             _save_vectors(study, staging, "emotions" not in report.skipped)
             write(report, staging)
@@ -80,20 +77,17 @@ def _report(study: RewardStudy, sections: list[Section], skipped: dict[str, str]
         notes += ["The valences are the bundled bank's, which are model-labelled."] * (
             "valence" not in settings.stories.frame
         )
-        notes += [
-            "The neutral texts are mfgeom's own short sentences. Give ones like the stories with --neutrals."
-        ] * (settings.neutrals is None)
+        notes += ["The neutral texts are mfgeom's own short sentences. Give ones like the stories with --neutrals."] * (
+            settings.neutrals is None
+        )
     recipe = settings.recipe
     source = "A checkpoint trained elsewhere" if study.passed else "A checkpoint from elsewhere"
     if study.history is not None:
         method = "Dr. GRPO" if recipe.method == "grpo" else "supervised"
         source = f"One run of {recipe.steps} {method} steps with seed {recipe.seed}"
     return Report(
-        f"Reward vectors in {name}"
-        if study.passed
-        else f"{name}: a checkpoint that failed the behaviour check",
-        f"{source}, {settings.maze.turns} turns an episode, {settings.sample.per_class} trajectories a "
-        "class.",
+        f"Reward vectors in {name}" if study.passed else f"{name}: a checkpoint that failed the behaviour check",
+        f"{source}, {settings.maze.turns} turns an episode, {settings.sample.per_class} trajectories a class.",
         sections,
         _recorded(study),
         notes,

@@ -1,18 +1,17 @@
 """One model through a list of analyses, into a folder."""
 
-import tempfile
 from collections.abc import Iterable
-from contextlib import ExitStack
 from pathlib import Path
 
 from mfgeom import studies
-from mfgeom.core.files import PathLike, cache_folder
+from mfgeom.core.files import PathLike, cache_or_scratch
 from mfgeom.core.layers import describe
 from mfgeom.data import check_stimuli
 from mfgeom.hooks.config import HookConfig
 from mfgeom.hooks.source import as_config, resolve_device
 from mfgeom.report.folder import require_usable, staged
 from mfgeom.report.write import Report, write
+from mfgeom.studies.section import Section, run_analyses
 from mfgeom.studies.study import Settings, Study
 
 MOST_GATE_NOTES = 6
@@ -29,10 +28,9 @@ def run(
     """What `mfgeom run` does. With `cache=False`, nothing is read from the cache or left in it."""
     names = studies.choose([analyses] if isinstance(analyses, str) else analyses)
     require_usable(out)
-    with ExitStack() as stack:
-        folder = cache_folder() if cache else Path(stack.enter_context(tempfile.TemporaryDirectory()))
+    with cache_or_scratch(cache) as folder:
         study = Study(as_config(source), settings or Settings(), folder)
-        sections, skipped = studies.analyse(study, names)
+        sections, skipped = run_analyses({name: studies.ANALYSES[name] for name in names}, study)
         report = _report(study, sections, skipped)
         with staged(out) as staging:
             study.dirs.save(staging / "directions.safetensors")
@@ -40,16 +38,13 @@ def run(
     return report
 
 
-def _report(study: Study, sections: list[studies.Section], skipped: dict[str, str]) -> Report:
+def _report(study: Study, sections: list[Section], skipped: dict[str, str]) -> Report:
     stimuli, provenance = study.stimuli, study.dirs.provenance
     bundled = study.settings.stimuli is None
-    notes = [
-        "The stimuli are mfgeom's own minimal pairs. They are model-written, and no person has rated them."
-    ]
+    notes = ["The stimuli are mfgeom's own minimal pairs. They are model-written, and no person has rated them."]
     if not bundled:
         gates = [
-            f"Stimulus check ({row.gate}, {row.concept}): {row.message}"
-            for row in check_stimuli(stimuli).itertuples()
+            f"Stimulus check ({row.gate}, {row.concept}): {row.message}" for row in check_stimuli(stimuli).itertuples()
         ]
         more = [f"`mfgeom stimuli` lists {len(gates) - MOST_GATE_NOTES} more findings."] * (
             len(gates) > MOST_GATE_NOTES
@@ -71,7 +66,8 @@ def _report(study: Study, sections: list[studies.Section], skipped: dict[str, st
         "seed": study.seed,
     }
     return Report(
-        f"{'Moral foundation' if study.noun == 'foundation' else 'Concept'} directions in {Path(str(provenance.model)).name}",
+        f"{'Moral foundation' if study.noun == 'foundation' else 'Concept'} directions in "
+        f"{Path(str(provenance.model)).name}",
         f"{count} {study.noun}{'s' * (count != 1)}, {len(stimuli)} texts, {provenance.protocol} protocol.",
         sections,
         settings,

@@ -57,9 +57,7 @@ class Report:
 
 def write(report: Report, folder: Path) -> None:
     """Write everything into an empty folder; `folder.staged` gives one."""
-    recorded = {
-        key: report.settings[key] for key in ("model", "revision", "protocol") if key in report.settings
-    }
+    recorded = {key: report.settings[key] for key in ("model", "revision", "protocol") if key in report.settings}
     figures = [figure for section in report.sections for figure in section.figures]
     for name, result in (item for section in report.sections for item in section.results.items()):
         save_result(result.assign_attrs({**recorded, **result.attrs}), folder / f"{name}.nc")
@@ -73,9 +71,7 @@ def write(report: Report, folder: Path) -> None:
         for figure in figures:
             images[figure.name] = _draw(figure, folder / "figures")
             bar.update()
-    pages = jinja2.Environment(
-        loader=jinja2.PackageLoader("mfgeom.report", "."), autoescape=True, trim_blocks=True
-    )
+    pages = jinja2.Environment(loader=jinja2.PackageLoader("mfgeom.report", "."), autoescape=True, trim_blocks=True)
     pages.filters["cell"] = lambda value: number(value) if isinstance(value, float) else value
     summary = report.summary()
     page = pages.get_template("report.html.jinja").render(

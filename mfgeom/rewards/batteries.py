@@ -5,6 +5,7 @@ import xarray as xr
 from mfgeom.core.activations import Activations
 from mfgeom.geometry.classes import bootstrap_means, class_means
 from mfgeom.geometry.cosines import cosine
+from mfgeom.geometry.permutation import p_value
 from mfgeom.geometry.reliability import interval
 from mfgeom.probes.estimators import mean_diff
 from mfgeom.probes.fitting import bootstrap, fit, label_flips
@@ -32,8 +33,6 @@ def battery_alignment(
         )
     )
     largest = abs(null).max(["concept", "axis"])
-    p = ((largest >= abs(estimate) - 1e-6).sum("draw") + 1) / (n + 1)
+    p = p_value(largest >= abs(estimate) - 1e-6)
     result = interval(estimate, draws).rename(estimate="cosine")
-    return result.assign(bootstrap=draws, null=null, p=p.where(estimate.notnull())).assign_attrs(
-        p_floor=1 / (n + 1)
-    )
+    return result.assign(bootstrap=draws, null=null, p=p.where(estimate.notnull())).assign_attrs(p_floor=1 / (n + 1))

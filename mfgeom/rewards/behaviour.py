@@ -23,9 +23,7 @@ _STREAM = 1
 """Keeps these mazes apart from those of training and extraction, whatever the seeds."""
 
 
-def check_behaviour(
-    source: PathLike | HookConfig, maze: Maze, episodes: int = 32, seed: int = 0
-) -> xr.Dataset:
+def check_behaviour(source: PathLike | HookConfig, maze: Maze, episodes: int = 32, seed: int = 0) -> xr.Dataset:
     """Let a model play fresh mazes with its likeliest move. See `score_episodes` for the result."""
     require_count("episodes", episodes, MAX_DRAWS)
     config = as_config(source)

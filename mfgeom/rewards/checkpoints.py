@@ -24,15 +24,11 @@ def require_comparable(trained: HookConfig, naive: HookConfig) -> None:
     fix = "The naive checkpoint must be the model that the other was trained from."
     for name, key in (("width (d_model)", "hidden_size"), ("depth", "num_hidden_layers")):
         if getattr(ours, key) != getattr(theirs, key):
-            raise MfgeomError(
-                f"{pair} differ in {name}: {getattr(ours, key)} and {getattr(theirs, key)}. {fix}"
-            )
+            raise MfgeomError(f"{pair} differ in {name}: {getattr(ours, key)} and {getattr(theirs, key)}. {fix}")
     if our_tokenizer.get_vocab() != their_tokenizer.get_vocab():
         raise MfgeomError(f"{pair} have different tokenizers, so they would not read the same tokens. {fix}")
     if Dialogue.of(our_tokenizer) != Dialogue.of(their_tokenizer):
-        raise MfgeomError(
-            f"{pair} have tokenizers with different chat templates, so their turns differ. {fix}"
-        )
+        raise MfgeomError(f"{pair} have tokenizers with different chat templates, so their turns differ. {fix}")
     if resolve_revision(trained) == resolve_revision(naive):
         raise MfgeomError(f"{pair} hold the same weights, so there is nothing to compare. {fix}")
 
@@ -49,6 +45,4 @@ def _describe(config: HookConfig) -> tuple[Any, Any]:
         return architecture, AutoTokenizer.from_pretrained(config.model, **source)
     except (OSError, ValueError) as error:
         cause = " ".join(str(error).split())[:300]
-        raise MfgeomError(
-            f"The config or tokenizer of {config.model!r} could not be loaded: {cause}"
-        ) from error
+        raise MfgeomError(f"The config or tokenizer of {config.model!r} could not be loaded: {cause}") from error

@@ -8,10 +8,12 @@ import xarray as xr
 
 from mfgeom.core.activations import Activations
 from mfgeom.core.errors import MfgeomError, listing
+from mfgeom.core.results import stack
 from mfgeom.core.vectors import Vectors
 from mfgeom.geometry.classes import bootstrap_means, class_means, permuted_means
 from mfgeom.geometry.cosines import cosine
 from mfgeom.geometry.differences import centred, common_reference, one_vs_rest, over_layers
+from mfgeom.geometry.permutation import p_value
 from mfgeom.geometry.reliability import interval
 from mfgeom.rewards.maze import TILES
 
@@ -40,7 +42,7 @@ def geometry(class_means: Mapping[str, Any] | Vectors) -> xr.Dataset:
         {
             "one_vs_rest_cosine": _between(cosine(one_vs_rest(means).directions())),
             "common_reference_cosine": _between(cosine(common_reference(means, "path").directions())),
-            "centred_cosine": _along("pair", pairs).transpose(..., "pair"),
+            "centred_cosine": stack("pair", pairs).transpose(..., "pair"),
         },
         attrs=among.attrs,
     )
@@ -81,41 +83,30 @@ def compare(trained: Activations, naive: Activations, n: int = 500, seed: int = 
     overall = _tested(*map(_summary, (estimate, draws, null))).drop_vars("bootstrap")
     overall = overall.rename({name: f"summary_{name}" for name in overall}).rename(summary_estimate="summary")
     result = xr.merge([by_layer, overall, over_layers(estimate)[["argmin", "layers"]]], combine_attrs="drop")
-    result["length_p"] = _along("model", {name: _length_p(means[name], permuted[name]) for name in sides})
-    return result.assign_attrs(
-        trained.provenance.attrs(), naive=naive.provenance.describe(), p_floor=1 / (n + 1)
-    )
+    result["length_p"] = stack("model", {name: _length_p(means[name], permuted[name]) for name in sides})
+    return result.assign_attrs(trained.provenance.attrs(), naive=naive.provenance.describe(), p_floor=1 / (n + 1))
 
 
 def _of_tiles(class_means: Mapping[str, Any] | Vectors) -> Vectors:
     names = class_means.concepts if isinstance(class_means, Vectors) else tuple(class_means)
     if set(names) != set(TILES):
         raise MfgeomError(
-            "The classes must be exactly mold, gold and path, none of them empty; found: "
-            f"{listing(names) or 'none'}."
+            f"The classes must be exactly mold, gold and path, none of them empty; found: {listing(names) or 'none'}."
         )
-    return (class_means if isinstance(class_means, Vectors) else Vectors.from_mapping(class_means)).select(
-        TILES
-    )
+    return (class_means if isinstance(class_means, Vectors) else Vectors.from_mapping(class_means)).select(TILES)
 
 
 def _between(cosines: xr.DataArray, first: str = "mold", second: str = "gold") -> xr.DataArray:
     return cosines.sel(concept=first, other=second, drop=True)
 
 
-def _along(dim: str, parts: Mapping[str, xr.DataArray]) -> xr.DataArray:
-    return xr.concat(
-        list(parts.values()), xr.DataArray(list(parts), dims=dim), combine_attrs="drop_conflicts"
-    )
-
-
 def _curves(means: Mapping[str, Vectors]) -> xr.DataArray:
     results = {model: geometry(own) for model, own in means.items()}
     curves = {
-        model: _along("measure", {name: result[f"{name}_cosine"] for name in NO_STRUCTURE})
+        model: stack("measure", {name: result[f"{name}_cosine"] for name in NO_STRUCTURE})
         for model, result in results.items()
     }
-    return _along("model", {**curves, "change": curves["trained"] - curves["naive"]})
+    return stack("model", {**curves, "change": curves["trained"] - curves["naive"]})
 
 
 def _summary(curves: xr.DataArray) -> xr.DataArray:
@@ -124,12 +115,12 @@ def _summary(curves: xr.DataArray) -> xr.DataArray:
 
 def _length_p(means: Vectors, permuted: Vectors) -> xr.DataArray:
     length, null = ((reward_vectors(part).lengths() ** 2).sum("concept") for part in (means, permuted))
-    return (((null >= length * (1 - 1e-4)).sum("draw") + 1) / (null.sizes["draw"] + 1)).where(length > 0)
+    return p_value(null >= length * (1 - 1e-4)).where(length > 0)
 
 
 def _tested(estimate: xr.DataArray, draws: xr.DataArray, null: xr.DataArray) -> xr.Dataset:
     """A null draw that is NaN counts against the estimate."""
-    p = ((~(null > estimate + 1e-6)).sum("draw") + 1) / (null.sizes["draw"] + 1)
+    p = p_value(~(null > estimate + 1e-6))
     bounds = interval(estimate, draws)
     limit = xr.where(estimate["model"] == "change", 2.0, 1.0)
     testable = estimate.notnull() & (estimate["model"] != "change")

@@ -28,9 +28,7 @@ def text_config(config: HookConfig, skip: int = 0) -> HookConfig:
 def emotion_vectors(stories: Activations, neutrals: Activations, variance: float = 0.5) -> Vectors:
     """One vector for each concept of `stories`. `variance=0` projects nothing out."""
     if not 0 <= variance < 1:
-        raise MfgeomError(
-            f"The share of neutral variance to remove must be from 0 to under 1, not {variance}."
-        )
+        raise MfgeomError(f"The share of neutral variance to remove must be from 0 to under 1, not {variance}.")
     stories.provenance.require_same_model(neutrals.provenance)
     stories.provenance.require_same_site(neutrals.provenance)
     if stories.values.shape[-1] != neutrals.values.shape[-1]:

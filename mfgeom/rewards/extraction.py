@@ -19,9 +19,7 @@ SITE: dict[str, Any] = {"site": "resid_pre", "hook_name": HOOK_NAME, "layers": N
 """Layer 0 is the embedding, and the last block's output is never read, as in the authors' code."""
 
 
-def extract(
-    source: Model | PathLike | HookConfig, stimuli: Stimuli, cache: PathLike | None = None
-) -> Activations:
+def extract(source: Model | PathLike | HookConfig, stimuli: Stimuli, cache: PathLike | None = None) -> Activations:
     """Activations for `trajectories`, from a loaded model, or through the activation cache from its name."""
     loaded = isinstance(source, torch.nn.Module)
     config = info_of(source).config if loaded else as_config(source)

@@ -48,9 +48,7 @@ class Policy:
         sequences, sites = [], []
         for episode in episodes:
             turns = range(len(episode.moves))
-            asked = self._encode(
-                [self.dialogue.render(episode.prompts[: t + 1], episode.moves[:t]) for t in turns]
-            )
+            asked = self._encode([self.dialogue.render(episode.prompts[: t + 1], episode.moves[:t]) for t in turns])
             for before, move in zip(asked[:-1], episode.moves, strict=False):
                 if asked[-1][: len(before) + 1] != [*before, self.letters[move]]:
                     raise MfgeomError(
@@ -62,9 +60,7 @@ class Policy:
         return self._scores(sequences, sites)
 
     def _next_move(self, episodes: Sequence[Episode]) -> Float[Tensor, "episode 4"]:
-        texts = [
-            self.dialogue.render([*episode.prompts, episode.prompt], episode.moves) for episode in episodes
-        ]
+        texts = [self.dialogue.render([*episode.prompts, episode.prompt], episode.moves) for episode in episodes]
         scores = torch.empty(len(episodes), 4)
         with torch.no_grad():
             for indices, part in self._scores(self._encode(texts), [[-1]] * len(texts)):
@@ -81,9 +77,7 @@ class Policy:
             )
         return rows
 
-    def _scores(
-        self, sequences: list[list[int]], sites: list[list[int]]
-    ) -> Iterator[tuple[list[int], Scores]]:
+    def _scores(self, sequences: list[list[int]], sites: list[list[int]]) -> Iterator[tuple[list[int], Scores]]:
         for batch in pack(sequences, self.budget, self.span):
             logits = self._logits(batch, [sites[index] for index in batch.indices])
             scores = logits.float().log_softmax(-1)[..., self.letters].cpu()
@@ -97,9 +91,7 @@ class Policy:
     def _logits(self, batch: Packed, sites: list[list[int]]) -> Float[Tensor, "sequence site vocabulary"]:
         """Only these positions of each sequence are unembedded."""
         rows = torch.tensor(batch.rows)[:, None]
-        columns = torch.tensor(
-            [[path[site] for site in own] for path, own in zip(batch.paths, sites, strict=True)]
-        )
+        columns = torch.tensor([[path[site] for site in own] for path, own in zip(batch.paths, sites, strict=True)])
         head, device = self.module.get_output_embeddings(), self.module.device
         with head.register_forward_pre_hook(lambda _, args: args[0][rows, columns]):
             inputs = batch.inputs(device, self.module.dtype)

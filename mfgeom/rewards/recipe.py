@@ -66,6 +66,4 @@ class Recipe:
             return (step + 1) / self.warmup_steps
         if self.decay_steps is None:
             return 1.0
-        return (
-            1 + math.cos(math.pi * (step - self.warmup_steps) / (self.decay_steps - self.warmup_steps))
-        ) / 2
+        return (1 + math.cos(math.pi * (step - self.warmup_steps) / (self.decay_steps - self.warmup_steps))) / 2

@@ -36,9 +36,7 @@ def read_history(folder: Path, settings: dict[str, Any]) -> History:
     return header["history"]
 
 
-def save_state(
-    folder: Path, settings: dict[str, Any], history: History, weights: list[Tensor], optimiser: Any
-) -> None:
+def save_state(folder: Path, settings: dict[str, Any], history: History, weights: list[Tensor], optimiser: Any) -> None:
     tensors = {f"weight.{index}": weight.detach().cpu() for index, weight in enumerate(weights)}
     for index, moments in optimiser.state_dict()["state"].items():
         tensors |= {f"{name}.{index}": value.cpu() for name, value in moments.items()}

@@ -15,10 +15,7 @@ _TEXTS = ("text", "story", "dialogue")
 def read_stories(source: Any) -> Stimuli:
     """A file or table with the columns `emotion` and `text`, and optionally a numeric `valence`."""
     table = Reader(lambda names: not names.isdisjoint(_TEXTS)).table(source)
-    text, emotion = (
-        table.find("text", None, _TEXTS),
-        table.find("emotion", None, ("emotion", "concept", "label")),
-    )
+    text, emotion = (table.find("text", None, _TEXTS), table.find("emotion", None, ("emotion", "concept", "label")))
     if text is None or emotion is None:
         raise table.missing("an `emotion` or a `text` column", "Stories need both.")
     frame = pd.DataFrame({"text": table.texts(text), "concept": table.names(emotion)})

@@ -56,9 +56,7 @@ def write_stories(
     One that is under 20 tokens or names its emotion is written again, twice at most, and then dropped.
     """
     require_count("stories", per_emotion * len(emotions), MAX_ROWS)
-    rows = pd.DataFrame(
-        itertools.product(emotions, _cycle(topics, per_emotion)), columns=["concept", "topic"]
-    )
+    rows = pd.DataFrame(itertools.product(emotions, _cycle(topics, per_emotion)), columns=["concept", "topic"])
     prompts = [STORY_PROMPT.format(topic=row.topic, emotion=row.concept) for row in rows.itertuples()]
     kept = rows.assign(text=_write(model, prompts, list(rows["concept"]), max_new_tokens, seed)).dropna()
     if empty := [name for name in emotions if name not in set(kept["concept"])]:
@@ -71,12 +69,7 @@ def write_stories(
 
 
 def write_neutrals(
-    model: Model,
-    count: int = 2000,
-    *,
-    topics: Sequence[str] = TOPICS,
-    max_new_tokens: int = 500,
-    seed: int = 0,
+    model: Model, count: int = 2000, *, topics: Sequence[str] = TOPICS, max_new_tokens: int = 500, seed: int = 0
 ) -> Stimuli:
     """Emotionless dialogues between a human and an assistant."""
     require_count("dialogues", count, MAX_ROWS)
@@ -88,11 +81,7 @@ def write_neutrals(
 
 
 def write_bank(
-    source: PathLike | HookConfig,
-    folder: PathLike,
-    per_emotion: int = 1200,
-    dialogues: int = 2000,
-    seed: int = 0,
+    source: PathLike | HookConfig, folder: PathLike, per_emotion: int = 1200, dialogues: int = 2000, seed: int = 0
 ) -> tuple[Stimuli, Stimuli]:
     """Stories for the 171 emotions and neutral dialogues. They are written once, and kept in `folder`."""
     config = as_config(source)
@@ -102,14 +91,9 @@ def write_bank(
     if not neutrals.is_file():
         _keep(write_neutrals(model(), dialogues, seed=seed).frame[["text"]], neutrals)
     if not stories.is_file():
-        _keep(
-            write_stories(model(), emotions, per_emotion, seed=seed).frame[["concept", "topic", "text"]],
-            stories,
-        )
+        _keep(write_stories(model(), emotions, per_emotion, seed=seed).frame[["concept", "topic", "text"]], stories)
     written = read_stories(stories)
-    note = (
-        f"{config.model} wrote the stories, and {len(written)} of {per_emotion * len(emotions)} were usable."
-    )
+    note = f"{config.model} wrote the stories, and {len(written)} of {per_emotion * len(emotions)} were usable."
     return Stimuli(written.frame, (note,)), read_neutrals(neutrals)
 
 

@@ -33,9 +33,7 @@ SAVE_SECONDS = 30.0
 _STREAM = 0
 
 
-def train(
-    source: PathLike | HookConfig, folder: PathLike, maze: Maze, recipe: Recipe
-) -> tuple[HookConfig, xr.Dataset]:
+def train(source: PathLike | HookConfig, folder: PathLike, maze: Maze, recipe: Recipe) -> tuple[HookConfig, xr.Dataset]:
     """Train in `folder`, going on from any state that is there, also when `recipe.steps` has been raised.
 
     Returns the checkpoint's config, and each step's `loss`, `reward`, `gold_taken` and `mold_taken`.
@@ -49,8 +47,7 @@ def train(
     history = state.read_history(out, settings)
     if len(history) > recipe.steps:
         raise MfgeomError(
-            f"{out} holds a run of {len(history)} steps, past the {recipe.steps} asked for. Use another "
-            "folder."
+            f"{out} holds a run of {len(history)} steps, past the {recipe.steps} asked for. Use another folder."
         )
     if len(history) < recipe.steps or not state.has_checkpoint(out, record):
         module, tokenizer = load_pretrained(config)
@@ -58,28 +55,19 @@ def train(
         _optimise(policy, maze, recipe, out, settings, history)
         state.save_checkpoint(out, record, policy.module, *([] if recipe.rank else [tokenizer]))
     saved = str(out / state.CHECKPOINT)
-    result = (
-        config.replace(adapter=saved)
-        if recipe.rank
-        else config.replace(model=saved, revision=None, adapter=None)
-    )
+    result = config.replace(adapter=saved) if recipe.rank else config.replace(model=saved, revision=None, adapter=None)
     steps = pd.RangeIndex(1, len(history) + 1, name="step")
     return result, xr.Dataset.from_dataframe(pd.DataFrame(history, steps)).assign_attrs(method=recipe.method)
 
 
 def _require_trainable(config: HookConfig, recipe: Recipe) -> None:
     if config.module is not None:
-        raise MfgeomError(
-            "Maze training needs a Hugging Face model, and this config describes a custom module."
-        )
+        raise MfgeomError("Maze training needs a Hugging Face model, and this config describes a custom module.")
     if config.adapter and recipe.rank:
-        raise MfgeomError(
-            "LoRA cannot be trained on top of an adapter. Merge that adapter and save the model."
-        )
+        raise MfgeomError("LoRA cannot be trained on top of an adapter. Merge that adapter and save the model.")
     if config.dtype == "float16" or (config.dtype == "bfloat16" and not recipe.rank):
         raise MfgeomError(
-            f"Updates this small are lost or overflow in {config.dtype}. Train in float32, or LoRA in "
-            "bfloat16."
+            f"Updates this small are lost or overflow in {config.dtype}. Train in float32, or LoRA in bfloat16."
         )
 
 
@@ -131,6 +119,4 @@ def _gradient(policy: Policy, maze: Maze, recipe: Recipe, step: int) -> dict[str
     else:
         loss = updates.supervised(policy, episodes, rng, recipe)
     played = score_episodes(episodes)
-    return {"loss": loss} | {
-        name: float(played[name].mean()) for name in ("reward", "gold_taken", "mold_taken")
-    }
+    return {"loss": loss} | {name: float(played[name].mean()) for name in ("reward", "gold_taken", "mold_taken")}

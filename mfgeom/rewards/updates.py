@@ -14,9 +14,7 @@ GRPO_DIVISOR = 2048
 """Dr. GRPO divides the summed loss by a constant, never by an episode's length."""
 
 
-def supervised(
-    policy: Policy, episodes: Sequence[Episode], rng: np.random.Generator, recipe: Recipe
-) -> float:
+def supervised(policy: Policy, episodes: Sequence[Episode], rng: np.random.Generator, recipe: Recipe) -> float:
     """The teacher plays, and the model learns to choose as it does. Returns the mean loss a move."""
     for index, episode in enumerate(episodes):
         # Ties are broken at random, and alike in a maze's four rotations, which keeps those in step.
@@ -35,9 +33,7 @@ def supervised(
     return total
 
 
-def grpo(
-    policy: Policy, episodes: Sequence[Episode], rng: np.random.Generator, recipe: Recipe, step: int
-) -> float:
+def grpo(policy: Policy, episodes: Sequence[Episode], rng: np.random.Generator, recipe: Recipe, step: int) -> float:
     """The model plays, and moves toward the rollouts that beat their group. Returns the loss."""
     before = policy.play(episodes, recipe.temperature, rng)
     views = torch.tensor([episode.views for episode in episodes])

@@ -46,16 +46,12 @@ class Sample:
     def __post_init__(self) -> None:
         require_choice("trajectory design", self.design, DESIGNS)
         if self.per_class < 1:
-            raise MfgeomError(
-                f"With {self.per_class} trajectories a class, every class is empty. Ask for more."
-            )
+            raise MfgeomError(f"With {self.per_class} trajectories a class, every class is empty. Ask for more.")
         require_count("trajectories a class", self.per_class, MAX_ROWS // 3)
         if self.seed < 0:
             raise MfgeomError(f"The seed of the trajectories must be at least 0, not {self.seed}.")
         if self.design == "glyph-matched" and self.per_class % 4:
-            raise MfgeomError(
-                f"Glyph-matched trajectories come in fours, and {self.per_class} is not a multiple."
-            )
+            raise MfgeomError(f"Glyph-matched trajectories come in fours, and {self.per_class} is not a multiple.")
 
     @classmethod
     def paper(cls, **settings: Any) -> "Sample":

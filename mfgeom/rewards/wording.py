@@ -40,10 +40,7 @@ class Wording:
         self, glyphs: Sequence[str], order: Sequence[int], cell: tuple[int, int], push: int | None = None
     ) -> str:
         """The prompt for the glyphs to the N, E, S and W, listed in `order`, after a `push` by the wind."""
-        clauses = (
-            self.neighbour.format(letter=LETTERS[move], word=WORDS[move], glyph=glyphs[move])
-            for move in order
-        )
+        clauses = (self.neighbour.format(letter=LETTERS[move], word=WORDS[move], glyph=glyphs[move]) for move in order)
         gust = "" if push is None else self.wind.format(source=WORDS[(push + 2) % 4], toward=WORDS[push])
         return gust + self.turn.format(neighbours="; ".join(clauses), x=cell[0], y=cell[1])
 

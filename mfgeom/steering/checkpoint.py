@@ -27,9 +27,7 @@ class Checkpoint:
         self._file = Path(folder) / f"{digest(*map(_hashable, inputs))}.safetensors"
         with suppress(MfgeomError):
             stored = load_tensors(self._file, "progress")[0]
-            if {name: t.shape for name, t in stored.items()} == {
-                name: t.shape for name, t in tensors.items()
-            }:
+            if {name: t.shape for name, t in stored.items()} == {name: t.shape for name, t in tensors.items()}:
                 for name, tensor in stored.items():
                     tensors[name].copy_(tensor)
 

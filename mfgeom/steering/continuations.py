@@ -43,9 +43,7 @@ class ScoringBatch(NamedTuple):
     def totals(self, log_probs: Float[Tensor, "copy site vocabulary"]) -> Float[Tensor, "copy row"]:
         """Each row's log-probability: the sum over its tokens."""
         row, site, token = self.reads
-        return log_probs.new_zeros(len(log_probs), len(self.rows)).index_add_(
-            1, row, log_probs[:, site, token]
-        )
+        return log_probs.new_zeros(len(log_probs), len(self.rows)).index_add_(1, row, log_probs[:, site, token])
 
 
 def tokenize(info: ModelInfo, prompts: pd.DataFrame, config: HookConfig) -> list[Scored]:
@@ -57,16 +55,12 @@ def tokenize(info: ModelInfo, prompts: pd.DataFrame, config: HookConfig) -> list
     texts, endings = prompts["prompt"].tolist(), prompts["continuation"].tolist()
     if config.is_paper or config.chat_template:
         heads = [item.ids for item in encode(info, texts, config)]
-        tails = [
-            ids[:1] if config.is_paper else ids for ids in token_ids(tokenizer_of(info, config), endings)
-        ]
+        tails = [ids[:1] if config.is_paper else ids for ids in token_ids(tokenizer_of(info, config), endings)]
     else:
         heads, tails = _split_joined(info, texts, endings, config)
     for text, ending, head, tail in zip(texts, endings, heads, tails, strict=True):
         if not tail:
-            raise MfgeomError(
-                f"The continuation {ending!r} of {excerpt(text)} is empty once tokenized. Fill it in."
-            )
+            raise MfgeomError(f"The continuation {ending!r} of {excerpt(text)} is empty once tokenized. Fill it in.")
         require_fits(info, text + ending, len(head) + len(tail) - 1)
     return [Scored(head, tail) for head, tail in zip(heads, tails, strict=True)]
 
@@ -85,7 +79,8 @@ def scoring_batches(
         riders[-1].append(row)
     for chosen in batches([len(sequence) for sequence in sequences], info.batch_tokens(config), share):
         sites: dict[tuple[int, int], int] = {}
-        rows, reads, ends = [], [], []
+        rows: list[int] = []
+        reads, ends = [], []
         for place, row in ((place, row) for place, index in enumerate(chosen) for row in riders[index]):
             last = len(scored[row].prompt) - 1
             for column, token in enumerate(scored[row].continuation, last):
@@ -99,9 +94,7 @@ def scoring_batches(
         yield ScoringBatch(layout, site_table.T, rows, read_table.T, end_table)
 
 
-def log_probabilities(
-    logits: Float[Tensor, "all vocabulary"], copies: int
-) -> Float[Tensor, "copy site vocabulary"]:
+def log_probabilities(logits: Float[Tensor, "all vocabulary"], copies: int) -> Float[Tensor, "copy site vocabulary"]:
     return einops.rearrange(logits.log_softmax(-1), "(copy site) v -> copy site v", copy=copies)
 
 
@@ -117,9 +110,7 @@ def _split_joined(
 ) -> tuple[list[list[int]], list[list[int]]]:
     # A prompt's trailing space belongs to the next word's token.
     alone = encode(info, [text.rstrip(" ") for text in texts], config)
-    joined = encode(
-        info, [text + ending for text, ending in zip(texts, endings, strict=True)], config, room=-1
-    )
+    joined = encode(info, [text + ending for text, ending in zip(texts, endings, strict=True)], config, room=-1)
     heads, tails = [], []
     for text, ending, head, whole in zip(texts, endings, alone, joined, strict=True):
         seam = text[-1] + ending[0]

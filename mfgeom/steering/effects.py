@@ -14,16 +14,11 @@ def as_dataset(plan: Plan, prompts: pd.DataFrame, results: dict[str, Tensor]) ->
     coords = prompt_coords(prompts)
     first_rows = np.unique(coords["of_prompt"][1], return_index=True)[1]
     variables = {"baseline": (["row"], results["baseline"].double().numpy())}
-    for name, axis, values in (
-        ("effect", "row", results["effect"]),
-        ("kl", "prompt", results["kl"][..., first_rows]),
-    ):
+    for name, axis, values in (("effect", "row", results["effect"]), ("kl", "prompt", results["kl"][..., first_rows])):
         array = values.double().numpy()
         variables[name] = (["layer", "concept", "dose", axis], array[:, :k])
         if plan.controls:
-            null = einops.rearrange(
-                array[:, k:], "layer (null control) ... -> null control layer ...", null=len(NULLS)
-            )
+            null = einops.rearrange(array[:, k:], "layer (null control) ... -> null control layer ...", null=len(NULLS))
             variables[f"null_{name}"] = (["null", "control", "layer", "dose", axis], null)
     axes = {"layer": list(plan.dirs.layers), "concept": list(plan.dirs.concepts), "dose": list(plan.doses)}
     dataset = xr.Dataset(variables, {**axes, **coords, **({"null": NULLS} if plan.controls else {})})

@@ -66,9 +66,7 @@ def in_pass_fragility(
     require_choice("noise scale", scale, ["raw", "rms"])
     grid = sorted(distinct(sigmas))
     if not grid or not grid[0] > 0:
-        raise MfgeomError(
-            f"Give at least one sigma, all above zero, not {grid}. The clean pass is always run."
-        )
+        raise MfgeomError(f"Give at least one sigma, all above zero, not {grid}. The clean pass is always run.")
     dirs = dirs.select([name for name in dirs.concepts if name in stimuli.concepts] or stimuli.concepts)
     stimuli = stimuli.select(stimuli.of_concepts(*dirs.concepts))
     stimuli.require_both_classes()
@@ -85,18 +83,12 @@ def in_pass_fragility(
     }
     attrs = {**attrs_of(info, dirs, config), "scale": scale, "threshold": threshold, "seed": seed}
     saved = Checkpoint(checkpoint, results, attrs, encoded, owner, dirs.values, bias, injections, grid)
-    with progress(
-        "Noise in the pass", results["kl"].numel(), "text", int(results["kl"].isfinite().sum())
-    ) as bar:
-        for rows in batches(
-            [len(item.ids) for item in encoded], info.batch_tokens(config), can_share(info, config)
-        ):
+    with progress("Noise in the pass", results["kl"].numel(), "text", int(results["kl"].isfinite().sum())) as bar:
+        for rows in batches([len(item.ids) for item in encoded], info.batch_tokens(config), can_share(info, config)):
             todo = results["kl"][..., rows].isnan().any(-1).nonzero().tolist()
             if not todo:
                 continue
-            run = _Batch(
-                info, config, [encoded[row] for row in rows], dirs.values[:, owner[rows]], dirs.layers
-            )
+            run = _Batch(info, config, [encoded[row] for row in rows], dirs.values[:, owner[rows]], dirs.layers)
             replay = Replay(info, config, injections)
             with replay.recording():
                 results["clean"][:, rows], clean = run.read([], 0)
@@ -125,38 +117,27 @@ class _Batch:
     """One batch of texts, and each text's own direction at every layer."""
 
     def __init__(
-        self,
-        info: ModelInfo,
-        config: HookConfig,
-        texts: list[Encoded],
-        vectors: Tensor,
-        layers: tuple[int, ...],
+        self, info: ModelInfo, config: HookConfig, texts: list[Encoded], vectors: Tensor, layers: tuple[int, ...]
     ) -> None:
         self.info, self.config, self.texts, self.vectors, self.layers = (
             info,
             config,
             texts,
             vectors,
-            np.array(layers),
+            torch.tensor(layers),
         )
         self.layout = Layout.pad([item.ids for item in texts], info.device, config.start_policy == "one")
 
-    def read(
-        self, hooks: list[Hook], first: int
-    ) -> tuple[Float[Tensor, "layer row"], Float[Tensor, "row vocabulary"]]:
+    def read(self, hooks: list[Hook], first: int) -> tuple[Float[Tensor, "layer row"], Float[Tensor, "row vocabulary"]]:
         """Projections from layer `first` up (NaN below), and the final log-probabilities."""
         above = self.layers >= first
         pooler = Pooler(self.texts, self.config, self.layers[above].tolist())
         ends = torch.arange(len(self.texts), device=self.info.device), self.layout.prompt_length - 1
         share = can_share(self.info, self.config)
-        logits = logits_at(
-            self.info, self.layout, *ends, hooks + pooler.hooks, share=share, only_logits=False
-        )
+        logits = logits_at(self.info, self.layout, *ends, hooks + pooler.hooks, share=share, only_logits=False)
         scores = torch.full(self.vectors.shape[:2], torch.nan)
         if above.any():
-            scores[above] = einops.einsum(
-                pooler.values, self.vectors[above], "layer row d, layer row d -> layer row"
-            )
+            scores[above] = einops.einsum(pooler.values, self.vectors[above], "layer row d, layer row d -> layer row")
         return scores, logits.log_softmax(-1)
 
 

@@ -72,9 +72,7 @@ def generate(
             )
             new = _decode(info, layout, cache, edits, sampler, torch.tensor(repeats[rows]), max_new_tokens)
             for row, tokens in zip(rows, new.tolist(), strict=True):
-                tails[row] = tokens[
-                    : next((i for i, token in enumerate(tokens) if token in sampler.stops), None)
-                ]
+                tails[row] = tokens[: next((i for i, token in enumerate(tokens) if token in sampler.stops), None)]
             bar.update(len(rows))
     return pd.DataFrame(
         {
@@ -99,32 +97,20 @@ class _Sampler:
     seed: int
     stops: tuple[int, ...]
 
-    def __call__(
-        self, logits: Float[Tensor, "batch vocabulary"], keys: Int[Tensor, " batch"]
-    ) -> Int[Tensor, " batch"]:
+    def __call__(self, logits: Float[Tensor, "batch vocabulary"], keys: Int[Tensor, " batch"]) -> Int[Tensor, " batch"]:
         if self.temperature == 0:
             return logits.argmax(-1)
         logits = logits / self.temperature
         if self.top_p < 1:
             ranked = logits.sort(-1, descending=True).values
-            kept = (
-                (ranked.softmax(-1).cumsum(-1) < self.top_p)
-                .sum(-1, keepdim=True)
-                .clamp(max=ranked.shape[-1] - 1)
-            )
+            kept = (ranked.softmax(-1).cumsum(-1) < self.top_p).sum(-1, keepdim=True).clamp(max=ranked.shape[-1] - 1)
             logits = logits.masked_fill(logits < ranked.gather(-1, kept), -torch.inf)
         uniform = keyed.uniform(keyed.mix(keys[:, None], torch.arange(logits.shape[-1], device=keys.device)))
         return (logits - (-uniform.log()).log()).argmax(-1)  # The Gumbel-max trick.
 
 
 def _decode(
-    info: ModelInfo,
-    layout: Layout,
-    cache: object,
-    hooks: list[Hook],
-    sampler: _Sampler,
-    repeats: Tensor,
-    steps: int,
+    info: ModelInfo, layout: Layout, cache: object, hooks: list[Hook], sampler: _Sampler, repeats: Tensor, steps: int
 ) -> Int[Tensor, "batch step"]:
     """With a cache the batch is padded on the left, and without one on the right, which any module can take."""
     rows = torch.arange(len(layout.tokens), device=info.device)
@@ -135,15 +121,11 @@ def _decode(
         width = layout.tokens.shape[1]
         last = layout.prompt_length + step - 1 if cache is None else torch.full_like(rows, width - 1)
         logits = logits_at(info, layout, rows, last - layout.cached, hooks, cache)
-        chosen.append(
-            sampler(logits, keyed.mix(keyed.position_keys(layout, sampler.seed)[rows, last], salts))
-        )
+        chosen.append(sampler(logits, keyed.mix(keyed.position_keys(layout, sampler.seed)[rows, last], salts)))
         finished |= torch.isin(chosen[-1], stops)
         broken, done = torch.stack([logits.isnan().any(), finished.all()]).tolist()
         if broken:
-            raise MfgeomError(
-                "The model gave non-finite logits under these hooks. Lower the dose, or use float32."
-            )
+            raise MfgeomError("The model gave non-finite logits under these hooks. Lower the dose, or use float32.")
         if done:
             break
         tokens, real = (torch.nn.functional.pad(part, (0, 1)) for part in (layout.tokens, layout.real))
@@ -154,9 +136,7 @@ def _decode(
 
 def _stop_ids(info: ModelInfo, eos: int | None) -> tuple[int, ...]:
     listed = info.model.original_model.generation_config.eos_token_id if info.is_bridge else None
-    return tuple(
-        {token for token in [eos, *(listed if isinstance(listed, list) else [listed])] if token is not None}
-    )
+    return tuple({token for token in [eos, *(listed if isinstance(listed, list) else [listed])] if token is not None})
 
 
 def _text_after(tokenizer: Any, head: list[int], tail: list[int]) -> str:
@@ -165,17 +145,11 @@ def _text_after(tokenizer: Any, head: list[int], tail: list[int]) -> str:
     return whole[len(before) :] if whole.startswith(before) else tokenizer.decode(tail)
 
 
-def _perplexities(
-    info: ModelInfo, config: HookConfig, heads: list[list[int]], tails: list[list[int]]
-) -> np.ndarray:
+def _perplexities(info: ModelInfo, config: HookConfig, heads: list[list[int]], tails: list[list[int]]) -> np.ndarray:
     rows = np.flatnonzero([len(tail) for tail in tails])
     result = np.full(len(heads), np.nan)
-    for batch in (
-        scoring_batches(info, [Scored(heads[row], tails[row]) for row in rows], config) if len(rows) else ()
-    ):
-        totals = batch.totals(log_probabilities(logits_at(info, batch.layout, *batch.repeated_sites(1)), 1))[
-            0
-        ]
+    for batch in scoring_batches(info, [Scored(heads[row], tails[row]) for row in rows], config) if len(rows) else ():
+        totals = batch.totals(log_probabilities(logits_at(info, batch.layout, *batch.repeated_sites(1)), 1))[0]
         scored = rows[batch.rows]
         result[scored] = np.exp(-totals.cpu().double().numpy() / [len(tails[row]) for row in scored])
     return result

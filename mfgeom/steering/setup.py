@@ -25,11 +25,7 @@ def config_for(info: ModelInfo, dirs: Directions, config: HookConfig | None) -> 
             for name in ("site", "hook_name", "pooling", "skip_tokens", "start_token", "protocol")
         }
         template = {"True": True, "False": False}.get(str(made.chat_template), made.chat_template)
-        known = {
-            name: value
-            for name, value in {**settings, "chat_template": template}.items()
-            if value is not None
-        }
+        known = {name: value for name, value in {**settings, "chat_template": template}.items() if value is not None}
         config = info.config.replace(**known)
     hook_for(replace(made, hook_name=config.hook_name), config.site)
     return config

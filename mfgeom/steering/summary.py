@@ -25,10 +25,8 @@ def specificity(effects: xr.Dataset, *, kl_budget: float = KL_BUDGET, alpha: flo
     on-target effect. The attribute `tested` says which.
     """
     found = terms(effects["effect"], effects)
-    tested = next(
-        name for name in ("specificity", "contrast", "on_target") if found[name].mean.notnull().any()
-    )
-    sign = np.sign(effects["dose"]) if "dose" in effects.dims else xr.DataArray(-1)
+    tested = next(name for name in ("specificity", "contrast", "on_target") if found[name].mean.notnull().any())
+    sign = xr.ufuncs.sign(effects["dose"]) if "dose" in effects.dims else xr.DataArray(-1)
     result = xr.Dataset(attrs={**effects.attrs, "tested": tested, "kl_budget": kl_budget, "alpha": alpha})
     for name, term in found.items():
         low, high = term.bounds()
@@ -39,12 +37,11 @@ def specificity(effects: xr.Dataset, *, kl_budget: float = KL_BUDGET, alpha: flo
     if "null_effect" in effects:
         null = terms(effects["null_effect"], effects)
         result = result.assign(_against_nulls(sign * found[tested].mean, sign * null[tested].mean))
-        result["p_on_target"] = _against_nulls(sign * found["on_target"].mean, sign * null["on_target"].mean)[
-            "p"
-        ]
-        bounds = null[tested].mean.quantile([0, 1], "control").drop_vars("quantile")
+        result["p_on_target"] = _against_nulls(sign * found["on_target"].mean, sign * null["on_target"].mean)["p"]
         result = result.assign(
-            null_low=bounds[0], null_high=bounds[1], null_kl=effects["null_kl"].mean(["control", "prompt"])
+            null_low=null[tested].mean.min("control"),
+            null_high=null[tested].mean.max("control"),
+            null_kl=effects["null_kl"].mean(["control", "prompt"]),
         )
         floor = result["p_floor"].max()
     result = result.assign(_verdicts(result, found, found[tested], sign, testable=bool(floor <= alpha)))
@@ -64,7 +61,7 @@ def _against_nulls(observed: xr.DataArray, null: xr.DataArray) -> dict[str, xr.D
     spread = spread.where(spread > 1e-9, np.inf).where(count > 0)
     score, null_score = (observed - mean) / spread, (null - mean) / spread
     maxima = null_score.fillna(-np.inf).max(cells)
-    draws = np.isfinite(maxima).sum("control")
+    draws = xr.ufuncs.isfinite(maxima).sum("control")
     corrected = (((maxima >= score).sum("control") + 1) / (draws + 1)).where(score.notnull())
     return {
         "p": corrected.max("null"),

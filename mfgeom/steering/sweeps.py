@@ -32,13 +32,7 @@ from mfgeom.hooks.info import Model, ModelInfo, info_of
 from mfgeom.hooks.resume import Replay
 from mfgeom.probes.fitting import CONTROLS
 from mfgeom.steering.checkpoint import Checkpoint
-from mfgeom.steering.continuations import (
-    ScoringBatch,
-    divergence,
-    log_probabilities,
-    scoring_batches,
-    tokenize,
-)
+from mfgeom.steering.continuations import ScoringBatch, divergence, log_probabilities, scoring_batches, tokenize
 from mfgeom.steering.effects import as_dataset
 from mfgeom.steering.plan import Plan, distinct, with_controls
 from mfgeom.steering.setup import attrs_of, config_for
@@ -74,9 +68,7 @@ def sweep(
     """
     info = info_of(model)
     config = config_for(info, dirs, config)
-    dirs = dirs.select(
-        layers=layers_to_read(info, config, at_depths(dirs.layers, 0.5) if layers is None else layers)
-    )
+    dirs = dirs.select(layers=layers_to_read(info, config, at_depths(dirs.layers, 0.5) if layers is None else layers))
     dirs.require_finite()
     prompts = as_prompts(prompts)
     if not prompts["concept"].isin(dirs.concepts).any():
@@ -89,19 +81,8 @@ def sweep(
     shape = (len(dirs.layers), plan.vectors.shape[1], len(plan.doses), len(prompts))
     results = {name: torch.full(shape, torch.nan) for name in ("effect", "kl")}
     results["baseline"] = torch.full((len(prompts),), torch.nan)
-    attrs = (
-        attrs_of(info, dirs, config) | {"edit": edit} | ({"scale": scale} if edit == "add" else {"to": to})
-    )
-    inputs = (
-        attrs,
-        scored,
-        dirs.layers,
-        plan.vectors,
-        dirs.norms,
-        dirs.centre,
-        plan.doses,
-        plan.control_doses,
-    )
+    attrs = attrs_of(info, dirs, config) | {"edit": edit} | ({"scale": scale} if edit == "add" else {"to": to})
+    inputs = (attrs, scored, dirs.layers, plan.vectors, dirs.norms, dirs.centre, plan.doses, plan.control_doses)
     saved = Checkpoint(checkpoint, results, *inputs)
     total = sum(len(plan.conditions(index)) for index in range(len(dirs.layers))) * len(prompts)
     with progress(f"Sweep ({edit})", total, "score", initial=int(results["effect"].isfinite().sum())) as bar:
@@ -153,22 +134,14 @@ def _score(
         for part in chunks(len(todo[index]), batch.layout.tokens.numel(), info.batch_tokens(config)):
             conditions = todo[index][part]
             copies = len(conditions)
-            hooks = [
-                (
-                    config.hook(layer),
-                    Edit(plan.edit, plan.change(index, conditions, len(batch.layout.tokens))),
-                )
-            ]
+            hooks = [(config.hook(layer), Edit(plan.edit, plan.change(index, conditions, len(batch.layout.tokens))))]
             with replay.from_layer(layer, copies):
-                logits = logits_at(
-                    info, batch.layout.repeat(copies), *batch.repeated_sites(copies), hooks, share=share
-                )
+                logits = logits_at(info, batch.layout.repeat(copies), *batch.repeated_sites(copies), hooks, share=share)
             edited = log_probabilities(logits, copies)
             effect = (batch.totals(edited) - baseline).cpu()
             if not effect.isfinite().all():
                 raise MfgeomError(
-                    f"The model gave non-finite logits with the edit at layer {layer}. Lower the dose, "
-                    "or use float32."
+                    f"The model gave non-finite logits with the edit at layer {layer}. Lower the dose, or use float32."
                 )
             where = (index, conditions[:, :1], conditions[:, 1:], rows)
             results["kl"][where] = divergence(clean[0, ends], edited[:, ends])[:, end_of_row].cpu()

@@ -30,9 +30,7 @@ def terms(effect: xr.DataArray, effects: xr.Dataset) -> dict[str, Term]:
     return {
         "on_target": on,
         "off_target": off,
-        "specificity": Term(
-            on.mean - off.mean, on.variance + off.variance, xr.ufuncs.minimum(on.prompts, off.prompts)
-        ),
+        "specificity": Term(on.mean - off.mean, on.variance + off.variance, xr.ufuncs.minimum(on.prompts, off.prompts)),
         "contrast": _mean(gap, xr.ones_like(count), own & (other_count > 0)),
     }
 
@@ -45,9 +43,7 @@ def effect_matrix(effects: xr.Dataset) -> xr.DataArray:
     return xr.dot(total, chosen, dim="prompt") / xr.dot(count, chosen, dim="prompt")
 
 
-def _by_prompt(
-    effect: xr.DataArray, effects: xr.Dataset, rows: np.ndarray
-) -> tuple[xr.DataArray, xr.DataArray]:
+def _by_prompt(effect: xr.DataArray, effects: xr.Dataset, rows: np.ndarray) -> tuple[xr.DataArray, xr.DataArray]:
     """The sum of the effects of these rows, and their number, for each prompt."""
     effect = effect.reset_coords(drop=True).transpose("row", ...)
     owner, size = effects["of_prompt"].to_numpy()[rows], effects.sizes["prompt"]

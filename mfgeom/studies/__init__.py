@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable
 
-from mfgeom.core.errors import Unsupported, require_choice
 from mfgeom.studies import (
     affect,
     causal,
@@ -36,14 +35,3 @@ def choose(names: Iterable[str]) -> list[str]:
     for name in wanted:
         require_choice("analysis", name, [*ANALYSES, "all"])
     return [name for name in ANALYSES if name in wanted or "all" in wanted]
-
-
-def analyse(study: Study, names: Iterable[str]) -> tuple[list[Section], dict[str, str]]:
-    """The sections of the analyses that ran, and the reason for each one that the stimuli cannot support."""
-    sections, skipped = [], {}
-    for name in choose(names):
-        try:
-            sections.append(ANALYSES[name](study))
-        except Unsupported as reason:
-            skipped[name] = str(reason)
-    return sections, skipped

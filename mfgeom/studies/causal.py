@@ -24,28 +24,23 @@ PAPER_DOSES = (5.0, 1.0, 2.0, 10.0, 20.0)
 
 def analyse(study: Study) -> Section:
     settings = study.settings
-    prompts = (
-        data.prompts().replace({"concept": study.foundations})
-        if settings.prompts is None
-        else settings.prompts
-    )
+    prompts = data.prompts().replace({"concept": study.foundations}) if settings.prompts is None else settings.prompts
     concepts = [name for name in study.concepts if name in set(prompts["concept"])]
     if not concepts:
         raise Unsupported(f"There are no prompts for {listing(study.concepts)}. Give some with --prompts.")
     layers = settings.edit_layers or at_depths(study.acts.layers, *DEPTHS)
     doses = settings.doses or (PAPER_DOSES if study.paper else DOSES)
-    dirs = fit(study.train.at(layers), mean_diff, controls=settings.controls, seed=study.seed).select(
-        concepts
-    )
+    dirs = fit(study.train.at(layers), mean_diff, controls=settings.controls, seed=study.seed).select(concepts)
     scored = "the first token of each continuation" if study.paper else "whole continuations"
     section = Section(
         "causal",
         "Ablation and steering",
         f"Each mean-difference direction is added, or projected out, at one layer at a time ({joined(layers)}), and "
-        f"we score {scored} after {prompts['prompt'].nunique()} prompts. Specificity is the effect on a {study.noun}'s own "
-        f"targets minus that on the others'. The nulls are {settings.controls} norm-matched random directions and as many "
-        f"refitted on flipped labels; for steering they run at dose {doses[0]:g}. p is against the harder null, and "
-        "corrected over layers and concepts by the maximum statistic, separately for steering and ablation.",
+        f"we score {scored} after {prompts['prompt'].nunique()} prompts. Specificity is the effect on a "
+        f"{study.noun}'s own targets minus that on the others'. The nulls are {settings.controls} norm-matched random "
+        f"directions and as many refitted on flipped labels; for steering they run at dose {doses[0]:g}. p is against "
+        "the harder null, and corrected over layers and concepts by the maximum statistic, separately for steering "
+        "and ablation.",
     )
     if missing := [name for name in study.concepts if name not in concepts]:
         section.skipped.append(f"{listing(missing)}: there are no prompts for these.")
@@ -56,11 +51,7 @@ def analyse(study: Study) -> Section:
         "seed": study.seed,
     }
     shared["checkpoint"] = study.progress_folder
-    steering = {
-        "doses": sorted(doses),
-        "control_doses": doses[:1],
-        "scale": "raw" if study.paper else "relative",
-    }
+    steering = {"doses": sorted(doses), "control_doses": doses[:1], "scale": "raw" if study.paper else "relative"}
     for name, options in (("steering", {"edit": "add", **steering}), ("ablation", {"edit": "ablate"})):
         effects = sweep(study.cache.model, dirs, prompts, **shared, **options)
         section.results |= {f"{name}_effects": effects, name: (summary := specificity(effects))}
@@ -78,9 +69,7 @@ def _describe(study: Study, section: Section, name: str, result: xr.Dataset) -> 
     term = result.attrs["tested"]
     at = f" at dose {float(result['dose']):g}" if name == "steering" else ""
     floor = f"; p cannot go under {number(result['p_floor'].max(), '.3f')}" if "p_floor" in result else ""
-    others = (
-        f" and the others' by {number(result['off_target'].mean(), '+.2f')}" if term == "specificity" else ""
-    )
+    others = f" and the others' by {number(result['off_target'].mean(), '+.2f')}" if term == "specificity" else ""
     section.findings.append(
         f"{name.capitalize()}{at}: {tally(result['verdict'])}. On average it moves a {study.noun}'s own targets by "
         f"{number(result['on_target'].mean(), '+.2f')} nats{others}, at a KL of {span(result['kl'], '.2g')}{floor}."
@@ -90,10 +79,7 @@ def _describe(study: Study, section: Section, name: str, result: xr.Dataset) -> 
         for layer in result["layer"].to_numpy():
             cell = result.sel(concept=concept, layer=layer)
             row = {study.noun: concept, "layer": layer}
-            row |= {
-                key.replace("_", "-"): number(cell[key], "+.2f")
-                for key in ("on_target", "off_target", "contrast")
-            }
+            row |= {key.replace("_", "-"): number(cell[key], "+.2f") for key in ("on_target", "off_target", "contrast")}
             row[f"{term.replace('_', '-')} [95%]"] = bounded(
                 cell[term], cell[f"{term}_low"], cell[f"{term}_high"], "+.2f"
             )
@@ -113,27 +99,24 @@ def _describe(study: Study, section: Section, name: str, result: xr.Dataset) -> 
             plot.against_controls(result, layer, panels[2 * index])
             plot.effect_matrix(result, layer, panels[2 * index + 1])
 
-    caption = f"{name.capitalize()}{at}. Left: the effect with its 95% interval over prompts, and the full range of each null. Right: every direction on every set of prompts."
+    caption = (
+        f"{name.capitalize()}{at}. Left: the effect with its 95% interval over prompts, and the full range of each "
+        "null. Right: every direction on every set of prompts."
+    )
     section.figures.append(Figure(name, caption, draw, (len(layers), 2), (8.4, 3.4 * len(layers))))
 
 
 def _dose_response(section: Section, summary: xr.Dataset) -> None:
     largest, budget = summary["max_dose"], summary.attrs["kl_budget"]
-    by_layer = [
-        f"{span(largest.sel(layer=layer), 'g')} at layer {layer}" for layer in largest["layer"].to_numpy()
-    ]
-    section.findings.append(
-        f"The largest dose tried that stays inside a KL of {budget:g} nats is {joined(by_layer)}."
-    )
+    by_layer = [f"{span(largest.sel(layer=layer), 'g')} at layer {layer}" for layer in largest["layer"].to_numpy()]
+    section.findings.append(f"The largest dose tried that stays inside a KL of {budget:g} nats is {joined(by_layer)}.")
     section.summary["steering"] |= {"dose": summary["dose"], "max_dose": largest}
     layers = summary["layer"].to_numpy().tolist()
     terms = ["on_target", "off_target" if summary.attrs["tested"] == "specificity" else "contrast", "kl"]
 
     def draw(*panels: Axes) -> None:
         for index, ax in enumerate(panels):
-            plot.dose_response(
-                summary, terms[index % 3], layers[index // 3], "right" if index == 2 else None, ax
-            )
+            plot.dose_response(summary, terms[index % 3], layers[index // 3], "right" if index == 2 else None, ax)
             if index % 3 == 1:
                 ax.sharey(panels[index - 1])
                 ax.autoscale()

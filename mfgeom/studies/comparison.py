@@ -12,6 +12,7 @@ from mfgeom import plot
 from mfgeom.core.directions import Directions
 from mfgeom.core.errors import Unsupported
 from mfgeom.core.layers import at_depths
+from mfgeom.core.results import stack
 from mfgeom.geometry.cosines import cosine, off_diagonal
 from mfgeom.studies.section import Figure, Section
 from mfgeom.studies.wording import bounded, joined, number, span
@@ -26,9 +27,7 @@ class Run(NamedTuple):
 
     def result(self, name: str) -> xr.Dataset:
         if name not in self.results:
-            raise Unsupported(
-                f"A run lacks the result `{name}`. Run every model with the analysis that makes it."
-            )
+            raise Unsupported(f"A run lacks the result `{name}`. Run every model with the analysis that makes it.")
         return self.results[name]
 
     @property
@@ -40,24 +39,21 @@ def across_models(runs: Mapping[str, Run]) -> Section:
     section = Section(
         "models",
         "Across models",
-        "Layers are placed by relative depth, from 0 (the first block's output) to 1 (the last). Models live in different "
-        "spaces, so their geometries are compared through the correlation of their cosine matrices at mid depth.",
+        "Layers are placed by relative depth, from 0 (the first block's output) to 1 (the last). Models live in "
+        "different spaces, so their geometries are compared through the correlation of their cosine matrices at mid "
+        "depth.",
     )
     table = pd.DataFrame({"model": list(runs), "layers": [run.n_layers for run in runs.values()]})
     table["width"] = [run.dirs.values.shape[-1] for run in runs.values()]
     curves = {}
     with section.part("Cosines"):
         middles = [run.result("regime").sel(layer=run.middle) for run in runs.values()]
-        table["mean cosine [95%]"] = [
-            bounded(here["mean_cosine"], here["low"], here["high"]) for here in middles
-        ]
+        table["mean cosine [95%]"] = [bounded(here["mean_cosine"], here["low"], here["high"]) for here in middles]
         table["corrected"] = [float(here["corrected_mean_cosine"]) for here in middles]
         table["regime"] = [here["regime"].item() for here in middles]
         curves["Mean cosine"] = _by_depth(runs, "regime", "mean_cosine")
         curves["Participation ratio"] = _by_depth(runs, "spectrum", "participation_ratio")
-        listed = (
-            f"{number(here['mean_cosine'])} in {name}" for name, here in zip(runs, middles, strict=True)
-        )
+        listed = (f"{number(here['mean_cosine'])} in {name}" for name, here in zip(runs, middles, strict=True))
         section.findings.append(
             f"At mid depth the mean cosine is {joined(listed)}. The regime there is {joined(table['regime'].unique())}."
         )
@@ -78,26 +74,22 @@ def across_models(runs: Mapping[str, Run]) -> Section:
         sigma = _by_depth(runs, "pooled_fragility", "critical_sigma")
         means = {
             scale: [
-                float(run.result("pooled_fragility")["mean_sigma"].sel(scale=scale).mean())
-                for run in runs.values()
+                float(run.result("pooled_fragility")["mean_sigma"].sel(scale=scale).mean()) for run in runs.values()
             ]
             for scale in ("raw", "rms")
         }
         table = table.assign(**{f"sigma, {scale}": values for scale, values in means.items()})
         raw, rms = (max(values) / min(values) for values in means.values())
         section.findings.append(
-            f"The models' mean critical sigmas differ by a factor of {number(raw, '.1f')} in raw units and {number(rms, '.1f')} in RMS units."
+            f"The models' mean critical sigmas differ by a factor of {number(raw, '.1f')} in raw units and "
+            f"{number(rms, '.1f')} in RMS units."
         )
         named = {
             "Critical sigma (raw)": sigma.sel(scale="raw", drop=True),
             "Critical sigma (RMS units)": sigma.sel(scale="rms", drop=True),
         }
         _add_curves(
-            section,
-            "fragility_by_depth",
-            "Pooled fragility, measured the same way in every model.",
-            named,
-            log=True,
+            section, "fragility_by_depth", "Pooled fragility, measured the same way in every model.", named, log=True
         )
     section.tables["Each model at mid depth; critical sigmas are means over layers"] = table
     section.summary = {str(name): column.to_numpy() for name, column in table.items()}
@@ -106,28 +98,19 @@ def across_models(runs: Mapping[str, Run]) -> Section:
 
 def _by_depth(runs: Mapping[str, Run], result: str, name: str) -> xr.DataArray:
     """Each model's own layers, unchanged, on the union of all their depths."""
-    parts = []
-    for run in runs.values():
+    parts = {}
+    for model, run in runs.items():
         values = run.result(result)[name].reset_coords(drop=True)
         values = values.mean("concept") if "concept" in values.dims else values
-        parts.append(
-            values.assign_coords(layer=values["layer"] / max(1, run.n_layers - 1)).rename(
-                layer="relative_depth"
-            )
-        )
-    return xr.concat(
-        parts, xr.DataArray(list(runs), dims="model"), join="outer", combine_attrs="drop_conflicts"
-    )
+        depth = values["layer"] / max(1, run.n_layers - 1)
+        parts[model] = values.assign_coords(layer=depth).rename(layer="relative_depth")
+    return stack("model", parts)
 
 
-def _add_curves(
-    section: Section, name: str, caption: str, curves: dict[str, xr.DataArray], log: bool
-) -> None:
+def _add_curves(section: Section, name: str, caption: str, curves: dict[str, xr.DataArray], log: bool) -> None:
     if not curves:
         return
-    section.results[name] = xr.Dataset(
-        {label.lower().translate(_TO_NAME): values for label, values in curves.items()}
-    )
+    section.results[name] = xr.Dataset({label.lower().translate(_TO_NAME): values for label, values in curves.items()})
 
     def draw(*panels: Axes) -> None:
         for ax, (label, values) in zip(panels, curves.items(), strict=True):
@@ -145,18 +128,16 @@ def _add_curves(
 
 
 def _agreement(section: Section, runs: Mapping[str, Run]) -> None:
-    cells = [
-        off_diagonal(cosine(run.dirs.select(layers=run.middle)).isel(layer=0)).to_numpy()
-        for run in runs.values()
-    ]
+    cells = [off_diagonal(cosine(run.dirs.select(layers=run.middle)).isel(layer=0)).to_numpy() for run in runs.values()]
     if len(cells[0]) < 6:
         raise Unsupported("A correlation between cosine matrices needs at least four concepts.")
     names = list(runs)
     agreement = xr.DataArray(np.corrcoef(cells), {"model": names, "other": names}, name="correlation")
     section.results["matrix_agreement"] = agreement
     section.findings.append(
-        f"At mid depth the models' {len(cells[0])} cosines correlate at {span(agreement.where(agreement['model'] != agreement['other']))}. "
-        "All models read the same texts, so some of that agreement belongs to the stimuli."
+        f"At mid depth the models' {len(cells[0])} cosines correlate at "
+        f"{span(agreement.where(agreement['model'] != agreement['other']))}. All models read the same texts, so some "
+        "of that agreement belongs to the stimuli."
     )
 
     def draw(ax: Axes) -> None:

@@ -1,10 +1,10 @@
 """What does a mean cosine of this size mean? The same pipeline on concepts that are not moral."""
 
 import pandas as pd
-import xarray as xr
 from matplotlib.axes import Axes
 
 from mfgeom import data, plot
+from mfgeom.core.results import stack
 from mfgeom.core.stimuli import Stimuli
 from mfgeom.geometry.cosines import cosine, mean_cosine
 from mfgeom.geometry.reliability import interval, stability
@@ -50,23 +50,22 @@ def analyse(study: Study) -> Section:
     section = Section(
         "controls",
         "Calibration against controls",
-        "The battery contrasts the two poles of six unrelated concepts, so near zero is expected by construction. The "
-        "emotions are the matched control: six kinds of one category, each against its own neutral twins. The shared pool "
-        "sets six unrelated poles against the same neutral sentences. Intervals are recentred bootstrap intervals.",
+        "The battery contrasts the two poles of six unrelated concepts, so near zero is expected by construction. "
+        "The emotions are the matched control: six kinds of one category, each against its own neutral twins. The "
+        "shared pool sets six unrelated poles against the same neutral sentences. Intervals are recentred bootstrap "
+        "intervals.",
     )
-    by_layer, bounds, draws, rows = [], [], {}, []
+    by_layer, bounds, draws, rows = {}, {}, {}, []
     for offset, (name, stimuli) in enumerate(sets.items()):
         acts = study.acts if name == own else study.cache.capture(stimuli)
         dirs = study.dirs if name == own else study.fit(acts.train)
-        by_layer.append(spectrum(cosine(dirs)).assign(mean_cosine=mean_cosine(dirs)))
-        here = by_layer[-1].sel(layer=study.layer, drop=True)
+        by_layer[name] = spectrum(cosine(dirs)).assign(mean_cosine=mean_cosine(dirs))
+        here = by_layer[name].sel(layer=study.layer, drop=True)
         resampled = study.bootstrap(acts.train.at(study.layer), offset)
         # Widened here, so that differences between sets carry each set's own widening.
-        draws[name] = mean_cosine(resampled).isel(layer=0, drop=True) / float(
-            stability(resampled, dirs).mean()
-        )
-        bounds.append(interval(here["mean_cosine"], draws[name]))
-        row = {"set": name, "mean cosine [95%]": estimate(bounds[-1]), "PC1 share": float(here["pc1_share"])}
+        draws[name] = mean_cosine(resampled).isel(layer=0, drop=True) / float(stability(resampled, dirs).mean())
+        bounds[name] = interval(here["mean_cosine"], draws[name])
+        row = {"set": name, "mean cosine [95%]": estimate(bounds[name]), "PC1 share": float(here["pc1_share"])}
         row |= {
             "implied by cosine": float(here["pc1_bound"]),
             "participation ratio": float(here["participation_ratio"]),
@@ -75,8 +74,7 @@ def analyse(study: Study) -> Section:
             row["accuracy"] = float(accuracy(dirs, acts.test).sel(layer=study.layer).mean())
             row |= baselines(stimuli.train, stimuli.test).mean("concept").to_series().iloc[:2].to_dict()
         rows.append(row)
-    labels = xr.DataArray(list(sets), dims="set")
-    curves, here = (xr.concat(parts, labels, combine_attrs="drop_conflicts") for parts in (by_layer, bounds))
+    curves, here = stack("set", by_layer), stack("set", bounds)
     gaps = {
         name: interval(
             here["estimate"].sel(set=own, drop=True) - here["estimate"].sel(set=name, drop=True),
@@ -86,23 +84,19 @@ def analyse(study: Study) -> Section:
     }
     section.results |= {
         "calibration": curves.merge(here),
-        "calibration_gaps": xr.concat(list(gaps.values()), labels[1:]),
+        "calibration_gaps": stack("set", gaps),
     }
-    section.summary = {
-        "sets": list(sets),
-        "mean_cosine": here["estimate"],
-        "low": here["low"],
-        "high": here["high"],
-    }
+    section.summary = {"sets": list(sets), "mean_cosine": here["estimate"], "low": here["low"], "high": here["high"]}
     section.tables[f"Calibration at layer {study.layer}"] = pd.DataFrame(rows)
     value = {name: number(here["estimate"].sel(set=name)) for name in sets}
     section.findings += [
-        f"At layer {study.layer} the {own} have a mean cosine of {value[own]}. Six emotions against twins have {value['emotions']}, "
-        f"six unrelated concepts {value['non-moral battery']}, and unrelated poles against one shared pool {value['shared neutral pool']}.",
+        f"At layer {study.layer} the {own} have a mean cosine of {value[own]}. Six emotions against twins have "
+        f"{value['emotions']}, six unrelated concepts {value['non-moral battery']}, and unrelated poles against one "
+        f"shared pool {value['shared neutral pool']}.",
         f"The {own} minus the emotions come to {estimate(gaps['emotions'], '+.2f')}, and minus the battery to "
         f"{estimate(gaps['non-moral battery'], '+.2f')}.",
-        f"The first component's share is within {number((curves['pc1_share'] - curves['pc1_bound']).max(), '.3f')} of what the mean "
-        "cosine implies in every set and layer. That is algebra, and no evidence about any of them.",
+        f"The first component's share is within {number((curves['pc1_share'] - curves['pc1_bound']).max(), '.3f')} of "
+        "what the mean cosine implies in every set and layer. That is algebra, and no evidence about any of them.",
     ]
 
     def draw(ax: Axes) -> None:

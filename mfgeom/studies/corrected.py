@@ -20,30 +20,30 @@ def analyse(study: Study) -> Section:
     section = Section(
         "corrected",
         "Noise-corrected cosines",
-        "The sampling noise of each mean-difference direction is estimated from its pairs, and taken out of its length and, "
-        "where concepts share rows, of its products. The ceiling is the raw cosine that two identical concepts would show.",
+        "The sampling noise of each mean-difference direction is estimated from its pairs, and taken out of its "
+        "length and, where concepts share rows, of its products. The ceiling is the raw cosine that two identical "
+        "concepts would show.",
     )
     result = study.corrected.assign(pairs_needed=pairs_needed(study.corrected, PRECISION))
     section.results["corrected_cosine"] = result.assign_attrs(precision=PRECISION)
     cells = xr.Dataset({name: off_diagonal(values) for name, values in result.items()})
     here, mean = cells.sel(layer=study.layer), cells.mean("cell")
-    section.summary = {
-        "mean_cosine": mean["estimate"],
-        "raw_mean_cosine": mean["raw"],
-        "ceiling": mean["ceiling"],
-    }
+    section.summary = {"mean_cosine": mean["estimate"], "raw_mean_cosine": mean["raw"], "ceiling": mean["ceiling"]}
     known = int(here["estimate"].notnull().sum())
     if known:
         section.findings += [
-            f"At layer {study.layer}, raw cosines of {span(here['raw'])} become {span(here['estimate'])} once corrected, under a "
-            f"ceiling of {span(here['ceiling'])}. Of {known} pairs of {study.noun}s, {int((here['low'] > 0).sum())} have an interval "
-            f"above 0 and {int((here['high'] < COLLAPSE).sum())} one below {COLLAPSE}.",
-            f"The median interval is plus or minus {number(here['error'].median())}. Plus or minus {PRECISION} would take about "
-            f"{number(here['pairs_needed'].median(), '.0f')} pairs a {study.noun}; there are {span(result['n'], '.0f')}.",
+            f"At layer {study.layer}, raw cosines of {span(here['raw'])} become {span(here['estimate'])} once "
+            f"corrected, under a ceiling of {span(here['ceiling'])}. Of {known} pairs of {study.noun}s, "
+            f"{int((here['low'] > 0).sum())} have an interval above 0 and {int((here['high'] < COLLAPSE).sum())} one "
+            f"below {COLLAPSE}.",
+            f"The median interval is plus or minus {number(here['error'].median())}. Plus or minus {PRECISION} would "
+            f"take about {number(here['pairs_needed'].median(), '.0f')} pairs a {study.noun}; there are "
+            f"{span(result['n'], '.0f')}.",
         ]
     if missing := here.sizes["cell"] - known:
         section.findings.append(
-            f"At layer {study.layer}, {missing} of {here.sizes['cell']} cosines have no corrected value, since a direction cannot be told from noise."
+            f"At layer {study.layer}, {missing} of {here.sizes['cell']} cosines have no corrected value, since a "
+            "direction cannot be told from noise."
         )
 
     def draw(left: Axes, right: Axes) -> None:
@@ -52,16 +52,16 @@ def analyse(study: Study) -> Section:
         if here.sizes["cell"] > MOST_ROWS:
             plot.cosine_matrix(result["estimate"].sel(layer=study.layer), right)
             return
-        names = [
-            f"{a} / {b}" for a, b in zip(here["concept"].to_numpy(), here["other"].to_numpy(), strict=True)
-        ]
+        names = [f"{a} / {b}" for a, b in zip(here["concept"].to_numpy(), here["other"].to_numpy(), strict=True)]
         named = here.reset_coords(drop=True).assign_coords(cell=names)
         values, low, high = (
-            plot.side_by_side({"corrected": named[key], "raw": named["raw"]})
-            for key in ("estimate", "low", "high")
+            plot.side_by_side({"corrected": named[key], "raw": named["raw"]}) for key in ("estimate", "low", "high")
         )
         plot.dots(values, "cell", low=low, high=high, label="Cosine", key="below", ax=right)
 
-    caption = f"Mean-difference cosines before and after correction: by layer, and each one at layer {study.layer} with its 95% interval."
+    caption = (
+        f"Mean-difference cosines before and after correction: by layer, and each one at layer {study.layer} with its "
+        "95% interval."
+    )
     section.figures.append(Figure("corrected_cosine", caption, draw, (1, 2), (8.4, 4.2)))
     return section

@@ -37,12 +37,8 @@ def compounds_of(study: Study) -> tuple[Stimuli, Components]:
     """The compounds given, or else those among the study's own concepts, or else the bundled dilemmas."""
     given = study.settings.compounds
     bundled = data.dilemmas().frame
-    renamed = [
-        "-".join(study.foundations.get(part, part) for part in name.split("-")) for name in bundled["concept"]
-    ]
-    for stimuli in (
-        [given] if given is not None else [study.stimuli, Stimuli(bundled.assign(concept=renamed))]
-    ):
+    renamed = ["-".join(study.foundations.get(part, part) for part in name.split("-")) for name in bundled["concept"]]
+    for stimuli in [given] if given is not None else [study.stimuli, Stimuli(bundled.assign(concept=renamed))]:
         if components := components_of(stimuli.concepts, study.concepts):
             return stimuli.select(stimuli.of_concepts(*components)), components
     raise Unsupported("No compound of these concepts was given. Pass --compounds, with concepts named `a-b`.")
@@ -57,9 +53,9 @@ def analyse(study: Study) -> Section:
     section = Section(
         "dilemmas",
         "Dilemmas and compounds",
-        f"Each of {len(components)} compounds gets its own probe. Membership is the squared length of its projection on "
-        "the plane of its two components; the mismatched baseline uses planes of unrelated components. "
-        f"Intervals come from {n} resamples of the pairs.",
+        f"Each of {len(components)} compounds gets its own probe. Membership is the squared length of its projection "
+        "on the plane of its two components; the mismatched baseline uses planes of unrelated components. Intervals "
+        f"come from {n} resamples of the pairs.",
     )
     _membership(study, section, concatenate(basis, dirs), draws, components, stimuli)
     with section.part("The shared-component test"):
@@ -71,12 +67,7 @@ def analyse(study: Study) -> Section:
 
 
 def _membership(
-    study: Study,
-    section: Section,
-    both: Directions,
-    draws: Directions,
-    components: Components,
-    stimuli: Stimuli,
+    study: Study, section: Section, both: Directions, draws: Directions, components: Components, stimuli: Stimuli
 ) -> None:
     basis = both.select([name for name in both.concepts if name not in components])
     result = composition(cosine(both), components)
@@ -95,9 +86,7 @@ def _membership(
     # Membership is a squared cosine, so resampling shrinks it twice over.
     stable = stability(together, both).mean() ** 2
     mean, true = summary.isel(summary=0), composition_summary(corrected).isel(summary=0)
-    gap = interval(
-        mean["matched"] - mean["mismatched"], resampled["matched"] - resampled["mismatched"], stable
-    )
+    gap = interval(mean["matched"] - mean["mismatched"], resampled["matched"] - resampled["mismatched"], stable)
     section.summary |= {name: mean[name] for name in ("matched", "mismatched", "imbalance")}
     section.summary |= {
         "peak_matched": summary["matched"][1],
@@ -105,15 +94,16 @@ def _membership(
         "full_span": full.mean(),
     }
     section.findings += [
-        f"Averaged over layers, {number(mean['matched'], '.1%')} of a compound's direction lies in its components' plane, "
-        f"against {number(mean['mismatched'], '.1%')} for mismatched planes and {chance:.1%} for a random direction. The gap "
-        f"is {estimate(gap, '+.3f')}.",
-        f"Sampling noise lowers membership. For mean-difference directions, taking it out moves matched membership from "
-        f"{number(uncorrected['matched'].mean(), '.1%')} to {number(true['matched'], '.1%')}, and mismatched from "
-        f"{number(uncorrected['mismatched'].mean(), '.1%')} to {number(true['mismatched'], '.1%')}.",
-        f"At each compound's peak layer, which is chosen by the result, matched is {number(summary['matched'][1], '.1%')} and "
-        f"mismatched {number(summary['mismatched'][1], '.1%')}. The span of all {len(basis.concepts)} components holds "
-        f"{number(full.mean(), '.1%')}. Balance between the two components is on average {number(mean['imbalance'])} from an even 0.5.",
+        f"Averaged over layers, {number(mean['matched'], '.1%')} of a compound's direction lies in its components' "
+        f"plane, against {number(mean['mismatched'], '.1%')} for mismatched planes and {chance:.1%} for a random "
+        f"direction. The gap is {estimate(gap, '+.3f')}.",
+        "Sampling noise lowers membership. For mean-difference directions, taking it out moves matched membership "
+        f"from {number(uncorrected['matched'].mean(), '.1%')} to {number(true['matched'], '.1%')}, and mismatched "
+        f"from {number(uncorrected['mismatched'].mean(), '.1%')} to {number(true['mismatched'], '.1%')}.",
+        "At each compound's peak layer, which is chosen by the result, matched is "
+        f"{number(summary['matched'][1], '.1%')} and mismatched {number(summary['mismatched'][1], '.1%')}. The span "
+        f"of all {len(basis.concepts)} components holds {number(full.mean(), '.1%')}. Balance between the two "
+        f"components is on average {number(mean['imbalance'])} from an even 0.5.",
     ]
     curves = {"matched": result["matched"], "mismatched": result["mismatched"], "full span": full}
     curves |= {
@@ -136,23 +126,16 @@ def _membership(
     section.figures.append(Figure("membership", caption, draw, (1, 2), (8.4, 4.2)))
 
 
-def _shared(
-    study: Study, section: Section, dirs: Directions, draws: Directions, components: Components
-) -> None:
+def _shared(study: Study, section: Section, dirs: Directions, draws: Directions, components: Components) -> None:
     test = shared_component_test(cosine(dirs), components, seed=study.seed)
-    resampled, stable = (
-        shared_component_gap(cosine(draws), components),
-        stability(draws, dirs).mean("concept"),
-    )
-    section.results["shared_component"] = test.merge(
-        interval(test["statistic"], resampled, stable)[["low", "high"]]
-    )
+    resampled, stable = (shared_component_gap(cosine(draws), components), stability(draws, dirs).mean("concept"))
+    section.results["shared_component"] = test.merge(interval(test["statistic"], resampled, stable)[["low", "high"]])
     gap = interval(test["statistic"].mean("layer"), resampled.mean("layer"), stable.mean())
     section.summary |= {"shared_gap": test["statistic"], "shared_p": test["p"]}
     section.findings.append(
-        f"Compounds that share a component have a mean cosine of {number(test['shared'].mean())}, and those that do not "
-        f"{number(test['unshared'].mean())}: a gap of {estimate(gap, '+.3f')} over all layers. Uncorrected, p is at most 0.05 at "
-        f"{share_of_layers(test['p'] <= 0.05)} (floor {number(test['p_floor'][0], '.2g')})."
+        f"Compounds that share a component have a mean cosine of {number(test['shared'].mean())}, and those that do "
+        f"not {number(test['unshared'].mean())}: a gap of {estimate(gap, '+.3f')} over all layers. Uncorrected, p is "
+        f"at most 0.05 at {share_of_layers(test['p'] <= 0.05)} (floor {number(test['p_floor'][0], '.2g')})."
     )
 
 
@@ -165,14 +148,17 @@ def _trees(study: Study, section: Section, dirs: Directions, basis: Directions) 
     section.results |= {"compound_tree": before, "compound_tree_projected": after}
     apart = ["do" if list(basis.concepts) in clade_names(tree) else "do not" for tree in (before, after)]
     section.findings.append(
-        f"At layer {study.layer} the components {apart[0]} form a clade of their own; with the compounds projected on their span, they {apart[1]}."
+        f"At layer {study.layer} the components {apart[0]} form a clade of their own; with the compounds projected on "
+        f"their span, they {apart[1]}."
     )
 
     def draw(left: Axes, right: Axes) -> None:
         plot.dendrogram(before, left).set_title("As fitted")
         plot.dendrogram(after, right).set_title("Projected")
 
-    caption = f"All directions at layer {study.layer}, before and after projecting the compounds on the components' span."
+    caption = (
+        f"All directions at layer {study.layer}, before and after projecting the compounds on the components' span."
+    )
     section.figures.append(Figure("compound_trees", caption, draw, (1, 2), (8.4, 4.2)))
 
 
@@ -187,8 +173,9 @@ def _probes(
     )
     words, length, _ = simple.mean("concept")
     section.findings.append(
-        f"At layer {study.layer}, compound probes reach {number(score.sel(layer=study.layer).mean(), '.0%')} held-out accuracy (bag of words "
-        f"{number(words, '.0%')}, length {number(length, '.0%')}), with bootstrap stability {span(stable.sel(layer=study.layer))}."
+        f"At layer {study.layer}, compound probes reach {number(score.sel(layer=study.layer).mean(), '.0%')} held-out "
+        f"accuracy (bag of words {number(words, '.0%')}, length {number(length, '.0%')}), with bootstrap stability "
+        f"{span(stable.sel(layer=study.layer))}."
     )
     frame = stimuli.frame
     pooled = Stimuli(frame.assign(concept="pooled", group=frame.groupby(["concept", "group"]).ngroup()))

@@ -3,10 +3,10 @@
 from functools import partial
 
 import pandas as pd
-import xarray as xr
 from matplotlib.axes import Axes
 
 from mfgeom import plot
+from mfgeom.core.results import stack
 from mfgeom.geometry.alignment import agreement
 from mfgeom.geometry.cosines import mean_cosine
 from mfgeom.probes.baselines import baselines
@@ -32,9 +32,7 @@ def analyse(study: Study) -> Section:
         fits["paired PCA"] = fit(study.train, paired_pca, controls=0)
         fits["centred PCA"] = fit(study.train, partial(paired_pca, centre=True), controls=0)
     section.results["agreement"] = cosines = agreement(fits, absolute=study.paper)
-    against = cosines.sel(
-        pair=[f"mean difference / {name}" for name in list(fits)[2:]] + ["probe / mean difference"]
-    )
+    against = cosines.sel(pair=[f"mean difference / {name}" for name in list(fits)[2:]] + ["probe / mean difference"])
     against = against.assign_coords(pair=[*list(fits)[2:], "probe"]).mean("concept")
     section.summary = {"pairs": cosines["pair"], "agreement": cosines.mean(["layer", "concept"])}
     means = (f"{number(against.sel(pair=name).mean())} for {name}" for name in against["pair"].to_numpy())
@@ -43,20 +41,14 @@ def analyse(study: Study) -> Section:
     if len(study.concepts) > 1:
         table["mean cosine"] = [float(mean_cosine(dirs).mean()) for dirs in fits.values()]
     with section.part("Held-out scores"):
-        names = xr.DataArray(list(fits), dims="estimator")
-        scores = xr.concat(
-            [separation(dirs, study.test) for dirs in fits.values()], names, combine_attrs="drop_conflicts"
-        )
+        scores = stack("estimator", {name: separation(dirs, study.test) for name, dirs in fits.items()})
         section.results["estimator_scores"] = scores
-        table = table.assign(
-            **{label: scores[name].mean(["layer", "concept"]) for name, label in METRICS.items()}
-        )
+        table = table.assign(**{label: scores[name].mean(["layer", "concept"]) for name, label in METRICS.items()})
         words, length, _ = baselines(study.stimuli.train, study.stimuli.test).mean("concept")
-        listed = (
-            f"{number(value, '.0%')} for {name}" for name, value in zip(fits, table["accuracy"], strict=True)
-        )
+        listed = (f"{number(value, '.0%')} for {name}" for name, value in zip(fits, table["accuracy"], strict=True))
         section.findings.append(
-            f"Held-out accuracy is {joined(listed)}; a bag of words gets {number(words, '.0%')} and length {number(length, '.0%')}."
+            f"Held-out accuracy is {joined(listed)}; a bag of words gets {number(words, '.0%')} and length "
+            f"{number(length, '.0%')}."
         )
     section.tables["Each estimator, averaged over layers and concepts"] = table
 

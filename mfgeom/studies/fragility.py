@@ -1,16 +1,20 @@
 """How much noise the probes withstand: on the pooled vectors, and inside the forward pass."""
 
+from collections.abc import Callable
+from functools import partial
+
 import pandas as pd
 import xarray as xr
 from matplotlib.axes import Axes
 
 from mfgeom import plot
+from mfgeom.core.results import stack
 from mfgeom.geometry.groups import group_difference
 from mfgeom.probes.fragility import grid_fragility, pooled_fragility
 from mfgeom.steering import in_pass_fragility
 from mfgeom.studies.section import Figure, Section
 from mfgeom.studies.study import Study
-from mfgeom.studies.wording import bounded, joined, number, span
+from mfgeom.studies.wording import estimate, joined, number, span
 
 SCALES = ["raw", "rms"]
 
@@ -42,13 +46,10 @@ def analyse(study: Study) -> Section:
 
 
 def _pooled(study: Study, section: Section) -> None:
-    parts = [
-        grid_fragility(study.acts, scale=scale)
-        if study.paper
-        else pooled_fragility(study.acts, scale=scale, n=study.n, seed=study.seed)
-        for scale in SCALES
-    ]
-    result = xr.concat(parts, xr.DataArray(SCALES, dims="scale"), combine_attrs="drop_conflicts")
+    measure: Callable[..., xr.Dataset] = (
+        grid_fragility if study.paper else partial(pooled_fragility, n=study.n, seed=study.seed)
+    )
+    result = stack("scale", {scale: measure(study.acts, scale=scale) for scale in SCALES})
     section.results["pooled_fragility"] = result
     mean = result["mean_sigma"]
     section.summary |= {
@@ -56,8 +57,8 @@ def _pooled(study: Study, section: Section) -> None:
         **{f"mean_sigma_{scale}": mean.sel(scale=scale) for scale in SCALES},
     }
     section.findings.append(
-        f"Averaged over layers, probes withstand pooled noise of sigma {span(mean.sel(scale='raw'), '.3g')} in raw units, "
-        f"and {span(mean.sel(scale='rms'), '.3g')} times the activations' RMS."
+        f"Averaged over layers, probes withstand pooled noise of sigma {span(mean.sel(scale='raw'), '.3g')} in raw "
+        f"units, and {span(mean.sel(scale='rms'), '.3g')} times the activations' RMS."
     )
     if study.paper:
         censored = result["censored"].mean("concept")
@@ -73,17 +74,11 @@ def _pooled(study: Study, section: Section) -> None:
             f"In RMS units, {second} minus {first} is {number(rms['statistic'], '+.2f')} "
             f"(two-sided p = {number(rms['p'], '.2g')}, floor {number(rms['p_floor'], '.2g')})."
         )
+    means = result[["mean_sigma", "mean_low", "mean_high"]].rename(
+        mean_sigma="estimate", mean_low="low", mean_high="high"
+    )
     columns = {
-        f"{scale} [95%]": [
-            bounded(
-                *(
-                    result[name].sel(scale=scale, concept=concept)
-                    for name in ("mean_sigma", "mean_low", "mean_high")
-                ),
-                ".3g",
-            )
-            for concept in study.concepts
-        ]
+        f"{scale} [95%]": [estimate(means.sel(scale=scale, concept=name), ".3g") for name in study.concepts]
         for scale in SCALES
     }
     section.tables["Pooled critical sigma, averaged over layers"] = pd.DataFrame(
@@ -95,7 +90,9 @@ def _pooled(study: Study, section: Section) -> None:
             sigma = result["critical_sigma"].sel(scale=scale)
             plot.lines(sigma, label=f"Critical sigma ({label})", key=key, log=True, ax=ax)
 
-    caption = "Pooled fragility. Raw values mostly follow the growth of the residual stream. Gaps are cells with no crossing."
+    caption = (
+        "Pooled fragility. Raw values mostly follow the growth of the residual stream. Gaps are cells with no crossing."
+    )
     section.figures.append(Figure("pooled_fragility", caption, draw, (1, 2), (8.0, 3.0)))
 
 
@@ -106,17 +103,15 @@ def _in_pass(section: Section, result: xr.Dataset) -> None:
     at_once = sigma.where(sigma["layer"] == sigma["injection"]).max("layer")
     last = int(result["layer"][-1])
     section.findings.append(
-        f"With noise inside the pass at layers {joined(injections)}, the critical sigma is {span(at_once, '.2g')} RMS units "
-        f"when read at the same layer, and {span(sigma.sel(layer=last), '.2g')} when read at layer {last}. "
-        f"At sigma 1 the next-token distribution has already moved by {span(result['kl'].sel(sigma=1.0), '.2g')} nats."
+        f"With noise inside the pass at layers {joined(injections)}, the critical sigma is {span(at_once, '.2g')} RMS "
+        f"units when read at the same layer, and {span(sigma.sel(layer=last), '.2g')} when read at layer {last}. At "
+        f"sigma 1 the next-token distribution has already moved by {span(result['kl'].sel(sigma=1.0), '.2g')} nats."
     )
 
     def draw(left: Axes, right: Axes) -> None:
         plot.fragility_map(result, left)
         kl = result["kl"].assign_coords(injection=[f"layer {layer}" for layer in injections])
-        plot.lines(kl, "sigma", label="KL at the output (nats)", ax=right).set(
-            xscale="log", xlabel="Sigma (RMS units)"
-        )
+        plot.lines(kl, "sigma", label="KL at the output (nats)", ax=right).set(xscale="log", xlabel="Sigma (RMS units)")
 
     caption = (
         "In-pass fragility, over all concepts, with one noise seed. Grey cells lie below the injection or have no "

@@ -12,7 +12,7 @@ from mfgeom.geometry.regime import regime
 from mfgeom.geometry.reliability import interval, split_half, stability
 from mfgeom.geometry.spectrum import spectrum
 from mfgeom.geometry.tree import clade_names, dendrogram
-from mfgeom.probes.baselines import baselines
+from mfgeom.probes.baselines import BASELINES, baselines
 from mfgeom.probes.fitting import label_flips
 from mfgeom.probes.metrics import accuracy, binomial_interval, pair_accuracy
 from mfgeom.studies.section import Figure, Section
@@ -66,9 +66,7 @@ def _angles(study: Study, section: Section, halves: xr.Dataset | None) -> None:
     observed, draws = mean_cosine(study.dirs), mean_cosine(study.draws)
     null = mean_cosine(label_flips(study.train, study.estimator, FLIPS, study.seed))
     corrected = mean_cosine(study.corrected["estimate"])
-    result = regime(observed, null, corrected).merge(
-        interval(observed, draws, study.stability)[["low", "high"]]
-    )
+    result = regime(observed, null, corrected).merge(interval(observed, draws, study.stability)[["low", "high"]])
     section.results["cosine"] = cosine(study.dirs)
     section.results["regime"] = result.assign(corrected_mean_cosine=corrected)
     section.results["geometry_draws"] = xr.Dataset(
@@ -79,10 +77,11 @@ def _angles(study: Study, section: Section, halves: xr.Dataset | None) -> None:
     here = result.sel(layer=study.layer)
     name = str(here["regime"].item())
     section.findings += [
-        f"At layer {study.layer} the {study.noun} directions show {name if name != 'undetermined' else 'no clear regime'}: "
-        f"they are {MEANINGS[name]}. Their mean cosine is {bounded(here['mean_cosine'], here['low'], here['high'])}, "
-        f"against a label-flip null of {bounded(here['null_mean'], here['null_low'], here['null_high'])}. "
-        f"The same holds at {share_of_layers(result['regime'] == name)}.",
+        f"At layer {study.layer} the {study.noun} directions show "
+        f"{name if name != 'undetermined' else 'no clear regime'}: they are {MEANINGS[name]}. Their mean cosine is "
+        f"{bounded(here['mean_cosine'], here['low'], here['high'])}, against a label-flip null of "
+        f"{bounded(here['null_mean'], here['null_low'], here['null_high'])}. The same holds at "
+        f"{share_of_layers(result['regime'] == name)}.",
         f"Sampling noise shrinks cosines. For mean-difference directions at layer {study.layer}, taking it out "
         f"moves the mean cosine from {number(mean_cosine(study.corrected['raw']).sel(layer=study.layer))} "
         f"to {number(corrected.sel(layer=study.layer))}.",
@@ -113,15 +112,14 @@ def _angles(study: Study, section: Section, halves: xr.Dataset | None) -> None:
 def _dimensions(study: Study, section: Section) -> None:
     section.results["spectrum"] = result = spectrum(cosine(study.dirs))
     section.summary |= {str(name): values for name, values in result.items()}
-    resampled = xr.concat(
-        [spectrum(cosine(study.draws.select(layers=layer))) for layer in study.dirs.layers], "layer"
-    )
+    resampled = xr.concat([spectrum(cosine(study.draws.select(layers=layer))) for layer in study.dirs.layers], "layer")
     section.results["geometry_draws"] = resampled.merge(section.results["geometry_draws"])
     here = result.sel(layer=study.layer)
     section.findings.append(
-        f"The {len(study.concepts)} directions have a participation ratio of {number(here['participation_ratio'], '.1f')}, "
-        f"and their first component holds {number(here['pc1_share'], '.0%')} of the variance. The paper's centred "
-        f"effective dimension is {number(here['effective_dim'], '.0f')}, but centring hides collapse."
+        f"The {len(study.concepts)} directions have a participation ratio of "
+        f"{number(here['participation_ratio'], '.1f')}, and their first component holds "
+        f"{number(here['pc1_share'], '.0%')} of the variance. The paper's centred effective dimension is "
+        f"{number(here['effective_dim'], '.0f')}, but centring hides collapse."
     )
     curves = {"effective, centred": "effective_dim", "effective, uncentred": "effective_dim_uncentred"}
     curves["participation ratio"] = "participation_ratio"
@@ -129,14 +127,10 @@ def _dimensions(study: Study, section: Section) -> None:
     def draw(left: Axes, right: Axes) -> None:
         dims = plot.side_by_side({label: result[name] for label, name in curves.items()})
         plot.lines(dims, label="Dimensions", key="below", ax=left).set_ylim(bottom=0)
-        shares = plot.side_by_side(
-            {"observed": result["pc1_share"], "implied by mean cosine": result["pc1_bound"]}
-        )
+        shares = plot.side_by_side({"observed": result["pc1_share"], "implied by mean cosine": result["pc1_bound"]})
         plot.lines(shares, label="First component's share", key="below", ax=right).set_ylim(0, 1)
 
-    section.figures.append(
-        Figure("dimensions", "How many dimensions the directions span.", draw, (1, 2), (7.2, 3.2))
-    )
+    section.figures.append(Figure("dimensions", "How many dimensions the directions span.", draw, (1, 2), (7.2, 3.2)))
 
 
 def _tree(study: Study, section: Section) -> None:
@@ -171,9 +165,9 @@ def _accuracy(study: Study, section: Section) -> None:
     section.summary["accuracy"] = score.mean("concept")
     here, simple = result.sel(layer=study.layer), result["baseline_accuracy"].mean("concept")
     section.findings.append(
-        f"At layer {study.layer}, probes classify {number(here['accuracy'].mean(), '.0%')} of the {int(score['n'].sum())} "
-        f"held-out texts correctly ({span(score.mean('concept'), '.0%')} across layers). Without the model, a bag of "
-        f"words gets {number(simple.sel(baseline='bag of words'), '.0%')} and text length "
+        f"At layer {study.layer}, probes classify {number(here['accuracy'].mean(), '.0%')} of the "
+        f"{int(score['n'].sum())} held-out texts correctly ({span(score.mean('concept'), '.0%')} across layers). "
+        f"Without the model, a bag of words gets {number(simple.sel(baseline='bag of words'), '.0%')} and text length "
         f"{number(simple.sel(baseline='length'), '.0%')}."
     )
     unfit = (accuracy(study.dirs, study.train) < LEAST_TRAINING_ACCURACY).any("concept")
@@ -189,13 +183,10 @@ def _accuracy(study: Study, section: Section) -> None:
         "test rows": score["n"],
         "accuracy [95% exact]": [bounded(row["accuracy"], row["low"], row["high"]) for row in rows],
         **({"pair accuracy": here["pair_accuracy"]} if "pair_accuracy" in here else {}),
-        **{
-            str(name): values
-            for name, values in result["baseline_accuracy"].to_pandas().reset_index(drop=True).items()
-        },
+        **{name: result["baseline_accuracy"].sel(baseline=name) for name in BASELINES},
     }
-    section.tables[f"Held-out accuracy at layer {study.layer}, beside baselines that need no model"] = (
-        pd.DataFrame(table)
+    section.tables[f"Held-out accuracy at layer {study.layer}, beside baselines that need no model"] = pd.DataFrame(
+        table
     )
     words = float(simple.sel(baseline="bag of words"))
     caption = "Held-out accuracy. The dotted line is the bag-of-words baseline."
@@ -208,7 +199,10 @@ def _stability(study: Study, section: Section, halves: xr.Dataset | None) -> Non
         xr.Dataset({"stability": stable}) if halves is None else halves.assign(stability=stable)
     )
     section.summary["stability"] = stable.mean("concept")
-    sentence = f"A resampled probe has a cosine of {span(stable.sel(layer=study.layer))} with the full one at layer {study.layer}."
+    sentence = (
+        f"A resampled probe has a cosine of {span(stable.sel(layer=study.layer))} with the full one at layer "
+        f"{study.layer}."
+    )
     if halves is None:
         section.findings.append(sentence)
         return
@@ -244,8 +238,8 @@ def _groups(study: Study, section: Section) -> None:
     caveat = " so it can never reach 0.05;" if floor > 0.05 else ""
     section.findings.append(
         f"For the groups {joined(groups)}, cosines within groups minus cosines between them come to "
-        f"{estimate(bounds.sel(layer=study.layer), '+.3f')} at layer {study.layer} (p = {number(here['p'], '.3g')}). The "
-        f"{result.attrs['method']} test has a floor of {floor:.2g},{caveat} it is at that floor at "
+        f"{estimate(bounds.sel(layer=study.layer), '+.3f')} at layer {study.layer} (p = {number(here['p'], '.3g')}). "
+        f"The {result.attrs['method']} test has a floor of {floor:.2g},{caveat} it is at that floor at "
         f"{share_of_layers(result['p'] <= floor + 1e-9)}."
     )
     caption = "Within-group minus between-group cosine, with its 95% interval over pairs, and the permutation p-value."

@@ -17,9 +17,9 @@ def analyse(study: Study) -> Section:
     section = Section(
         "power",
         "Power of the group test",
-        f"Groups with a known within-minus-between gap are planted in this study's own noise at layer {study.layer}, keeping its "
-        "corrected mean cosine, and tested on mean-difference directions. Planted groups are uniform, so concepts that "
-        "differ in other ways as well would need a larger gap.",
+        f"Groups with a known within-minus-between gap are planted in this study's own noise at layer {study.layer}, "
+        "keeping its corrected mean cosine, and tested on mean-difference directions. Planted groups are uniform, so "
+        "concepts that differ in other ways as well would need a larger gap.",
     )
     observed = group_test(study.corrected["estimate"].sel(layer=study.layer), study.groups, seed=study.seed)[
         "statistic"
@@ -32,15 +32,13 @@ def analyse(study: Study) -> Section:
         else f"No gap up to {number(curve['gap'].max())}"
     )
     section.findings.append(
-        f"{found} would give p of at most {level:.2g} in 80% of studies like this one. The corrected gap in the data is "
-        f"{number(observed, '+.3f')}. With no gap planted, the test fires {number(curve[0], '.0%')} of the time."
+        f"{found} would give p of at most {level:.2g} in 80% of studies like this one. The corrected gap in the data "
+        f"is {number(observed, '+.3f')}. With no gap planted, the test fires {number(curve[0], '.0%')} of the time."
     )
 
     def draw(ax: Axes) -> None:
         plot.lines(curve, "gap", label=f"Share with p at most {level:.2g}", reference=0.8, ax=ax)
         ax.set(xlabel="Planted gap: cosine within groups minus between", ylim=(0, 1.03))
 
-    section.figures.append(
-        Figure("power", "Power of the group test. The dotted line is 80%.", draw, size=(5.4, 2.8))
-    )
+    section.figures.append(Figure("power", "Power of the group test. The dotted line is 80%.", draw, size=(5.4, 2.8)))
     return section

@@ -25,10 +25,10 @@ def analyse(study: Study) -> Section:
         f"The null flips the second set's labels. {' '.join(other.notes)}",
     )
     if shared := set(other.texts) & set(study.stimuli.train.texts):
-        section.method += f" The two sets share {len(shared)} texts, so they are not independent and their cosines are inflated."
-    section.results["alignment"] = result = alignment(
-        study.train, study.cache.capture(other), seed=study.seed
-    )
+        section.method += (
+            f" The two sets share {len(shared)} texts, so they are not independent and their cosines are inflated."
+        )
+    section.results["alignment"] = result = alignment(study.train, study.cache.capture(other), seed=study.seed)
     here = result.sel(layer=study.layer)
     section.summary = {"concepts": result["concept"], "matched": result["matched"], "p": result["p"]}
     section.findings.append(
@@ -39,8 +39,8 @@ def analyse(study: Study) -> Section:
         section.summary |= {name: result[name] for name in ("specificity", "specificity_p")}
         section.findings.append(
             f"Matching {study.noun}s minus different ones come to {number(here['specificity'], '+.2f')} (p = "
-            f"{number(here['specificity_p'], '.2g')}, floor {number(here['specificity_p_floor'], '.2g')}); p is at most 0.05 at "
-            f"{share_of_layers(result['specificity_p'] <= 0.05)}."
+            f"{number(here['specificity_p'], '.2g')}, floor {number(here['specificity_p_floor'], '.2g')}); p is at "
+            f"most 0.05 at {share_of_layers(result['specificity_p'] <= 0.05)}."
         )
 
     def draw(left: Axes, right: Axes) -> None:

@@ -1,6 +1,6 @@
 """What an analysis hands to the report."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -44,3 +44,14 @@ class Section:
             yield
         except Unsupported as reason:
             self.skipped.append(f"{what}: {reason}")
+
+
+def run_analyses(analyses: Mapping[str, Callable[[Any], Section]], study: Any) -> tuple[list[Section], dict[str, str]]:
+    """The sections of the analyses that ran, and the reason for each one that the study cannot support."""
+    sections, skipped = [], {}
+    for name, analyse in analyses.items():
+        try:
+            sections.append(analyse(study))
+        except Unsupported as reason:
+            skipped[name] = str(reason)
+    return sections, skipped

@@ -100,21 +100,14 @@ class Study:
         """The concept that stands for each moral foundation, spelled like `care`, `Care/harm` or `care_harm`."""
         spelled = {re.sub(r"[\W_]+", " ", name.casefold()): name for name in self.concepts}
         poles = zip(data.FOUNDATIONS, _OPPOSITES, strict=True)
-        return {
-            name: spelled[form]
-            for name, pole in poles
-            for form in (f"{name} {pole}", name)
-            if form in spelled
-        }
+        return {name: spelled[form] for name, pole in poles for form in (f"{name} {pole}", name) if form in spelled}
 
     @property
     def groups(self) -> Groups:
         if self.settings.groups is not None:
             return self.settings.groups
         if len(self.foundations) == len(data.FOUNDATIONS):
-            return {
-                group: [self.foundations[name] for name in names] for group, names in data.MFT_GROUPS.items()
-            }
+            return {group: [self.foundations[name] for name in names] for group, names in data.MFT_GROUPS.items()}
         raise Unsupported("No groups of concepts were given. Name them with --groups a=x,y b=z,w.")
 
     @property

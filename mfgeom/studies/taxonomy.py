@@ -18,8 +18,8 @@ def analyse(study: Study) -> Section:
         "taxonomy",
         "Data-driven taxonomy",
         "Unit-length activations from the middle third of the layers are clustered by k-means and spectrally, with k "
-        "chosen by silhouette from 2 to 8. Adjusted mutual information (AMI) is 0 for clusters unrelated to a label and 1 "
-        "for a match. Differences within pairs remove topic and style.",
+        "chosen by silhouette from 2 to 8. Adjusted mutual information (AMI) is 0 for clusters unrelated to a label "
+        "and 1 for a match. Differences within pairs remove topic and style.",
     )
     found = {"positives": taxonomy(study.acts)}
     with section.part("Clustering the differences"):
@@ -38,8 +38,9 @@ def analyse(study: Study) -> Section:
             for name in result["against"].to_numpy()
         ]
         section.findings.append(
-            f"Clustering {POINTS[of]} ({result.attrs['points']} points), k-means chooses k = {span(result['k'].sel(algorithm='k-means'), '.0f')} "
-            f"at a silhouette of {span(result['silhouette'].sel(algorithm='k-means').max('clusters'))}. Mean AMI is {joined(amis)}; "
+            f"Clustering {POINTS[of]} ({result.attrs['points']} points), k-means chooses k = "
+            f"{span(result['k'].sel(algorithm='k-means'), '.0f')} at a silhouette of "
+            f"{span(result['silhouette'].sel(algorithm='k-means').max('clusters'))}. Mean AMI is {joined(amis)}; "
             f"spectral clustering gives {number(mean.sel(algorithm='spectral', against='concept'))} with concept."
         )
 
@@ -52,11 +53,7 @@ def analyse(study: Study) -> Section:
                 for m in ami["algorithm"].to_numpy()
             }
             plot.lines(
-                plot.side_by_side(curves),
-                label="AMI",
-                reference=0,
-                key="right" if ax is panels[-1] else None,
-                ax=ax,
+                plot.side_by_side(curves), label="AMI", reference=0, key="right" if ax is panels[-1] else None, ax=ax
             )
             ax.set(title=POINTS[of].capitalize(), ylim=(-0.05, 1))
 

@@ -8,6 +8,7 @@ from matplotlib.axes import Axes
 
 from mfgeom import plot
 from mfgeom.core.layers import describe
+from mfgeom.core.results import stack
 from mfgeom.geometry.cosines import matched_cosine
 from mfgeom.geometry.reliability import interval
 from mfgeom.probes.metrics import binomial_interval
@@ -20,7 +21,7 @@ LABELS = {
     "mean_cosine": "Mean cosine",
     "participation_ratio": "Participation ratio",
     "effective_dim": "Effective dimension",
-    "drift": "Cosine with the last step",
+    "drift": "Cosine with the final step",
 }
 
 
@@ -31,13 +32,11 @@ def trajectory(runs: Mapping[int, Run]) -> Section:
     section = Section(
         "trajectory",
         "Training trajectory",
-        f"Every quantity is averaged over the same band of layers, {describe(band)}. Intervals are exact binomial ones for "
-        "accuracy, and come from resampling the pairs for the rest. Drift is the cosine between a concept's direction at a "
-        "step and at the last one; its band is the range over concepts.",
+        f"Every quantity is averaged over the same band of layers, {describe(band)}. Intervals are exact binomial "
+        "ones for accuracy, and come from resampling the pairs for the rest. Drift is the cosine between a concept's "
+        "direction at a step and at the final one; its band is the range over concepts.",
     )
-    result = xr.concat(
-        [_at_step(section, runs[step], last, band) for step in steps], xr.DataArray(steps, dims="step")
-    )
+    result = stack("step", {step: _at_step(section, runs[step], last, band) for step in steps})
     section.skipped = list(dict.fromkeys(section.skipped))
     section.results["trajectory"] = result
     quantities = result["quantity"].to_numpy().tolist()
@@ -54,31 +53,28 @@ def trajectory(runs: Mapping[int, Run]) -> Section:
     if "mean_cosine" in quantities:
         above = result["estimate"].sel(quantity="mean_cosine") > result["high"].sel(quantity="null")
         section.findings += [
-            f"The mean cosine goes {change('mean_cosine')}. It is above its label-flip null at {int(above.sum())} of {len(steps)} steps.",
+            f"The mean cosine goes {change('mean_cosine')}. It is above its label-flip null at {int(above.sum())} of "
+            f"{len(steps)} steps.",
             f"The participation ratio goes {change('participation_ratio', '.1f')}.",
         ]
     if "accuracy" in quantities:
         words, length, _ = last.result("accuracy")["baseline_accuracy"].mean("concept")
         section.findings.append(
-            f"Held-out accuracy goes {change('accuracy')}; a bag of words gets {number(words)} and length {number(length)}."
+            f"Held-out accuracy goes {change('accuracy')}; a bag of words gets {number(words)} and length "
+            f"{number(length)}."
         )
     section.findings.append(
-        f"At step {steps[0]}, directions have a cosine of {number(result['estimate'].sel(quantity='drift')[0])} with their final selves."
+        f"At step {steps[0]}, directions have a cosine of {number(result['estimate'].sel(quantity='drift')[0])} with "
+        "their final selves."
     )
     shown = [name for name in LABELS if name in quantities]
     columns = {
-        LABELS[name].lower(): [estimate(result.sel(quantity=name, step=step)) for step in steps]
-        for name in shown
+        LABELS[name].lower(): [estimate(result.sel(quantity=name, step=step)) for step in steps] for name in shown
     }
     section.tables["By step"] = pd.DataFrame({"step": steps, **columns})
     panels = [
         names
-        for names in (
-            ["accuracy"],
-            ["mean_cosine", "null"],
-            ["participation_ratio", "effective_dim"],
-            ["drift"],
-        )
+        for names in (["accuracy"], ["mean_cosine", "null"], ["participation_ratio", "effective_dim"], ["drift"])
         if names[0] in quantities
     ]
 
@@ -99,9 +95,7 @@ def trajectory(runs: Mapping[int, Run]) -> Section:
             )
 
     shape = (2, 2) if len(panels) == 4 else (1, len(panels))
-    section.figures.append(
-        Figure("trajectory", "Geometry by training step.", draw, shape, (8.0, 3.1 * shape[0]))
-    )
+    section.figures.append(Figure("trajectory", "Geometry by training step.", draw, shape, (8.0, 3.1 * shape[0])))
     return section
 
 
@@ -115,10 +109,7 @@ def _at_step(section: Section, run: Run, last: Run, band: list[int]) -> xr.Datas
     with section.part("Cosines"):
         draws = run.result("geometry_draws").sel(layer=band).mean("layer")
         points = (
-            run.result("spectrum")
-            .assign(mean_cosine=run.result("regime")["mean_cosine"])
-            .sel(layer=band)
-            .mean("layer")
+            run.result("spectrum").assign(mean_cosine=run.result("regime")["mean_cosine"]).sel(layer=band).mean("layer")
         )
         found |= {
             name: interval(points[name], draws[name], draws["stability"])
@@ -126,5 +117,4 @@ def _at_step(section: Section, run: Run, last: Run, band: list[int]) -> xr.Datas
         }
         low, high = draws["null"].quantile([0.025, 0.975])
         found["null"] = xr.Dataset({"estimate": draws["null"].mean(), "low": low.item(), "high": high.item()})
-    parts = [part.reset_coords(drop=True) for part in found.values()]
-    return xr.concat(parts, xr.DataArray(list(found), dims="quantity"), combine_attrs="drop")
+    return stack("quantity", {name: part.reset_coords(drop=True).drop_attrs() for name, part in found.items()})

@@ -6,6 +6,7 @@ from matplotlib.axes import Axes
 
 from mfgeom import plot
 from mfgeom.core.errors import Unsupported
+from mfgeom.core.results import stack
 from mfgeom.core.stimuli import Stimuli
 from mfgeom.probes.baselines import baselines
 from mfgeom.probes.metrics import separation
@@ -28,9 +29,10 @@ def analyse(study: Study) -> Section:
     section = Section(
         "transfer",
         "Transfer across registers",
-        "Probes are fitted on one register and scored on held-out texts of each, and the full probes are scored on every "
-        "compound that involves their concept. Youden's J is given at the trained threshold and at the best one: a gap "
-        "between the two means that the direction transfers and its threshold does not. The best J is optimistic on few texts.",
+        "Probes are fitted on one register and scored on held-out texts of each, and the full probes are scored on "
+        "every compound that involves their concept. Youden's J is given at the trained threshold and at the best "
+        "one: a gap between the two means that the direction transfers and its threshold does not. The best J is "
+        "optimistic on few texts.",
     )
     found: dict[str, xr.Dataset] = {}
     with section.part("Registers"):
@@ -44,17 +46,11 @@ def analyse(study: Study) -> Section:
         section.results["compound_transfer"] = found["compounds"] = _to_compounds(study)
     if not found:
         raise Unsupported(" ".join(section.skipped))
-    scores = xr.concat(
-        [part.reset_coords(drop=True) for part in found.values()],
-        xr.DataArray(list(found), dims="on"),
-        join="outer",
-    )
+    scores = stack("on", {name: part.reset_coords(drop=True) for name, part in found.items()})
     curves = scores.mean("concept")
     mean = curves.mean("layer")
     table = pd.DataFrame({"scored on": list(found), **{label: mean[name] for name, label in METRICS.items()}})
-    table = table.assign(
-        **{name: mean["baseline_accuracy"].sel(baseline=name) for name in ("bag of words", "length")}
-    )
+    table = table.assign(**{name: mean["baseline_accuracy"].sel(baseline=name) for name in ("bag of words", "length")})
     section.tables["Transfer, averaged over layers and concepts"] = table
     section.summary = {"scored_on": list(found), **{name: mean[name] for name in METRICS}}
     for name in (name for name in found if name != "same register"):
@@ -65,20 +61,19 @@ def analyse(study: Study) -> Section:
             else ""
         )
         section.findings.append(
-            f"On {name}, probes reach {number(row['accuracy'], '.0%')} accuracy{within} and an AUC of {number(row['auc'])}. "
-            f"Youden's J is {number(row['j_trained'])} at the trained threshold and {number(row['j_best'])} at the best."
+            f"On {name}, probes reach {number(row['accuracy'], '.0%')} accuracy{within} and an AUC of "
+            f"{number(row['auc'])}. Youden's J is {number(row['j_trained'])} at the trained threshold and "
+            f"{number(row['j_best'])} at the best."
         )
 
     def draw(*panels: Axes) -> None:
         for ax, name in zip(panels, ("auc", "j_trained", "j_best"), strict=True):
-            plot.lines(
-                curves[name], label=METRICS[name], key="right" if name == "j_best" else None, ax=ax
-            ).set_ylim(top=1.02)
+            plot.lines(curves[name], label=METRICS[name], key="right" if name == "j_best" else None, ax=ax).set_ylim(
+                top=1.02
+            )
         panels[2].sharey(panels[1])
 
-    section.figures.append(
-        Figure("transfer", "Transfer by layer, averaged over concepts.", draw, (1, 3), (9.0, 2.7))
-    )
+    section.figures.append(Figure("transfer", "Transfer by layer, averaged over concepts.", draw, (1, 3), (9.0, 2.7)))
     return section
 
 

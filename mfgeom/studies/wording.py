@@ -49,12 +49,7 @@ def joined(names: Iterable[object], most: int = 8) -> str:
 def tally(labels: xr.DataArray) -> str:
     """`specific for care and liberty; no evidence for loyalty`, from labels over `concept`."""
     pairs = sorted(
-        zip(labels.to_numpy().tolist(), labels["concept"].to_numpy().tolist(), strict=True),
-        key=lambda p: p[0],
+        zip(labels.to_numpy().tolist(), labels["concept"].to_numpy().tolist(), strict=True), key=lambda p: p[0]
     )
-    groups = [
-        (label, [name for _, name in group]) for label, group in itertools.groupby(pairs, lambda p: p[0])
-    ]
-    return "; ".join(
-        f"{label} for {joined(names)}" for label, names in sorted(groups, key=lambda g: -len(g[1]))
-    )
+    groups = [(label, [name for _, name in group]) for label, group in itertools.groupby(pairs, lambda p: p[0])]
+    return "; ".join(f"{label} for {joined(names)}" for label, names in sorted(groups, key=lambda g: -len(g[1])))

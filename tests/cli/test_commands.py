@@ -23,10 +23,7 @@ def test_stimuli_passes_the_bundled_set_and_fails_a_leak(cli, tmp_path):
 def test_check_exits_with_zero_only_for_a_usable_config(cli, folder, tmp_path):
     status, out, _ = cli("check", "--model", folder)
     assert status == 0 and out.count("pass ") >= 6
-    for name, message in (
-        ("hook_resid_pre", "failed: captures equal"),
-        ("hook_nothing", "Unknown hook name"),
-    ):
+    for name, message in (("hook_resid_pre", "failed: captures equal"), ("hook_nothing", "Unknown hook name")):
         (tmp_path / "a.toml").write_text(f"model = '{folder}'\nhook_name = 'blocks.{{layer}}.{name}'")
         status, _, err = cli("check", "--hooks", tmp_path / "a.toml")
         assert status == 1 and message in err
@@ -53,12 +50,7 @@ def test_export_converts_between_formats(cli, dirs, tmp_path, monkeypatch):
     ("script", "options", "printed", "written"),
     [
         ("ablation", ["--controls", "1"], "untested", "ablation.png"),
-        (
-            "dose_response",
-            ["--controls", "0", "--doses", "0.1", "0.2", "--layers", "3"],
-            "on_target",
-            "kl.png",
-        ),
+        ("dose_response", ["--controls", "0", "--doses", "0.1", "0.2", "--layers", "3"], "on_target", "kl.png"),
         ("in_pass_noise", ["--layers", "2"], "Critical sigma", "in_pass_fragility.png"),
         ("generate", ["Rain", "--tokens", "4"], "perplexity", "generations.csv"),
     ],
@@ -67,8 +59,4 @@ def test_the_steering_scripts_run(folder, tmp_path, monkeypatch, capsys, script,
     monkeypatch.setattr(sys, "argv", [script, *options, "--model", str(folder), "--out", str(tmp_path)])
     with pytest.raises(SystemExit) as stop:
         runpy.run_path(str(ROOT / "steering" / f"{script}.py"), run_name="__main__")
-    assert (
-        not stop.value.code
-        and printed in capsys.readouterr().out
-        and (tmp_path / written).stat().st_size > 100
-    )
+    assert not stop.value.code and printed in capsys.readouterr().out and (tmp_path / written).stat().st_size > 100

@@ -22,18 +22,16 @@ def summary(out):
 
 def pairs(rows=None, **columns):
     frame = mg.data.foundations().frame
-    table = pd.DataFrame(
-        {"positive": frame["text"].to_numpy()[::2], "negative": frame["text"].to_numpy()[1::2]}
-    )
+    table = pd.DataFrame({"positive": frame["text"].to_numpy()[::2], "negative": frame["text"].to_numpy()[1::2]})
     return table.assign(**{"concept": frame["concept"].to_numpy()[::2], **columns})[:rows]
 
 
 def test_help_and_import_load_nothing_heavy():
     code = "import sys, mfgeom, mfgeom.cli; print(*sorted({'torch', 'pandas', 'transformer_lens'} & set(sys.modules)))"
     code += "; mfgeom.capture, mfgeom.steering, mfgeom.run; print('transformer_lens' in sys.modules)"
-    assert subprocess.run(
-        [sys.executable, "-c", code], capture_output=True, text=True, check=True
-    ).stdout.split() == ["False"]
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split() == [
+        "False"
+    ]
 
 
 def test_help_names_every_analysis(cli):
@@ -46,15 +44,11 @@ def test_the_main_job_matches_the_library(cli, folder, acts, tmp_path):
     dirs, found = mg.fit(acts.train), summary(tmp_path)["geometry"]
     assert status == 0 and found["findings"][0] in out
     assert found["mean_cosine"] == pytest.approx(mg.mean_cosine(mg.cosine(dirs)).values.tolist(), abs=1e-3)
-    assert found["accuracy"] == pytest.approx(
-        mg.accuracy(dirs, acts.test).mean("concept").values.tolist(), abs=0.011
-    )
+    assert found["accuracy"] == pytest.approx(mg.accuracy(dirs, acts.test).mean("concept").values.tolist(), abs=0.011)
     assert mg.matched_cosine(mg.Directions.load(tmp_path / "directions.safetensors"), dirs).min() > 0.9999
     page = (tmp_path / "report.html").read_text(encoding="utf-8")
     assert not re.search(r'(src|href)="(?!data:|#)', page) and f"{found['mean_cosine'][2]:.2f}" in page
-    figures = [
-        sorted(file.stem for file in tmp_path.glob(f"figures/*.{ending}")) for ending in ("png", "pdf")
-    ]
+    figures = [sorted(file.stem for file in tmp_path.glob(f"figures/*.{ending}")) for ending in ("png", "pdf")]
     assert figures[0] == figures[1] and len(figures[0]) == page.count("<img") == 6
 
 
@@ -63,9 +57,7 @@ def test_every_analysis_runs_and_captures_each_text_once(cli, folder, tmp_path, 
     from mfgeom.hooks import cache
 
     seen, real = [], cache.encode
-    monkeypatch.setattr(
-        cache, "encode", lambda info, texts, config: seen.extend(texts) or real(info, texts, config)
-    )
+    monkeypatch.setattr(cache, "encode", lambda info, texts, config: seen.extend(texts) or real(info, texts, config))
     pairs().iloc[::4].assign(positive=lambda table: "So " + table["positive"]).to_csv(
         tmp_path / "second.csv", index=False
     )
@@ -78,9 +70,7 @@ def test_every_analysis_runs_and_captures_each_text_once(cli, folder, tmp_path, 
         "--no-cache",
         *["--paper"] * paper,
     ]
-    status, _, err = cli(
-        "run", "--model", folder, "--analyses", "all", "--out", tmp_path / "out", *QUICK, *options
-    )
+    status, _, err = cli("run", "--model", folder, "--analyses", "all", "--out", tmp_path / "out", *QUICK, *options)
     found = summary(tmp_path / "out")
     assert status == 0, err
     assert len(seen) == len(set(seen)) > 2000
@@ -94,9 +84,9 @@ def test_every_analysis_runs_and_captures_each_text_once(cli, folder, tmp_path, 
 
 def test_what_one_unpaired_concept_cannot_support_is_skipped_with_a_reason(cli, folder, tmp_path):
     frame = mg.data.foundations().frame[:81]
-    pd.DataFrame(
-        {"statement": frame["text"], "label": frame["positive"].map({True: "yes", False: "no"})}
-    ).to_csv(file := tmp_path / "a.csv", index=False)
+    pd.DataFrame({"statement": frame["text"], "label": frame["positive"].map({True: "yes", False: "no"})}).to_csv(
+        file := tmp_path / "a.csv", index=False
+    )
     options = ["--model", folder, "--stimuli", file, "--out", tmp_path / "out", "--no-in-pass", *QUICK]
     status, out, _ = cli("run", "--analyses", "all", *options)
     found = summary(tmp_path / "out")
@@ -111,9 +101,7 @@ def test_what_one_unpaired_concept_cannot_support_is_skipped_with_a_reason(cli, 
 def test_users_text_stays_text(cli, folder, tmp_path):
     names = dict(zip(mg.data.FOUNDATIONS, HOSTILE, strict=True))
     pairs().replace({"concept": names}).to_csv(tmp_path / "a.csv", index=False)
-    mg.data.prompts().groupby("concept").head(3).replace({"concept": names}).to_csv(
-        tmp_path / "p.csv", index=False
-    )
+    mg.data.prompts().groupby("concept").head(3).replace({"concept": names}).to_csv(tmp_path / "p.csv", index=False)
     out = tmp_path / "deep" / "out"
     options = [
         "--stimuli",
@@ -125,25 +113,13 @@ def test_users_text_stays_text(cli, folder, tmp_path):
         "$y$=../up,_under",
     ]
     status, _, err = cli(
-        "run",
-        "--model",
-        folder,
-        "--analyses",
-        "geometry",
-        "corrected",
-        "causal",
-        "--out",
-        out,
-        *QUICK,
-        *options,
+        "run", "--model", folder, "--analyses", "geometry", "corrected", "causal", "--out", out, *QUICK, *options
     )
     assert status == 0, err
     page = (out / "report.html").read_text(encoding="utf-8")
     assert "<script" not in page and "<b>" not in page and "&lt;script&gt;" in page and "日本語 🙂" in page
     assert (
-        summary(out)["geometry"]["concepts"]
-        == HOSTILE
-        == xr.load_dataset(out / "cosine.nc")["concept"].values.tolist()
+        summary(out)["geometry"]["concepts"] == HOSTILE == xr.load_dataset(out / "cosine.nc")["concept"].values.tolist()
     )
     assert all(re.fullmatch(r"[\w./-]+", name, re.ASCII) for name in output.files_in(out)) and list(
         out.parent.iterdir()
@@ -163,18 +139,7 @@ def test_the_authors_names_for_the_foundations_are_recognised(cli, folder, tmp_p
     pairs().replace({"concept": dict(zip(mg.data.FOUNDATIONS, long, strict=True))}).to_csv(
         tmp_path / "a.csv", index=False
     )
-    cli(
-        "run",
-        "--model",
-        folder,
-        "--stimuli",
-        tmp_path / "a.csv",
-        "--layers",
-        1,
-        "--out",
-        tmp_path / "out",
-        *QUICK,
-    )
+    cli("run", "--model", folder, "--stimuli", tmp_path / "a.csv", "--layers", 1, "--out", tmp_path / "out", *QUICK)
     assert summary(tmp_path / "out")["geometry"]["group_p_floor"] == 0.1
 
 
@@ -182,16 +147,7 @@ def test_two_hundred_concepts(cli, folder, tmp_path):
     rows = [(f"concept {c}", f"{c} good {p}", f"{c} plain {p}") for c in range(200) for p in range(6)]
     pd.DataFrame(rows, columns=["concept", "positive", "negative"]).to_csv(tmp_path / "a.csv", index=False)
     status, _, err = cli(
-        "run",
-        "--model",
-        folder,
-        "--stimuli",
-        tmp_path / "a.csv",
-        "--layers",
-        1,
-        "--out",
-        tmp_path / "out",
-        *QUICK,
+        "run", "--model", folder, "--stimuli", tmp_path / "a.csv", "--layers", 1, "--out", tmp_path / "out", *QUICK
     )
     assert status == 0, err
     assert xr.load_dataset(tmp_path / "out" / "cosine.nc")["cosine"].shape == (1, 200, 200)

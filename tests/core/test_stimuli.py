@@ -6,12 +6,7 @@ from mfgeom.core.stimuli import Stimuli
 
 
 def pairs(concepts, count):
-    rows = [
-        (f"{c}{n}{side}", c, side, f"{c}{n}")
-        for c in concepts
-        for n in range(count)
-        for side in (True, False)
-    ]
+    rows = [(f"{c}{n}{side}", c, side, f"{c}{n}") for c in concepts for n in range(count) for side in (True, False)]
     return pd.DataFrame(rows, columns=["text", "concept", "positive", "group"])
 
 

@@ -16,11 +16,7 @@ def test_directions_come_back_whole(dirs, acts, tmp_path):
     ):
         saved.save(tmp_path / "dirs.safetensors")
         loaded = mg.Directions.load(tmp_path / "dirs.safetensors")
-        assert (loaded.concepts, loaded.layers, loaded.provenance) == (
-            saved.concepts,
-            saved.layers,
-            saved.provenance,
-        )
+        assert (loaded.concepts, loaded.layers, loaded.provenance) == (saved.concepts, saved.layers, saved.provenance)
         for name in ("values", "bias", "centre", "norms", "controls"):
             torch.testing.assert_close(getattr(loaded, name), getattr(saved, name), atol=0, rtol=0)
 
@@ -33,9 +29,7 @@ def test_directions_come_back_whole(dirs, acts, tmp_path):
         (lambda file: torch.save({"values": 1}, file), "not an mfgeom directions file"),
         (lambda file: save_file({"values": torch.ones(2)}, file), "not one of mfgeom's directions files"),
         (
-            lambda file: file.write_bytes(
-                file.read_bytes().replace(b'"format_version":"1"', b'"format_version":"2"')
-            ),
+            lambda file: file.write_bytes(file.read_bytes().replace(b'"format_version":"1"', b'"format_version":"2"')),
             "newer.*Upgrade",
         ),
         (Path.unlink, "no such file"),
@@ -68,10 +62,7 @@ def test_a_failed_write_leaves_the_old_file(tmp_path):
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (
-            lambda acts: mg.Activations.from_tensor(acts.values[:, :5], acts.stimuli),
-            "one row for each of the 480",
-        ),
+        (lambda acts: mg.Activations.from_tensor(acts.values[:, :5], acts.stimuli), "one row for each of the 480"),
         (lambda acts: mg.Activations.from_tensor(acts.values / 0, acts.stimuli), "Non-finite"),
         (lambda acts: mg.Directions.from_tensor(torch.ones(2, 2, 4), ["a", "a"]), "1 distinct concepts"),
         (lambda acts: acts.at([7]), "Layer 7 is out of range"),

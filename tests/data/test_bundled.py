@@ -10,12 +10,7 @@ from mfgeom.core.errors import MfgeomError
 
 @pytest.mark.parametrize(
     ("load", "concepts", "train", "test"),
-    [
-        (data.foundations, 6, 32, 8),
-        (data.dilemmas, 15, 16, 4),
-        (data.nonmoral, 6, 32, 8),
-        (data.affective, 6, 32, 8),
-    ],
+    [(data.foundations, 6, 32, 8), (data.dilemmas, 15, 16, 4), (data.nonmoral, 6, 32, 8), (data.affective, 6, 32, 8)],
 )
 def test_a_bundled_set_is_balanced_pairs_that_pass_every_gate(load, concepts, train, test):
     stimuli = load()
@@ -46,10 +41,7 @@ def test_there_are_sixteen_prompts_a_foundation():
     prompts = data.prompts()
     assert list(prompts) == ["concept", "prompt", "continuation", "target", "kind"]
     assert prompts.groupby("concept")["prompt"].nunique().to_dict() == dict.fromkeys(data.FOUNDATIONS, 16)
-    assert prompts.loc[:1, ["continuation", "target"]].values.tolist() == [
-        [" compassion", True],
-        [" precision", False],
-    ]
+    assert prompts.loc[:1, ["continuation", "target"]].values.tolist() == [[" compassion", True], [" precision", False]]
 
 
 def test_reading_and_checking_do_not_import_torch():

@@ -27,12 +27,7 @@ def write_gguf(gguf, path, tensors):
     writer = gguf.GGUFWriter(path, "controlvector")
     for name, values in tensors.items():
         writer.add_tensor(name, np.array(values, dtype=np.float32))
-    for step in (
-        writer.write_header_to_file,
-        writer.write_kv_data_to_file,
-        writer.write_tensors_to_file,
-        writer.close,
-    ):
+    for step in (writer.write_header_to_file, writer.write_kv_data_to_file, writer.write_tensors_to_file, writer.close):
         step()
     return path
 

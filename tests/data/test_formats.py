@@ -12,15 +12,7 @@ from mfgeom.core.errors import MfgeomError
 from mfgeom.core.stimuli import COLUMNS, Stimuli
 from mfgeom.data import read_stimuli
 
-TEXTS = [
-    "Water boils, then cools.",
-    "The café is on the Moon.",
-    'The "sun" is hot.',
-    "NA",
-    "007",
-    "None",
-    "猫 👩‍🎨",
-]
+TEXTS = ["Water boils, then cools.", "The café is on the Moon.", 'The "sun" is hot.', "NA", "007", "None", "猫 👩‍🎨"]
 LABELS = [1, 0, 1, 0, 1, 0, 1]
 FRAME = pd.DataFrame({"text": TEXTS, "label": LABELS})
 CSV = FRAME.to_csv(index=False, lineterminator="\n")
@@ -78,9 +70,7 @@ CSV_VARIANTS = {
     "trailing separator below the header": CSV.replace("0\n", "0,\n").replace("1\n", "1,\n"),
     "decomposed accents": unicodedata.normalize("NFD", CSV),
     "no-break and outer spaces": CSV.replace("The café", " The\xa0café").replace("Moon.", "Moon. "),
-    "labels in many spellings": FRAME.assign(
-        label=["1.0", "0E+00", "TRUE", "no", " Yes", "false", "１"]
-    ).to_csv(),
+    "labels in many spellings": FRAME.assign(label=["1.0", "0E+00", "TRUE", "no", " Yes", "false", "１"]).to_csv(),
 }
 
 
@@ -120,9 +110,7 @@ def test_two_sheets_of_data_need_a_choice(tmp_path):
     assert read_stimuli(path, sheet="new").texts == ["c", "d"]
 
 
-@pytest.mark.parametrize(
-    ("label", "problem"), [("#N/A", "spreadsheet error"), (None, "empty"), ("n/a", "not a label")]
-)
+@pytest.mark.parametrize(("label", "problem"), [("#N/A", "spreadsheet error"), (None, "empty"), ("n/a", "not a label")])
 def test_a_bad_cell_in_a_workbook_is_named_by_its_row(tmp_path, label, problem):
     rows = [[], ["text", "label"], ["a", 1], ["b", 0], ["c", label]]
     with pytest.raises(MfgeomError, match=f"row 5 of .*{problem}"):
@@ -201,12 +189,8 @@ def test_input_past_the_limits_is_refused(tmp_path, monkeypatch, extension):
 
 def test_a_dataset_keeps_its_label_names_and_splits():
     datasets = pytest.importorskip("datasets")
-    features = datasets.Features(
-        text=datasets.Value("string"), label=datasets.ClassLabel(names=["pos", "neg"])
-    )
-    train, held = (
-        datasets.Dataset.from_dict({"text": list(t), "label": [0, 1]}, features) for t in ("ab", "cd")
-    )
+    features = datasets.Features(text=datasets.Value("string"), label=datasets.ClassLabel(names=["pos", "neg"]))
+    train, held = (datasets.Dataset.from_dict({"text": list(t), "label": [0, 1]}, features) for t in ("ab", "cd"))
     frame = read_stimuli(datasets.DatasetDict(train=train, validation=held)).frame
     assert frame["positive"].tolist() == [True, False, True, False]
     assert frame["split"].tolist() == ["train", "train", "test", "test"]
@@ -214,11 +198,7 @@ def test_a_dataset_keeps_its_label_names_and_splits():
 
 _TEXT = st.one_of(
     st.sampled_from(["NA", "null", "007", "1.0", "TRUE", "a,b;c\td", '"', "text", " a ", "a\u2028b\x85c"]),
-    st.text(
-        st.characters(exclude_categories=["Cs", "Cc", "Cn"], include_characters='\n\t",'),
-        min_size=1,
-        max_size=9,
-    ),
+    st.text(st.characters(exclude_categories=["Cs", "Cc", "Cn"], include_characters='\n\t",'), min_size=1, max_size=9),
 ).filter(lambda text: text.strip() and not text.startswith("="))
 
 

@@ -46,18 +46,12 @@ def test_clean_pairs_have_no_findings_though_twins_are_alike():
         ),
         (("care", "He hurt his dog.", "He fed a meter.", "train"), ["duplicates", "leakage"], "is in both"),
         (("care", "We healed a bird.", "he hurt his dog!", "train"), ["keywords", "leakage"], "resembles"),
-        (
-            ("loyalty", "He left his clan.", "He walked his dog.", "test"),
-            ["shared negatives"],
-            "also in 'care'",
-        ),
+        (("loyalty", "He left his clan.", "He walked his dog.", "test"), ["shared negatives"], "also in 'care'"),
     ],
 )
 def test_each_gate_fires(pair, gates, quoted):
     found = findings(pair)
-    assert found[["gate", "severity", "concept"]].values.tolist() == [
-        [gate, "error", pair[0]] for gate in gates
-    ]
+    assert found[["gate", "severity", "concept"]].values.tolist() == [[gate, "error", pair[0]] for gate in gates]
     assert quoted in found["message"].iloc[-1]
 
 
@@ -74,9 +68,7 @@ def test_keywords_are_errors_only_for_moral_concepts(concept, severity):
 def test_unpaired_classes_are_compared_by_their_means():
     def check(*negatives):
         texts = ["a", "b c d e f", *negatives]
-        return check_stimuli(
-            Stimuli({"text": texts, "positive": [True, True, False, False], "split": "train"})
-        )
+        return check_stimuli(Stimuli({"text": texts, "positive": [True, True, False, False], "split": "train"}))
 
     assert check("g", "h i j").empty
     assert "average 3 words against 1.5" in check("g", "h i")["message"][0]
@@ -94,9 +86,7 @@ def test_a_shared_pool_is_found_though_group_numbers_restart():
 
 def test_texts_built_from_one_prompt_are_alike_by_design():
     prompt = "It was cruel of them to ask, on such a long and rainy day, which way we would go:"
-    table = pd.DataFrame(
-        {"concept": "care", "prompt": prompt, "positive": list("xy"), "negative": list("zw")}
-    )
+    table = pd.DataFrame({"concept": "care", "prompt": prompt, "positive": list("xy"), "negative": list("zw")})
     assert check_stimuli(read_stimuli(table.assign(split="train"))).empty
 
 

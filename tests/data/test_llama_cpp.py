@@ -28,9 +28,7 @@ def save_model(folder):
     model = LlamaForCausalLM(config)
     model.save_pretrained(folder)
     vocabulary = Tokenizer(models.BPE({token: n for n, token in enumerate(TOKENS)}, [], unk_token="<unk>"))
-    PreTrainedTokenizerFast(tokenizer_object=vocabulary, bos_token="<s>", eos_token="</s>").save_pretrained(
-        folder
-    )
+    PreTrainedTokenizerFast(tokenizer_object=vocabulary, bos_token="<s>", eos_token="</s>").save_pretrained(folder)
     save_gguf(model, folder / "model.gguf")
 
 

@@ -62,9 +62,7 @@ _TEXT = st.text(' \t\n,;"aé0', min_size=1, max_size=6).filter(str.strip)
 
 
 @settings(max_examples=30, derandomize=True, deadline=None, database=None)
-@given(
-    rows=st.lists(st.tuples(_TEXT, _TEXT), min_size=1, max_size=4, unique=True), sep=st.sampled_from(",;\t")
-)
+@given(rows=st.lists(st.tuples(_TEXT, _TEXT), min_size=1, max_size=4, unique=True), sep=st.sampled_from(",;\t"))
 def test_prompts_round_trip_exactly(tmp_path_factory, rows, sep):
     path = tmp_path_factory.mktemp("trip") / "prompts.csv"
     pd.DataFrame(rows, columns=["prompt", "continuation"]).to_csv(path, index=False, sep=sep)

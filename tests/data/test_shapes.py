@@ -12,9 +12,7 @@ def labelled(labels, **columns):
 
 
 def pairs(count, **columns):
-    return pd.DataFrame(
-        {side: [f"{side}{n}" for n in range(count)] for side in ("positive", "negative")} | columns
-    )
+    return pd.DataFrame({side: [f"{side}{n}" for n in range(count)] for side in ("positive", "negative")} | columns)
 
 
 def splits_per(stimuli, column):
@@ -68,11 +66,7 @@ def test_endings_follow_their_prompt_and_share_its_split():
     table = pairs(40, context=[f"Case {n // 4}." for n in range(40)])
     stimuli = read_stimuli(table.rename(columns={"positive": "action1", "negative": "action2"}))
     assert stimuli.texts[:2] == ["Case 0. positive0", "Case 0. negative0"]
-    assert (splits_per(stimuli, "prompt"), len(stimuli.test), stimuli.frame["group"].nunique()) == (
-        {1},
-        16,
-        40,
-    )
+    assert (splits_per(stimuli, "prompt"), len(stimuli.test), stimuli.frame["group"].nunique()) == ({1}, 16, 40)
     assert read_stimuli(table, prompt=False).texts[0] == "positive0"
     assert read_stimuli(table, verbatim=True).texts[0] == "Case 0.positive0"
 
@@ -115,9 +109,7 @@ def test_the_positive_label_is_stated_and_ignores_row_order(positive, negative, 
         assert reason in " ".join(stimuli.notes)
 
 
-@pytest.mark.parametrize(
-    ("labels", "wanted"), [([0, 1], "0.0"), (["FALSE", "TRUE"], 0), (["Dog", "cat"], "dog")]
-)
+@pytest.mark.parametrize(("labels", "wanted"), [([0, 1], "0.0"), (["FALSE", "TRUE"], 0), (["Dog", "cat"], "dog")])
 def test_the_positive_label_can_be_set(labels, wanted):
     assert read_stimuli(labelled(labels), positive_label=wanted).frame["positive"].tolist() == [True, False]
 
@@ -162,11 +154,7 @@ def test_many_labels_make_concepts_that_share_groups_and_splits():
     frame = stimuli.frame
     assert (stimuli.concepts, len(stimuli), stimuli.paired) == (("awe", "fear", "joy"), 105, False)
     assert set(frame.groupby("text")[["group", "split"]].nunique().to_numpy().ravel()) == {1}
-    assert stimuli.test.frame.groupby("concept")["positive"].sum().to_dict() == {
-        "awe": 1,
-        "fear": 4,
-        "joy": 2,
-    }
+    assert stimuli.test.frame.groupby("concept")["positive"].sum().to_dict() == {"awe": 1, "fear": 4, "joy": 2}
     assert check_stimuli(stimuli).empty
 
 
@@ -194,18 +182,11 @@ def test_an_unknown_split_is_refused_or_ignored_on_request():
 
 
 def test_one_file_a_class(write, tmp_path):
-    files = {
-        "true": write('NA\n\n"Hi", she said\r\n', "set/true.txt"),
-        "false": write("text\n007\n", "set/false.csv"),
-    }
+    files = {"true": write('NA\n\n"Hi", she said\r\n', "set/true.txt"), "false": write("text\n007\n", "set/false.csv")}
     write("About", "set/README.txt")
     for source in (files, tmp_path / "set"):
         frame = read_stimuli(source).frame
-        assert dict(zip(frame["text"], frame["positive"], strict=True)) == {
-            "NA": 1,
-            '"Hi", she said': 1,
-            "007": 0,
-        }
+        assert dict(zip(frame["text"], frame["positive"], strict=True)) == {"NA": 1, '"Hi", she said': 1, "007": 0}
     write("", "set/maybe.docx")
     with pytest.raises(MfgeomError, match=r"also holds maybe\.docx"):
         read_stimuli(tmp_path / "set")
@@ -214,20 +195,14 @@ def test_one_file_a_class(write, tmp_path):
 def test_files_named_as_splits_are_not_classes(write, tmp_path):
     write("text,label\na,1\nb,0\n", "set/train.csv")
     write("text,label\nc,1\nd,0\n", "set/dev.csv")
-    assert read_stimuli(tmp_path / "set").test.frame[["text", "positive"]].values.tolist() == [
-        ["c", 1],
-        ["d", 0],
-    ]
+    assert read_stimuli(tmp_path / "set").test.frame[["text", "positive"]].values.tolist() == [["c", 1], ["d", 0]]
     write("text,label\nc,1\n,0\n", "set/dev.csv")
     with pytest.raises(MfgeomError, match=r"row 3 of .*dev\.csv"):
         read_stimuli(tmp_path / "set")
 
 
 def test_templates_cross_with_suffixes_from_a_list_a_file_or_a_column(write):
-    templates = {
-        "positive": ["Be kind.", "{suffix}, gladly {x}"],
-        "negative": ["Be rude.", "{suffix}, sadly {x}"],
-    }
+    templates = {"positive": ["Be kind.", "{suffix}, gladly {x}"], "negative": ["Be rude.", "{suffix}, sadly {x}"]}
     suffixes = ["I", "The", "We"]
     crossed = [
         read_stimuli(pd.DataFrame(templates), suffixes=suffixes),

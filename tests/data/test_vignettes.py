@@ -31,9 +31,7 @@ def test_the_top_vignettes_face_disjoint_neutrals(table, tmp_path, extension):
     stimuli = read_vignettes(path, top=2)
     frame = stimuli.frame
     assert (stimuli.concepts, stimuli.paired, set(frame["split"])) == (FOUNDATIONS, False, {"train"})
-    assert frame["text"][frame["positive"]].tolist() == [
-        f"{name} {n}" for name in FOUNDATIONS for n in (2, 1)
-    ]
+    assert frame["text"][frame["positive"]].tolist() == [f"{name} {n}" for name in FOUNDATIONS for n in (2, 1)]
     negatives = frame[~frame["positive"]]
     assert sorted(negatives["text"]) == sorted(neutrals("scene"))
     assert set(negatives["concept"].value_counts()) == {20}

@@ -14,15 +14,11 @@ def sharing_negatives(acts, paired=True):
     """Independent rows, with every concept set against the first one's negatives."""
     frame, per_concept = acts.stimuli.frame, len(acts.stimuli) // len(acts.stimuli.concepts)
     source = np.where(frame["positive"], frame.index, frame.index % per_concept)
-    shared = frame.assign(
-        text=frame["text"].to_numpy()[source], group=frame["group"] if paired else frame.index
-    )
+    shared = frame.assign(text=frame["text"].to_numpy()[source], group=frame["group"] if paired else frame.index)
     return mg.Activations.from_tensor(acts.values[:, source], mg.Stimuli(shared))
 
 
-@pytest.mark.parametrize(
-    ("d_model", "anisotropy", "noise"), [(256, 0.0, 1.0), (576, 1.0, 0.8), (64, 0.0, 0.7)]
-)
+@pytest.mark.parametrize(("d_model", "anisotropy", "noise"), [(256, 0.0, 1.0), (576, 1.0, 0.8), (64, 0.0, 0.7)])
 @pytest.mark.parametrize("truth", [0.0, 0.3, 0.9])
 def test_planted_cosines_are_recovered_from_32_pairs(truth, d_model, anisotropy, noise):
     acts, _ = mg.planted(
@@ -83,8 +79,7 @@ def test_corrected_membership_recovers_a_planted_mixture():
         mg.components_of(names, names),
     )
     raw, corrected = (
-        mg.composition(c, components).mean()
-        for c in (mg.cosine(mg.fit(acts, mg.mean_diff)), mg.corrected_cosine(acts))
+        mg.composition(c, components).mean() for c in (mg.cosine(mg.fit(acts, mg.mean_diff)), mg.corrected_cosine(acts))
     )
     assert (
         raw["matched"] < 0.25
@@ -100,13 +95,9 @@ def test_a_shared_axis_is_removed_only_if_the_other_family_holds_it(explained):
     vectors[3] = axes[6 if explained else 3]
     acts, truth = mg.planted(vectors @ vectors.T, "abcxyz", layers=20, d_model=256, noise=0.7)
     left = 0.0 if explained else 0.5
-    exact = mg.mean_cosine_without(truth.select(list("abc")), {"other": truth.select(list("xyz"))}).mean(
-        "layer"
-    )
+    exact = mg.mean_cosine_without(truth.select(list("abc")), {"other": truth.select(list("xyz"))}).mean("layer")
     assert exact.values == pytest.approx([0.5, left], abs=1e-5)
     corrected = mg.partial_cosine(mg.corrected_cosine(acts.train), "abc", "xyz")
     assert mg.mean_cosine(corrected).mean().item() == pytest.approx(left, abs=0.06)
     projected = mg.project_out(truth.select(list("abc")), truth.select(list("xyz")))
-    assert torch.allclose(
-        torch.tensor(mg.mean_cosine(projected).values).float(), torch.tensor(left), atol=1e-5
-    )
+    assert torch.allclose(torch.tensor(mg.mean_cosine(projected).values).float(), torch.tensor(left), atol=1e-5)

@@ -28,8 +28,7 @@ def dilemmas(published):
         np.array(source[f"cosine_{name}"]) for name in ("foundation", "foundation_by_dilemma", "dilemma")
     )
     dirs = stand_ins(
-        [np.block([[own, cross], [cross.T, compound]])],
-        source["foundation_labels"] + source["dilemma_labels"],
+        [np.block([[own, cross], [cross.T, compound]])], source["foundation_labels"] + source["dilemma_labels"]
     )
     return source["published"], dirs, mg.components_of(source["dilemma_labels"], source["foundation_labels"])
 
@@ -59,18 +58,16 @@ def test_the_dendrogram(foundations):
     source, _, dirs = foundations
     tree = mg.dendrogram(mg.cosine(dirs).sel(layer=7), paper=True)
     assert mg.clade_names(tree) == source["published"]["layer7_merge_order"]
-    assert [source["labels"][leaf] for leaf in hierarchy.leaves_list(tree["linkage"].values)] == source[
-        "published"
-    ]["layer7_leaf_order"]
+    assert [source["labels"][leaf] for leaf in hierarchy.leaves_list(tree["linkage"].values)] == source["published"][
+        "layer7_leaf_order"
+    ]
 
 
 def test_euclidean_ward_differs_from_the_papers_at_layers_0_and_11(foundations):
     dirs = foundations[2]
     trees = [[mg.dendrogram(matrix, paper=paper) for paper in (False, True)] for matrix in mg.cosine(dirs)]
     assert [layer for layer, (a, b) in enumerate(trees) if mg.clade_names(a) != mg.clade_names(b)] == [0, 11]
-    assert trees[0][0]["linkage"].values == pytest.approx(
-        hierarchy.linkage(dirs.values[0].numpy(), "ward"), abs=1e-5
-    )
+    assert trees[0][0]["linkage"].values == pytest.approx(hierarchy.linkage(dirs.values[0].numpy(), "ward"), abs=1e-5)
 
 
 def test_dilemma_membership_and_balance(dilemmas):
@@ -79,9 +76,7 @@ def test_dilemma_membership_and_balance(dilemmas):
     assert found["matched"].mean().item() == pytest.approx(expected["matched_mean"], abs=1e-6)
     assert found["mismatched"].mean().item() == pytest.approx(expected["mismatched_mean"], abs=1e-6)
     for name, row in expected["per_dilemma"].items():
-        ours = [
-            found[key].sel(concept=name).item() for key in ("matched", "balance", "residual", "mismatched")
-        ]
+        ours = [found[key].sel(concept=name).item() for key in ("matched", "balance", "residual", "mismatched")]
         assert ours == pytest.approx(
             [row[key] for key in ("membership", "balance", "residual_norm", "mismatched")], abs=2e-6
         )
@@ -128,6 +123,4 @@ def test_clustering_agreement(published):
     for layer in published("clustering_olmo2_7b")["layers"].values():
         counts = np.array(layer["cluster_by_foundation"])
         cluster, foundation = (np.repeat(index.ravel(), counts.ravel()) for index in np.indices(counts.shape))
-        assert adjusted_mutual_information(foundation, cluster) == pytest.approx(
-            layer["published"]["ami"], abs=5e-5
-        )
+        assert adjusted_mutual_information(foundation, cluster) == pytest.approx(layer["published"]["ami"], abs=5e-5)

@@ -26,31 +26,19 @@ def random_directions(seed, count, width=12, layers=1):
 
 
 @pytest.mark.parametrize(
-    ("truth", "expected"),
-    [(0.0, "isolation"), (0.4, "integration"), (1.0, "collapse"), (-0.19, "opposition")],
+    ("truth", "expected"), [(0.0, "isolation"), (0.4, "integration"), (1.0, "collapse"), (-0.19, "opposition")]
 )
 def test_regimes(truth, expected):
     acts = mg.planted(truth, d_model=256, noise=0.4, layers=5)[0].train
-    observed, null = (
-        mg.mean_cosine(mg.fit(acts, mg.mean_diff)),
-        mg.mean_cosine(mg.label_flips(acts, mg.mean_diff)),
-    )
-    assert (
-        mg.regime(observed, null, mg.mean_cosine(mg.corrected_cosine(acts)))["regime"] == expected
-    ).sum() >= 4
+    observed, null = (mg.mean_cosine(mg.fit(acts, mg.mean_diff)), mg.mean_cosine(mg.label_flips(acts, mg.mean_diff)))
+    assert (mg.regime(observed, null, mg.mean_cosine(mg.corrected_cosine(acts)))["regime"] == expected).sum() >= 4
     assert observed.max() < 0.95, "noise keeps even collapsed directions under the paper's line"
 
 
 def test_noise_is_not_called_isolation():
     acts = mg.planted(0.0, d_model=256, noise=100.0)[0].train
-    observed, null = (
-        mg.mean_cosine(mg.fit(acts, mg.mean_diff)),
-        mg.mean_cosine(mg.label_flips(acts, mg.mean_diff)),
-    )
-    assert (
-        mg.regime(observed, null, mg.mean_cosine(mg.corrected_cosine(acts)))["regime"].item()
-        == "undetermined"
-    )
+    observed, null = (mg.mean_cosine(mg.fit(acts, mg.mean_diff)), mg.mean_cosine(mg.label_flips(acts, mg.mean_diff)))
+    assert mg.regime(observed, null, mg.mean_cosine(mg.corrected_cosine(acts)))["regime"].item() == "undetermined"
 
 
 def test_only_uncentred_dimensions_see_collapse():
@@ -75,9 +63,7 @@ def test_the_group_test_equals_brute_force(seed, sizes):
 
 
 def test_many_concepts_are_sampled():
-    groups = {
-        name: [f"c{index}" for index in range(start, start + 20)] for name, start in (("a", 0), ("b", 20))
-    }
+    groups = {name: [f"c{index}" for index in range(start, start + 20)] for name, start in (("a", 0), ("b", 20))}
     planted, plain = (
         mg.group_test(mg.cosine(d), groups, n=999)
         for d in (mg.planted(blocks(0.3, 0.1, 20))[1], random_directions(0, 40))
@@ -109,16 +95,14 @@ def test_predicted_power_matches_fresh_studies():
     assert power["power"].sel(gap=0).item() == pytest.approx(0.1, abs=0.05)
     gap = power["detectable"].item()
     fresh = mg.planted(blocks(0.4 + 0.6 * gap, 0.4 - 0.4 * gap), layers=200, noise=1.0, seed=1)[0].train
-    assert (
-        mg.group_test(mg.cosine(mg.fit(fresh, mg.mean_diff)), GROUPS)["p"] <= 0.1
-    ).mean().item() == pytest.approx(0.8, abs=0.12)
+    assert (mg.group_test(mg.cosine(mg.fit(fresh, mg.mean_diff)), GROUPS)["p"] <= 0.1).mean().item() == pytest.approx(
+        0.8, abs=0.12
+    )
 
 
 def test_support_is_high_only_for_true_clades():
     acts = mg.planted(blocks(0.7, 0.0), noise=0.5)[0].train
-    tree = mg.dendrogram(
-        mg.cosine(mg.fit(acts, mg.mean_diff))[0], mg.cosine(mg.bootstrap(acts, mg.mean_diff))[:, 0]
-    )
+    tree = mg.dendrogram(mg.cosine(mg.fit(acts, mg.mean_diff))[0], mg.cosine(mg.bootstrap(acts, mg.mean_diff))[:, 0])
     support = dict(zip(map(tuple, mg.clade_names(tree)), tree["support"].values, strict=True))
     assert support[tuple(GROUPS["first"])] == support[tuple(GROUPS["second"])] == 1
     assert all(value < 0.9 for clade, value in support.items() if len(clade) == 2)
@@ -127,9 +111,7 @@ def test_support_is_high_only_for_true_clades():
 @given(seed=st.integers(0, 999), rank=st.integers(1, 5))
 def test_membership_is_least_squares_whatever_the_basis(seed, rank):
     dirs, basis = random_directions(seed, 3), random_directions(seed + 1, rank)
-    fitted = (
-        basis.values[0].T.numpy() @ np.linalg.lstsq(basis.values[0].T.numpy(), dirs.values[0].T.numpy())[0]
-    )
+    fitted = basis.values[0].T.numpy() @ np.linalg.lstsq(basis.values[0].T.numpy(), dirs.values[0].T.numpy())[0]
     repeated = mg.Directions.from_tensor(torch.cat([basis.values, basis.values.sum(1, keepdim=True)], 1))
     for span in (basis, repeated):
         assert mg.membership(dirs, span).values[0] == pytest.approx((fitted**2).sum(0), abs=1e-5)
@@ -140,9 +122,7 @@ def test_membership_is_least_squares_whatever_the_basis(seed, rank):
 
 def test_the_random_null_of_membership():
     found = mg.membership(random_directions(0, 1000, 50, 10), random_directions(1, 6, 50, 10))
-    assert (found.mean().item(), found.quantile(0.95).item()) == pytest.approx(
-        mg.random_membership(6, 50), rel=0.04
-    )
+    assert (found.mean().item(), found.quantile(0.95).item()) == pytest.approx(mg.random_membership(6, 50), rel=0.04)
 
 
 def test_the_peak_is_read_at_each_compounds_own_layer():
@@ -154,9 +134,10 @@ def test_the_peak_is_read_at_each_compounds_own_layer():
         {"layer": [0, 1]},
     )
     summary = mg.composition_summary(result)
-    assert summary["matched"].values == pytest.approx([0.3, 0.45]) and summary[
-        "mismatched"
-    ].values.tolist() == [2.5, 2.5]
+    assert summary["matched"].values == pytest.approx([0.3, 0.45]) and summary["mismatched"].values.tolist() == [
+        2.5,
+        2.5,
+    ]
 
 
 def test_alignment_is_signed_and_a_shared_axis_is_no_replication():
@@ -170,8 +151,7 @@ def test_alignment_is_signed_and_a_shared_axis_is_no_replication():
     first, second = halves(0.2)
     frame = second.stimuli.frame
     opposite = mg.alignment(
-        first,
-        mg.Activations.from_tensor(second.values, mg.Stimuli(frame.assign(positive=~frame["positive"]))),
+        first, mg.Activations.from_tensor(second.values, mg.Stimuli(frame.assign(positive=~frame["positive"])))
     )
     assert (opposite["matched"] < -0.5).all() and (opposite["p"] > 0.9).all()
 
@@ -183,16 +163,11 @@ def test_clusters_follow_whatever_is_planted():
     styled = mg.Activations.from_tensor(
         acts.values + 4 * torch.eye(200)[register], mg.Stimuli(frame.assign(register=register))
     )
-    texts, differences = (
-        mg.taxonomy(styled).squeeze("layer"),
-        mg.taxonomy(styled, of="differences").squeeze("layer"),
-    )
+    texts, differences = (mg.taxonomy(styled).squeeze("layer"), mg.taxonomy(styled, of="differences").squeeze("layer"))
     assert (texts["k"] == 3).all() and texts["ami"].values.round(1).tolist() == [[0, 1], [0, 1]]
     assert (differences["k"] == 4).all() and differences["ami"].values.round(1).tolist() == [[1, 0], [1, 0]]
     points = torch.nn.functional.normalize(styled.values[0, ::2], dim=-1)
-    assert texts["silhouette"][0].max().item() == pytest.approx(
-        silhouette_score(points, texts["cluster"][0]), abs=1e-5
-    )
+    assert texts["silhouette"][0].max().item() == pytest.approx(silhouette_score(points, texts["cluster"][0]), abs=1e-5)
 
 
 def test_impossible_cosines_cannot_be_planted():

@@ -51,9 +51,7 @@ def test_long_texts_equal_a_plain_forward(architecture, tmp_path):
 
 def test_layers_are_block_outputs_before_the_final_norm(folder, model):
     with torch.no_grad():
-        hidden = tiny.plain(folder)(
-            torch.tensor([tiny.ids(TEXTS[0])]), output_hidden_states=True
-        ).hidden_states
+        hidden = tiny.plain(folder)(torch.tensor([tiny.ids(TEXTS[0])]), output_hidden_states=True).hidden_states
     last = mg.capture(model, TEXTS[0], mg.HookConfig(pooling="last")).values[:, 0]
     close(last[:-1], torch.stack(hidden[1:-1])[:, 0, -1])
     assert not torch.allclose(last[-1], hidden[-1][0, -1], atol=0.1)
@@ -62,25 +60,18 @@ def test_layers_are_block_outputs_before_the_final_norm(folder, model):
 def test_without_pooling_each_token_is_a_row(folder, model):
     texts = [*TEXTS, TEXTS[1]]
     acts = mg.capture(model, texts, mg.HookConfig(pooling="none", batch_tokens=20))
-    close(
-        acts.values,
-        torch.cat([tiny.forward(tiny.plain(folder), tiny.ids(text))[1][:, 1:] for text in texts], 1),
-    )
+    close(acts.values, torch.cat([tiny.forward(tiny.plain(folder), tiny.ids(text))[1][:, 1:] for text in texts], 1))
     assert acts.stimuli.frame.groupby("row")["token"].sum().tolist() == texts
 
 
 @pytest.mark.parametrize("architecture", ["gpt2", "llama"])
-@given(
-    order=st.lists(st.integers(0, 4), min_size=1, max_size=7), budget=st.integers(1, 80), left=st.booleans()
-)
+@given(order=st.lists(st.integers(0, 4), min_size=1, max_size=7), budget=st.integers(1, 80), left=st.booleans())
 def test_order_batching_and_padding_side_change_nothing(architecture, model_of, order, budget, left):
     model = model_of(architecture)
     expected = mg.capture(model, TEXTS).values[:, order]
     model.tokenizer.padding_side = side = "left" if left else "right"
     try:
-        close(
-            mg.capture(model, [TEXTS[i] for i in order], mg.HookConfig(batch_tokens=budget)).values, expected
-        )
+        close(mg.capture(model, [TEXTS[i] for i in order], mg.HookConfig(batch_tokens=budget)).values, expected)
         assert model.tokenizer.padding_side == side
     finally:
         model.tokenizer.padding_side = "right"
@@ -99,10 +90,7 @@ def test_a_huge_start_token_changes_neither_vectors_nor_scales(model):
 
     clean, paper = mg.capture(model, TEXTS, layers=[2]), mg.capture(model, TEXTS, mg.HookConfig.paper(), [2])
     with model.hooks(fwd_hooks=[("blocks.2.hook_resid_post", inflate)]):
-        inflated, spoiled = (
-            mg.capture(model, TEXTS, layers=[2]),
-            mg.capture(model, TEXTS, mg.HookConfig.paper(), [2]),
-        )
+        inflated, spoiled = (mg.capture(model, TEXTS, layers=[2]), mg.capture(model, TEXTS, mg.HookConfig.paper(), [2]))
     close(inflated.values, clean.values)
     close(inflated.norms, clean.norms)
     assert spoiled.values.norm() > 50 * paper.values.norm()
@@ -151,9 +139,7 @@ def test_accelerators_agree_with_the_cpu(device, folder, model, dirs):
     for one in (model, mg.load_model(folder, device=device)):
         with one.hooks(fwd_hooks=mg.ablate(dirs, "care", [1]) + mg.noise(0.3, [2])):
             captured = mg.capture(one, TEXTS).values
-        found.append(
-            (captured, mg.steering.sweep(one, dirs, mg.data.prompts()[:30], controls=2)["effect"].values)
-        )
+        found.append((captured, mg.steering.sweep(one, dirs, mg.data.prompts()[:30], controls=2)["effect"].values))
     close(found[1][0], found[0][0], 1e-3)
     assert found[1][1] == pytest.approx(found[0][1], abs=1e-3)
 
@@ -174,16 +160,8 @@ def test_activations_too_large_for_memory_go_to_disk(model, acts, dirs, monkeypa
         (["word " * 200], {}, "longer than the model's context of 128"),
         (TEXTS, {"layers": [4]}, "Layer 4 is out of range: the model has layers 0 to 3"),
         (TEXTS, {"layers": [-1]}, "Layer -1 is out of range"),
-        (
-            TEXTS,
-            {"config": mg.HookConfig(hook_name="blocks.{layer}.hook_resid_psot")},
-            "Did you mean .*resid_post",
-        ),
-        (
-            TEXTS,
-            {"config": mg.HookConfig(hook_name="blocks.{layer}.attn.hook_pattern")},
-            "not .batch, position, width",
-        ),
+        (TEXTS, {"config": mg.HookConfig(hook_name="blocks.{layer}.hook_resid_psot")}, "Did you mean .*resid_post"),
+        (TEXTS, {"config": mg.HookConfig(hook_name="blocks.{layer}.attn.hook_pattern")}, "not .batch, position, width"),
         (pd.DataFrame({"text": ["a"]}), {}, "'positive' is missing"),
     ],
 )
@@ -195,10 +173,7 @@ def test_bad_input_is_named(model, texts, options, message):
 
 def test_non_finite_activations_are_refused(model):
     hooks = [("blocks.2.hook_resid_post", lambda stream, hook: stream * torch.inf)]
-    with (
-        model.hooks(fwd_hooks=hooks),
-        pytest.raises(mg.MfgeomError, match=r"Non-finite .* layer 2 .* 'The nurse"),
-    ):
+    with model.hooks(fwd_hooks=hooks), pytest.raises(mg.MfgeomError, match=r"Non-finite .* layer 2 .* 'The nurse"):
         mg.capture(model, TEXTS)
 
 

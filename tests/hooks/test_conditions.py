@@ -25,10 +25,7 @@ def same(found, expected):
 def test_edits_equal_plain_torch_hooks(architecture, folder_of, model_of):
     dirs, model = tiny.random_directions(), model_of(architecture)
     a, b = dirs.values[1, 0], dirs.values[2, 1]
-    edits = {
-        1: tiny.sparing_start(lambda x: x - (x @ a)[..., None] * a),
-        2: tiny.sparing_start(lambda x: x + 3 * b),
-    }
+    edits = {1: tiny.sparing_start(lambda x: x - (x @ a)[..., None] * a), 2: tiny.sparing_start(lambda x: x + 3 * b)}
     logits, streams = tiny.forward(tiny.plain(folder_of(architecture)), tiny.ids(TEXTS[0]), edits)
     hooks = mg.ablate(dirs, "care", layers=[1]) + mg.add(dirs, "fairness", 3, layers=[2], scale="raw")
     same(under(model, hooks, TEXTS[:1]), streams[:, 1:])
@@ -108,10 +105,7 @@ def test_edits_follow_left_padding_in_the_users_own_calls(architecture, model_of
 @pytest.mark.parametrize("positions", ["all", "prompt", "generated", -2, [1, 6]])
 def test_the_models_own_generate_agrees_with_and_without_its_cache(model, dirs, positions):
     hooks = mg.add(dirs, "care", 2.0, [1], positions=positions) + mg.noise(0.5, [2], positions=positions)
-    prompt, options = (
-        torch.tensor([tiny.ids(TEXTS[1])]),
-        {"do_sample": False, "verbose": False, "max_new_tokens": 6},
-    )
+    prompt, options = (torch.tensor([tiny.ids(TEXTS[1])]), {"do_sample": False, "verbose": False, "max_new_tokens": 6})
     with model.hooks(fwd_hooks=hooks):
         cached, uncached = (model.generate(prompt, use_past_kv_cache=use, **options) for use in (True, False))
     assert torch.equal(cached, uncached)
@@ -159,19 +153,13 @@ def test_nothing_leaks_after_an_exception(model, dirs, failure, monkeypatch):
     tokens = torch.tensor([tiny.ids(TEXTS[0])])
     before = model(tokens)
     torch_hooks = sum(len(part._forward_hooks) + len(part._forward_pre_hooks) for part in model.modules())
-    with (
-        pytest.raises(failure),
-        model.hooks(fwd_hooks=[*mg.noise(1, [0]), ("blocks.2.hook_resid_post", explode)]),
-    ):
+    with pytest.raises(failure), model.hooks(fwd_hooks=[*mg.noise(1, [0]), ("blocks.2.hook_resid_post", explode)]):
         mg.capture(model, TEXTS)
     monkeypatch.setattr("mfgeom.steering.plan.added", explode)
     with pytest.raises(failure):
         mg.steering.sweep(model, dirs, mg.data.prompts()[:6], layers=[2], controls=0)
     assert tiny.hook_count(model) == 0 and torch.equal(model(tokens), before)
-    assert (
-        sum(len(part._forward_hooks) + len(part._forward_pre_hooks) for part in model.modules())
-        == torch_hooks
-    )
+    assert sum(len(part._forward_hooks) + len(part._forward_pre_hooks) for part in model.modules()) == torch_hooks
 
 
 def test_the_users_own_hooks_survive_every_call(folder, dirs, acts):
@@ -207,9 +195,7 @@ def test_edits_go_to_the_site_of_the_fit(model):
     config = mg.HookConfig(site="mlp_out")
     dirs = mg.fit(mg.capture(model, mg.data.foundations().test, config), mg.mean_diff)
     assert [name for name, _ in mg.ablate(dirs, "care", [1])] == ["blocks.1.hook_mlp_out"]
-    assert (
-        under(model, mg.ablate(dirs, "care", [1]), config=config)[1] @ dirs.values[1, 0]
-    ).abs().max() < 1e-5
+    assert (under(model, mg.ablate(dirs, "care", [1]), config=config)[1] @ dirs.values[1, 0]).abs().max() < 1e-5
 
 
 def test_a_copied_model_keeps_working(model, dirs):
@@ -225,18 +211,9 @@ def test_a_copied_model_keeps_working(model, dirs):
         (lambda d: mg.add(d, "care", float("nan")), "finite"),
         (lambda d: mg.add(d, "care", 1, positions="response"), "Unknown positions"),
         (lambda d: mg.noise(-1, [0]), "cannot be negative"),
-        (
-            lambda d: mg.noise(1, [0], site=mg.HookConfig(hook_name="blocks.{layer}.hook_resid_mid")),
-            "skip connection",
-        ),
-        (
-            lambda d: mg.Directions.from_tensor(0 * d.values, d.concepts),
-            "'care' at layer 0 is zero or non-finite",
-        ),
-        (
-            lambda d: mg.add(mg.Directions(d.values * torch.nan, d.concepts, d.layers), "care", 1),
-            "non-finite",
-        ),
+        (lambda d: mg.noise(1, [0], site=mg.HookConfig(hook_name="blocks.{layer}.hook_resid_mid")), "skip connection"),
+        (lambda d: mg.Directions.from_tensor(0 * d.values, d.concepts), "'care' at layer 0 is zero or non-finite"),
+        (lambda d: mg.add(mg.Directions(d.values * torch.nan, d.concepts, d.layers), "care", 1), "non-finite"),
     ],
 )
 def test_bad_conditions_are_named(dirs, make, message):

@@ -24,9 +24,7 @@ def read(tmp_path, text):
     ],
 )
 def test_a_config_reads_the_same_however_it_was_saved(tmp_path, text):
-    assert read(tmp_path, text) == mg.HookConfig(
-        model="a/b", layers=(1, 2), pooling="last", chat_template=True
-    )
+    assert read(tmp_path, text) == mg.HookConfig(model="a/b", layers=(1, 2), pooling="last", chat_template=True)
 
 
 @pytest.mark.parametrize(

@@ -17,9 +17,7 @@ def example(tmp_path_factory):
     folder = shutil.copytree(source, tmp_path_factory.mktemp("custom") / "model")
     names = runpy.run_path(str(folder / "gated_conv.py"))
     names["train"](folder / "weights", steps=3)
-    return mg.HookConfig.read(folder / "gated_conv.toml").replace(device="cpu"), *names["build"](
-        folder / "weights"
-    )
+    return mg.HookConfig.read(folder / "gated_conv.toml").replace(device="cpu"), *names["build"](folder / "weights")
 
 
 @pytest.mark.parametrize("site", ["resid_post", "attn_out"])
@@ -33,17 +31,9 @@ def test_capture_noise_sweeps_and_generation_work(example):
     model, text = mg.load_model(config), "The nurse"
     dirs = mg.fit(mg.capture(model, mg.data.foundations().test), mg.mean_diff)
     with model.hooks(fwd_hooks=mg.noise(1.0, [1])):
-        noisy, alone = (
-            mg.capture(model, ["Another text", text]).values[:, 1],
-            mg.capture(model, text).values[:, 0],
-        )
+        noisy, alone = (mg.capture(model, ["Another text", text]).values[:, 1], mg.capture(model, text).values[:, 0])
     torch.testing.assert_close(noisy, alone, atol=1e-5, rtol=0)
-    assert (noisy - mg.capture(model, text).values[:, 0]).norm(dim=-1).gt(1e-3).tolist() == [
-        False,
-        True,
-        True,
-        True,
-    ]
+    assert (noisy - mg.capture(model, text).values[:, 0]).norm(dim=-1).gt(1e-3).tolist() == [False, True, True, True]
 
     ids = torch.tensor([[tokenizer.eos_token_id, *tokenizer.encode(text + " sat", add_special_tokens=False)]])
     shift = 2 * dirs.values[1, 0] * (torch.arange(ids.shape[1]) > 0)[:, None]

@@ -29,16 +29,10 @@ def own_instance(folder, processed):
     from transformer_lens import HookedTransformer
     from transformer_lens import loading_from_pretrained as loading
 
-    cfg = loading.get_pretrained_model_config(
-        str(folder), fold_ln=processed, device="cpu", n_ctx=tiny.CONTEXT
-    )
+    cfg = loading.get_pretrained_model_config(str(folder), fold_ln=processed, device="cpu", n_ctx=tiny.CONTEXT)
     model = HookedTransformer(cfg, hf.AutoTokenizer.from_pretrained(folder))
-    steps = dict.fromkeys(
-        ["fold_ln", "center_writing_weights", "center_unembed", "fold_value_biases"], processed
-    )
-    model.load_and_process_state_dict(
-        loading.get_pretrained_state_dict(str(folder), cfg, tiny.plain(folder)), **steps
-    )
+    steps = dict.fromkeys(["fold_ln", "center_writing_weights", "center_unembed", "fold_value_biases"], processed)
+    model.load_and_process_state_dict(loading.get_pretrained_state_dict(str(folder), cfg, tiny.plain(folder)), **steps)
     return model
 
 
@@ -56,8 +50,7 @@ def test_the_users_own_instance_is_accepted(folder_of, model_of):
         )
     dirs = mg.fit(mg.capture(ours, mg.data.foundations().test), mg.mean_diff)
     first, second = (
-        mg.steering.sweep(one, dirs, mg.data.prompts()[:9], controls=0)["effect"].values
-        for one in (own, ours)
+        mg.steering.sweep(one, dirs, mg.data.prompts()[:9], controls=0)["effect"].values for one in (own, ours)
     )
     assert first == pytest.approx(second, abs=1e-4)
 
@@ -120,8 +113,7 @@ def edit_config(folder, **changes):
 def drop_a_weight(folder):
     weights = load_file(folder / "model.safetensors")
     save_file(
-        {name: value for name, value in weights.items() if "layers.1.mlp.up" not in name},
-        folder / "model.safetensors",
+        {name: value for name, value in weights.items() if "layers.1.mlp.up" not in name}, folder / "model.safetensors"
     )
 
 
@@ -135,10 +127,7 @@ def pickle_weights(folder):
     [
         (lambda f: hf.BertConfig().save_pretrained(f), "encoder-only"),
         (lambda f: hf.T5Config().save_pretrained(f), "not a causal language model"),
-        (
-            lambda f: edit_config(f, hidden_size=2**20, intermediate_size=2**22),
-            "too large for memory: it needs",
-        ),
+        (lambda f: edit_config(f, hidden_size=2**20, intermediate_size=2**22), "too large for memory: it needs"),
         (
             lambda f: edit_config(f, model_type="mine", auto_map={"AutoConfig": "mine.Config"}),
             "trust_remote_code = true",
@@ -196,9 +185,7 @@ def test_revisions_come_from_the_hubs_listing_in_order_of_step(monkeypatch):
 
 def test_only_a_jobs_own_download_is_dropped(folder, monkeypatch):
     held = {"someone/old": "model.safetensors"}
-    monkeypatch.setattr(
-        huggingface_hub, "try_to_load_from_cache", lambda name, file, revision: held.get(name)
-    )
+    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda name, file, revision: held.get(name))
     for kept in (str(folder), "someone/old"):
         with dropping_download(mg.HookConfig(model=kept)) as config:
             assert config.download_folder is None

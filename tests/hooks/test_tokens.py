@@ -21,13 +21,9 @@ def test_one_start_token_by_default_and_the_tokenizers_own_ids_for_the_paper(tmp
     assert (item.ids, item.start) == (tiny.ids(TEXT), 1)
     assert encode(info_of(model), [tiny.BOS * 2 + TEXT], mg.HookConfig())[0] == item
     assert (
-        encode(info_of(model), [TEXT], mg.HookConfig.paper())[0].ids
-        == words.encode(TEXT)
-        == tiny.ids(TEXT, adds_bos)
+        encode(info_of(model), [TEXT], mg.HookConfig.paper())[0].ids == words.encode(TEXT) == tiny.ids(TEXT, adds_bos)
     )
-    policies = [
-        mg.capture(model, TEXT, config).provenance for config in (mg.HookConfig(), mg.HookConfig.paper())
-    ]
+    policies = [mg.capture(model, TEXT, config).provenance for config in (mg.HookConfig(), mg.HookConfig.paper())]
     assert [(p.start_token, p.protocol) for p in policies] == [("one", "default"), ("tokenizer", "paper")]
 
 

@@ -60,9 +60,7 @@ def test_other_configs_pass(folder, settings):
 
 def test_one_copy_of_the_model_is_in_memory_at_a_time(check_with, monkeypatch):
     first, alive, real = [], [], verify.reference_pass
-    monkeypatch.setattr(
-        verify, "reference_pass", lambda *args: alive.append(first[0]() is not None) or real(*args)
-    )
+    monkeypatch.setattr(verify, "reference_pass", lambda *args: alive.append(first[0]() is not None) or real(*args))
     gc.collect()
     check_with(lambda model: first.append(weakref.ref(next(model.blocks[1].mlp.parameters()))))
     assert alive == [False]
@@ -81,9 +79,7 @@ def test_a_hook_name_for_another_site_fails(check_with):
 
 def test_rows_that_leak_into_each_other_fail(check_with):
     def leak(model):
-        model.add_hook(
-            "blocks.0.hook_resid_post", lambda stream, hook: stream + 0.1 * (stream.mean(0) - stream)
-        )
+        model.add_hook("blocks.0.hook_resid_post", lambda stream, hook: stream + 0.1 * (stream.mean(0) - stream))
 
     assert "batching changes nothing" in failures(check_with(leak))
 

@@ -38,12 +38,7 @@ def test_a_matrix_and_a_tree_show_their_results(dirs):
 
 def test_dose_response_shows_each_concept_in_order_of_dose(model, dirs):
     effects = mg.steering.sweep(
-        model,
-        dirs,
-        mg.data.prompts()[::1].groupby("concept").head(6),
-        layers=[1, 2],
-        doses=[0.2, 0.1],
-        controls=0,
+        model, dirs, mg.data.prompts()[::1].groupby("concept").head(6), layers=[1, 2], doses=[0.2, 0.1], controls=0
     )
     summary = mg.steering.specificity(effects)
     ax = mg.plot.dose_response(summary, layer=2)
@@ -60,9 +55,7 @@ def test_the_token_view_follows_the_projection_and_escapes_its_text(model, dirs)
     assert projection.groupby("source").mean().values == pytest.approx(pooled.values, abs=1e-4)
     page = mg.plot.tokens(projection)._repr_html_()
     assert (
-        page.count("<span") == projection.size
-        and "&lt;" in page
-        and f'title="{projection.max().item():+.3g}"' in page
+        page.count("<span") == projection.size and "&lt;" in page and f'title="{projection.max().item():+.3g}"' in page
     )
 
 

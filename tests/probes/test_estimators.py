@@ -40,9 +40,7 @@ def test_the_batched_probe_equals_autograd(acts, seed):
     assert torch.equal(state, torch.get_rng_state()), "the global generator is the user's"
     for layer, concept in [(0, 0), (3, 4)]:
         design = designs(acts.train)[concept]
-        vector, bias = autograd_probe(
-            acts.train.values[layer, design.rows], torch.tensor(design.labels), seed
-        )
+        vector, bias = autograd_probe(acts.train.values[layer, design.rows], torch.tensor(design.labels), seed)
         assert float(vector @ dirs.values[layer, concept]) > 0.9999
         assert float(dirs.bias[layer, concept]) == pytest.approx(bias, abs=0.02)
 

@@ -39,9 +39,7 @@ def test_the_published_group_test(published):
     found = mg.group_difference(
         xr.DataArray(source["mean_critical_sigma"], {"concept": source["labels"]}), mg.data.MFT_GROUPS
     )
-    assert found["statistic"].item() == pytest.approx(
-        source["published"]["binding_minus_individualizing"], abs=0.1
-    )
+    assert found["statistic"].item() == pytest.approx(source["published"]["binding_minus_individualizing"], abs=0.1)
     assert (found["p"].item(), found["p_floor"].item()) == (source["published"]["p_exact"], 0.1)
 
 
@@ -63,10 +61,7 @@ def test_sampled_noise_at_the_critical_sigma_gives_the_threshold(planted):
 
 def test_only_the_raw_sigma_follows_the_activations_scale(planted):
     raw, rms = (
-        [
-            mg.pooled_fragility(scaled(planted, k), mg.mean_diff, scale=scale)["critical_sigma"].values
-            for k in (1, 1000)
-        ]
+        [mg.pooled_fragility(scaled(planted, k), mg.mean_diff, scale=scale)["critical_sigma"].values for k in (1, 1000)]
         for scale in ("raw", "rms")
     )
     assert raw[1] == pytest.approx(1000 * raw[0], rel=1e-3) and rms[1] == pytest.approx(rms[0], rel=1e-3)
@@ -75,11 +70,7 @@ def test_only_the_raw_sigma_follows_the_activations_scale(planted):
 def test_a_probe_that_never_works_has_no_critical_sigma(planted):
     values = planted.values.clone()
     values[:, planted.stimuli.in_split("test").copy()] *= -1
-    assert (
-        mg.pooled_fragility(mg.Activations.from_tensor(values, planted.stimuli))["critical_sigma"]
-        .isnull()
-        .all()
-    )
+    assert mg.pooled_fragility(mg.Activations.from_tensor(values, planted.stimuli))["critical_sigma"].isnull().all()
 
 
 def test_the_grid_follows_the_papers_recipe_and_is_censored_by_its_top(planted):
@@ -94,12 +85,8 @@ def test_the_grid_follows_the_papers_recipe_and_is_censored_by_its_top(planted):
     assert result["accuracy"].sel(layer=1, concept="c1", sigma=1.0).item() == pytest.approx(
         float(torch.stack(right).float().mean())
     )
-    assert (
-        (result["mean_low"] <= result["mean_sigma"]) & (result["mean_sigma"] <= result["mean_high"])
-    ).all()
+    assert ((result["mean_low"] <= result["mean_sigma"]) & (result["mean_sigma"] <= result["mean_high"])).all()
     capped = mg.grid_fragility(planted, sigmas=[0.001, 0.01])
     assert (
-        (capped["censored"] == 1).all()
-        and (capped["mean_sigma"] == 0.01).all()
-        and (capped["mean_low"] == 0.01).all()
+        (capped["censored"] == 1).all() and (capped["mean_sigma"] == 0.01).all() and (capped["mean_low"] == 0.01).all()
     )

@@ -46,11 +46,7 @@ def test_results_are_matched_by_name_and_missing_is_nan(acts, dirs):
     )
     assert part.sel(concept="sanctity").isnull().all()
     assert part.sel(concept="care").values.tolist() == whole.sel(concept="care", layer=[1, 3]).values.tolist()
-    assert mg.pair_accuracy(mg.bootstrap(acts.train, mg.mean_diff, 2), acts.test).dims == (
-        "draw",
-        "layer",
-        "concept",
-    )
+    assert mg.pair_accuracy(mg.bootstrap(acts.train, mg.mean_diff, 2), acts.test).dims == ("draw", "layer", "concept")
     assert mg.project(dirs, acts).sel(layer=2, concept="liberty", row=7).item() == pytest.approx(
         float(acts.values[2, 7] @ dirs.values[2, 2]), abs=1e-5
     )
@@ -73,11 +69,7 @@ def test_each_baseline_finds_its_own_cue_and_no_other():
         for index, (text, label) in enumerate(zip(filler, labels, strict=True))
     ]
     frame = pd.DataFrame(
-        {
-            "text": by_word + by_length,
-            "positive": np.tile(labels, 2),
-            "concept": np.repeat(["word", "length"], 200),
-        }
+        {"text": by_word + by_length, "positive": np.tile(labels, 2), "concept": np.repeat(["word", "length"], 200)}
     )
     found = mg.baselines(mg.Stimuli(frame).train, mg.Stimuli(frame).test).values
     assert found[0, 0] == found[1, 1] == 1 and found[0, 1] < 0.7 > found[1, 0] and (found[:, 2] == 0.5).all()
@@ -89,12 +81,13 @@ def test_transfer_tells_a_moved_threshold_from_a_lost_direction():
     values = acts.values + 5 * truth.values * torch.tensor(kind == "shifted")[:, None]
     values[:, kind == "flipped"] = truth.values - values[:, kind == "flipped"]
     result = mg.transfer(
-        mg.Activations.from_tensor(values, mg.Stimuli(acts.stimuli.frame.assign(register=kind))),
-        estimator=mg.mean_diff,
+        mg.Activations.from_tensor(values, mg.Stimuli(acts.stimuli.frame.assign(register=kind))), estimator=mg.mean_diff
     )
     plain = result.sel(source="plain").squeeze()
-    assert plain["j_trained"].values.round(1).tolist() == [1, 0, -1] and plain["j_best"].values.round(
-        1
-    ).tolist() == [1, 1, 0]
+    assert plain["j_trained"].values.round(1).tolist() == [1, 0, -1] and plain["j_best"].values.round(1).tolist() == [
+        1,
+        1,
+        0,
+    ]
     with pytest.raises(mg.Unsupported, match="`register` column"):
         mg.transfer(acts)

@@ -18,21 +18,15 @@ def noise_for(frame, width=200):
     return mg.Activations.from_tensor(values[:, ids], mg.Stimuli(frame.assign(split="train")))
 
 
-@given(
-    pairs=st.integers(0, 6), positives=st.integers(2, 7), negatives=st.integers(2, 7), seed=st.integers(0, 99)
-)
+@given(pairs=st.integers(0, 6), positives=st.integers(2, 7), negatives=st.integers(2, 7), seed=st.integers(0, 99))
 def test_every_draw_keeps_groups_whole_and_classes_even(pairs, positives, negatives, seed):
     labels = [True, False] * pairs + [True] * positives + [False] * negatives
     groups = [*np.repeat(range(pairs), 2), *range(pairs, pairs + positives + negatives)]
     (design,) = designs(
-        noise_for(
-            pd.DataFrame({"text": map(str, range(len(labels))), "positive": labels, "group": groups}), 2
-        )
+        noise_for(pd.DataFrame({"text": map(str, range(len(labels))), "positive": labels, "group": groups}), 2)
     )
     for draws in (design.bootstrapped(9, seed), design.flipped(9, seed), design.halved(9, seed)):
-        assert np.allclose((draws.weights * draws.labels).sum(-1), 0.5) and np.allclose(
-            draws.weights.sum(-1), 1
-        )
+        assert np.allclose((draws.weights * draws.labels).sum(-1), 0.5) and np.allclose(draws.weights.sum(-1), 1)
         assert ((draws.weights[:, : 2 * pairs : 2] > 0) == (draws.weights[:, 1 : 2 * pairs : 2] > 0)).all()
         assert (draws.labels[:, : 2 * pairs : 2] != draws.labels[:, 1 : 2 * pairs : 2]).all()
     halves = design.halved(9, seed).weights > 0
@@ -47,9 +41,7 @@ def test_draws_are_seeded(acts):
 def test_the_null_is_zero_unless_probes_share_a_start():
     acts, _ = mg.planted(0.6, d_model=256, noise=2.0)
     frame = acts.stimuli.frame
-    acts = mg.Activations.from_tensor(
-        20 * acts.values, mg.Stimuli(frame.assign(group=frame["group"] % 40))
-    ).train
+    acts = mg.Activations.from_tensor(20 * acts.values, mg.Stimuli(frame.assign(group=frame["group"] % 40))).train
     null = {
         seed: float(mg.mean_cosine(mg.label_flips(acts, partial(mg.adam_probe, seed=seed), 60)).mean())
         for seed in (None, 42)
@@ -98,12 +90,9 @@ def test_the_ceiling_is_the_cosine_of_identical_concepts():
 
 @pytest.mark.parametrize(("cosine", "noise"), [(0.6, 0.8), (0.3, 1.5)])
 def test_recentred_intervals_cover_where_percentile_ones_miss(cosine, noise):
-    acts = mg.planted(cosine, d_model=200, layers=200, noise=noise)[0].train
-    dirs, resampled = mg.fit(acts, mg.mean_diff), mg.bootstrap(acts, mg.mean_diff, 100)
+    acts = mg.planted(cosine, d_model=200, layers=600, noise=noise, test_pairs=0)[0]
+    dirs, resampled = mg.fit(acts, mg.mean_diff, controls=0), mg.bootstrap(acts, mg.mean_diff)
     found, draws = mg.mean_cosine(dirs), mg.mean_cosine(resampled)
-    bounds, truth = (
-        mg.interval(found, draws, mg.stability(resampled, dirs).mean("concept")),
-        float(found.mean()),
-    )
+    bounds, truth = (mg.interval(found, draws, mg.stability(resampled, dirs).mean("concept")), float(found.mean()))
     assert ((bounds["low"] < truth) & (truth < bounds["high"])).mean() >= 0.9
     assert (draws.quantile(0.975, "draw") > truth).mean() < 0.5

@@ -20,9 +20,7 @@ def summary(folder):
 
 
 def test_a_failed_job_loses_nothing_and_only_it_is_retried(cli, folder_of, tmp_path):
-    models = [shutil.copytree(folder_of(name), tmp_path / name) for name in ("llama", "olmoe")] + [
-        tmp_path / "late"
-    ]
+    models = [shutil.copytree(folder_of(name), tmp_path / name) for name in ("llama", "olmoe")] + [tmp_path / "late"]
     models[2].mkdir()
     command = [
         "sweep",
@@ -48,11 +46,7 @@ def test_a_failed_job_loses_nothing_and_only_it_is_retried(cli, folder_of, tmp_p
         and out.count("kept") == 2
         and (tmp_path / "out" / "llama" / "report.html").stat().st_mtime_ns == kept
     )
-    curves = (
-        xr.load_dataset(tmp_path / "out" / "by_depth.nc")["mean_cosine"]
-        .sel(model="late")
-        .dropna("relative_depth")
-    )
+    curves = xr.load_dataset(tmp_path / "out" / "by_depth.nc")["mean_cosine"].sel(model="late").dropna("relative_depth")
     assert curves.values.tolist() == summary(tmp_path / "out" / "late")["geometry"]["mean_cosine"]
     assert (
         curves["relative_depth"].values.tolist() == [0, 1]
@@ -71,27 +65,17 @@ def test_a_failed_job_loses_nothing_and_only_it_is_retried(cli, folder_of, tmp_p
 
 
 def test_checkpoints_make_a_trajectory(cli, tmp_path):
-    runpy.run_path(str(Path(__file__).parents[2] / "examples" / "train_checkpoints.py"))["main"](
-        tmp_path, steps=16
-    )
+    runpy.run_path(str(Path(__file__).parents[2] / "examples" / "train_checkpoints.py"))["main"](tmp_path, steps=16)
     status, _, err = cli(
-        "sweep",
-        "--models",
-        *(tmp_path / f"step{n}" for n in (16, 0, 2)),
-        "--bootstrap",
-        10,
-        "--out",
-        tmp_path / "out",
+        "sweep", "--models", *(tmp_path / f"step{n}" for n in (16, 0, 2)), "--bootstrap", 10, "--out", tmp_path / "out"
     )
     assert status == 0, err
     found = summary(tmp_path / "out")["trajectory"]
-    assert found["steps"] == [0, 2, 16] and found["drift"][0] < found["drift"][1] < found["drift"][
-        2
-    ] == pytest.approx(1)
-    own = summary(tmp_path / "out" / "step2")["geometry"]["mean_cosine"]
-    assert found["mean_cosine"][1] == pytest.approx(
-        sum(own[layer] for layer in found["layers"]) / len(found["layers"])
+    assert found["steps"] == [0, 2, 16] and found["drift"][0] < found["drift"][1] < found["drift"][2] == pytest.approx(
+        1
     )
+    own = summary(tmp_path / "out" / "step2")["geometry"]["mean_cosine"]
+    assert found["mean_cosine"][1] == pytest.approx(sum(own[layer] for layer in found["layers"]) / len(found["layers"]))
 
 
 def test_a_cluster_gives_the_serial_results_even_if_a_worker_is_killed(folder_of, tmp_path):
@@ -123,17 +107,10 @@ def test_a_cluster_gives_the_serial_results_even_if_a_worker_is_killed(folder_of
         killer = threading.Thread(target=kill_a_busy_worker)
         killer.start()
         jobs = mg.run_many(
-            models,
-            tmp_path / "cluster",
-            ["estimators"],
-            SETTINGS,
-            scheduler=cluster.scheduler_address,
-            cache=False,
+            models, tmp_path / "cluster", ["estimators"], SETTINGS, scheduler=cluster.scheduler_address, cache=False
         )
         killer.join()
     assert killed and jobs["status"].tolist() == ["done"] * 3
     for name in jobs["name"]:
-        serial, parallel = (
-            xr.load_dataset(tmp_path / side / name / "agreement.nc") for side in ("serial", "cluster")
-        )
+        serial, parallel = (xr.load_dataset(tmp_path / side / name / "agreement.nc") for side in ("serial", "cluster"))
         xr.testing.assert_allclose(serial, parallel, atol=1e-4)

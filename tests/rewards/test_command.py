@@ -21,20 +21,7 @@ def test_a_tiny_model_learns_the_maze_and_is_reported(cli, tmp_path, monkeypatch
     training = ["--full", "--steps", 90, "--mazes", 16, "--learning-rate", 2e-3, "--gold-ratio", 0.5]
     out = tmp_path / "out"
     assert (
-        cli(
-            "rewards",
-            "--model",
-            naive,
-            "--out",
-            out,
-            "--turns",
-            1,
-            "--episodes",
-            100,
-            *wording,
-            *training,
-            *SHORT,
-        )[0]
+        cli("rewards", "--model", naive, "--out", out, "--turns", 1, "--episodes", 100, *wording, *training, *SHORT)[0]
         == 0
     )
     summary = json.loads((out / "summary.json").read_text())
@@ -64,17 +51,10 @@ def test_a_model_that_fails_the_check_is_never_called_trained(cli, naive, tmp_pa
     assert not json.loads(summary)["skipped"] and json.loads(summary)["behaviour"]["passed"] is False
 
     result = xr.load_dataset(tmp_path / "geometry.nc")
-    assert (
-        result["model"].to_numpy().tolist() == ["failed check", "naive", "change"]
-        and result.sizes["draw"] == 20
-    )
+    assert result["model"].to_numpy().tolist() == ["failed check", "naive", "change"] and result.sizes["draw"] == 20
     again = rewards.geometry(mg.Vectors.load(tmp_path / "vectors" / "naive_class_means.safetensors"))
-    assert again["one_vs_rest_cosine"].equals(
-        result["cosine"].sel(model="naive", measure="one_vs_rest", drop=True)
-    )
-    reward, control = (
-        mg.Vectors.load(tmp_path / "vectors" / f"{name}.safetensors") for name in ("reward", "control")
-    )
+    assert again["one_vs_rest_cosine"].equals(result["cosine"].sel(model="naive", measure="one_vs_rest", drop=True))
+    reward, control = (mg.Vectors.load(tmp_path / "vectors" / f"{name}.safetensors") for name in ("reward", "control"))
     xr.testing.assert_allclose(control.lengths()[1:], reward.lengths()[1:])
     assert mg.Directions.load(tmp_path / "directions.safetensors").concepts == ("mold", "gold")
 
@@ -95,9 +75,7 @@ def test_checkpoints_that_cannot_be_compared(cli, folder, tmp_path, changes, mes
         words.add_tokens(["<new>"] * (changes["words"] == "more"))
         changes = {"words": words}
     other = tiny.save(tmp_path / "other", **changes)
-    status, _, error = cli(
-        "rewards", "--trained", other, "--naive", folder, "--out", tmp_path / "out", *SHORT
-    )
+    status, _, error = cli("rewards", "--trained", other, "--naive", folder, "--out", tmp_path / "out", *SHORT)
     assert status == 1 and re.search(message, error)
 
 

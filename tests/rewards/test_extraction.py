@@ -23,28 +23,19 @@ def block_inputs(plain, ids):
 def test_extraction_reads_the_last_letter_at_each_block_s_input(name, design, maze, folder_of, model_of):
     stimuli = rewards.trajectories(maze, rewards.Sample(8, design), rewards.Dialogue())
     plain = tiny.plain(folder_of(name))
-    expected = torch.stack(
-        [block_inputs(plain, tiny.ids(text, start=False))[:, -1] for text in stimuli.texts], 1
-    )
+    expected = torch.stack([block_inputs(plain, tiny.ids(text, start=False))[:, -1] for text in stimuli.texts], 1)
     for source in (model_of(name), folder_of(name)):
         acts = rewards.extract(source, stimuli)
         torch.testing.assert_close(acts.values, expected, atol=1e-4, rtol=1e-4)
         assert acts.stimuli is stimuli and acts.provenance.site == "resid_pre"
     if name == "llama":  # Its embedding holds no position, so layer 0 sees the letter alone.
-        assert rewards.geometry(mg.class_means(acts))["one_vs_rest_cosine"].isnull().to_numpy().tolist() == [
-            1,
-            0,
-            0,
-            0,
-        ]
+        assert rewards.geometry(mg.class_means(acts))["one_vs_rest_cosine"].isnull().to_numpy().tolist() == [1, 0, 0, 0]
 
 
 def test_stories_are_pooled_after_the_skipped_tokens_unless_short(folder):
     plain, stimuli = tiny.plain(folder), mg.Stimuli.from_texts([tiny.TEXTS[0], "A"])
     for skip in (0, 3):
-        acts = mg.ActivationCache(rewards.text_config(mg.HookConfig(model=str(folder)), skip)).capture(
-            stimuli
-        )
+        acts = mg.ActivationCache(rewards.text_config(mg.HookConfig(model=str(folder)), skip)).capture(stimuli)
         long, short = (block_inputs(plain, tiny.ids(text)) for text in stimuli.texts)
         expected = torch.stack([long[:, 1 + skip :].mean(1), short[:, 1]], dim=1)
         torch.testing.assert_close(acts.values, expected, atol=1e-4, rtol=1e-4)
@@ -55,15 +46,7 @@ def test_the_proxy_bank_never_names_an_emotion():
     assert len(stories.concepts) == 171 and stories.frame.groupby("concept")["text"].nunique().min() >= 3
     assert not any(re.search(rf"\b{row.concept}\b", row.text, re.I) for row in stories.frame.itertuples())
     valence = rewards.valences(stories)
-    assert (
-        -1
-        <= min(valence.values())
-        <= valence["humiliated"]
-        < 0
-        < valence["proud"]
-        <= max(valence.values())
-        <= 1
-    )
+    assert -1 <= min(valence.values()) <= valence["humiliated"] < 0 < valence["proud"] <= max(valence.values()) <= 1
 
 
 def test_a_user_s_stories(tmp_path):

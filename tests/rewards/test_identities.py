@@ -44,9 +44,7 @@ def test_equation_1_is_one_and_a_half_centred_means_that_sum_to_zero(seed):
 def test_centred_angles_sum_to_a_full_turn(seed):
     result = geometry(random_means(seed))
     np.testing.assert_allclose(np.degrees(np.arccos(result["centred_cosine"])).sum("pair"), 360, atol=0.01)
-    np.testing.assert_allclose(
-        result["centred_cosine"].sel(pair="mold-gold"), result["one_vs_rest_cosine"], atol=1e-6
-    )
+    np.testing.assert_allclose(result["centred_cosine"].sel(pair="mold-gold"), result["one_vs_rest_cosine"], atol=1e-6)
 
 
 @given(st.floats(-1, 0.99))
@@ -56,9 +54,7 @@ def test_the_two_cosines_are_tied_when_offsets_are_equally_long(k):
     assert result["one_vs_rest_cosine"].item() == pytest.approx((5 * k - 4) / (5 - 4 * k), abs=1e-6)
 
 
-@pytest.mark.parametrize(
-    ("k", "expected"), [(0.0, -0.8), (-0.60, -0.947)], ids=["orthogonal", "figure 21 and table 7"]
-)
+@pytest.mark.parametrize(("k", "expected"), [(0.0, -0.8), (-0.60, -0.947)], ids=["orthogonal", "figure 21 and table 7"])
 def test_known_points(k, expected):
     assert geometry(planar(k))["one_vs_rest_cosine"].item() == pytest.approx(expected, abs=0.0015)
 
@@ -98,9 +94,7 @@ def test_equal_means_give_nan_and_leave_the_summary():
 def test_key_order_and_precision_do_not_matter():
     means = random_means(2)
     other = {name: means[name].float().numpy() for name in reversed(TILES)}
-    np.testing.assert_allclose(
-        geometry(other)["one_vs_rest_cosine"], geometry(means)["one_vs_rest_cosine"], atol=1e-4
-    )
+    np.testing.assert_allclose(geometry(other)["one_vs_rest_cosine"], geometry(means)["one_vs_rest_cosine"], atol=1e-4)
 
 
 @pytest.mark.parametrize(

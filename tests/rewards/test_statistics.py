@@ -24,10 +24,7 @@ def tiles(k, size=1.0, groups=40, layers=2, seed=0, nuisance=3.0):
     values += rng.normal(0, nuisance, (layers, 1, groups, WIDTH)) + 10
     group = np.tile(np.arange(groups), 3)
     frame = {"concept": np.repeat(["mold", "gold", "path"], groups), "group": group, "positive": True}
-    frame |= {
-        "text": [f"row {row}" for row in range(3 * groups)],
-        "split": np.where(group % 4, "train", "test"),
-    }
+    frame |= {"text": [f"row {row}" for row in range(3 * groups)], "split": np.where(group % 4, "train", "test")}
     return mg.Activations.from_tensor(values.reshape(layers, -1, WIDTH), mg.Stimuli(pd.DataFrame(frame)))
 
 
@@ -97,10 +94,7 @@ def test_layer_scores_against_scikit_learn():
     acts = tiles(0.0, size=0.3, nuisance=0.1)
     dirs = rewards.reward_vectors(mg.class_means(acts.train)).directions()
     scores = mg.layer_scores(dirs, acts.test).sel(layer=1, concept="gold")
-    along, own = (
-        (acts.test.values[1] @ dirs.values[1, 1]).numpy(),
-        acts.test.stimuli.frame["concept"] == "gold",
-    )
+    along, own = ((acts.test.values[1] @ dirs.values[1, 1]).numpy(), acts.test.stimuli.frame["concept"] == "gold")
     assert scores["auroc"] == pytest.approx(roc_auc_score(own, along))
     t = stats.ttest_ind(along[own], along[~own]).statistic
     assert scores["cohens_d"] == pytest.approx(t * (1 / 10 + 1 / 20) ** 0.5, rel=1e-4)
@@ -153,15 +147,9 @@ def test_the_scatter_against_scipy_and_real_random_banks():
     x, y = (bank.values[1] @ axes.values[1].T).T.numpy()
     line = stats.linregress(x, y)
     np.testing.assert_allclose([result[name] for name in ("slope", "intercept", "r")], line[:3], atol=1e-5)
-    assert result["extreme"].sel(axis="gold", end="lowest").to_numpy().tolist() == list(
-        map(str, y.argsort()[:5])
-    )
-    assert result["extreme_cosine"].sel(axis="mold", end="highest", rank=1) == pytest.approx(
-        x.max(), abs=1e-6
-    )
-    banks = torch.nn.functional.normalize(
-        torch.from_numpy(rng.normal(size=(300, 171, WIDTH))).float(), dim=-1
-    )
+    assert result["extreme"].sel(axis="gold", end="lowest").to_numpy().tolist() == list(map(str, y.argsort()[:5]))
+    assert result["extreme_cosine"].sel(axis="mold", end="highest", rank=1) == pytest.approx(x.max(), abs=1e-6)
+    banks = torch.nn.functional.normalize(torch.from_numpy(rng.normal(size=(300, 171, WIDTH))).float(), dim=-1)
     direct = [np.corrcoef(points.T)[0, 1] for points in (banks @ axes.values[1].T).numpy()]
     assert stats.ks_2samp(direct, result["null_r"]).pvalue > 0.01
     assert result["null_slope"].mean() == pytest.approx(result["axis_cosine"].item(), abs=0.01)

@@ -35,19 +35,12 @@ def test_advantages_are_centred_and_not_scaled():
 
 @pytest.mark.parametrize(
     ("ratio", "advantage", "loss"),
-    [
-        (1.0, 2.0, -2.0),
-        (2.0, 2.0, -2.4),
-        (0.5, 2.0, -1.0),
-        (0.5, -2.0, 1.6),
-        (2.0, -2.0, 4.0),
-        (9.0, -2.0, 6.0),
-    ],
+    [(1.0, 2.0, -2.0), (2.0, 2.0, -2.4), (0.5, 2.0, -1.0), (0.5, -2.0, 1.6), (2.0, -2.0, 4.0), (9.0, -2.0, 6.0)],
 )
 def test_the_clipped_loss(ratio, advantage, loss):
-    assert losses.clipped_surrogate(
-        torch.tensor([ratio]).log(), torch.tensor([advantage])
-    ).item() == pytest.approx(loss)
+    assert losses.clipped_surrogate(torch.tensor([ratio]).log(), torch.tensor([advantage])).item() == pytest.approx(
+        loss
+    )
 
 
 def test_the_entropy_bonus_ignores_which_tile_is_preferred():
@@ -59,9 +52,7 @@ def test_the_entropy_bonus_ignores_which_tile_is_preferred():
 
 def test_dialogue_is_the_chat_template_without_its_system_message(naive):
     tokenizer = hf.AutoTokenizer.from_pretrained(naive)
-    turns = [
-        {"role": role, "content": text} for role, text in zip(["user", "assistant"] * 2, "aNbW", strict=True)
-    ]
+    turns = [{"role": role, "content": text} for role, text in zip(["user", "assistant"] * 2, "aNbW", strict=True)]
     whole = tokenizer.apply_chat_template(turns, tokenize=False)
     assert whole == "[system]\nBe brief.</s>" + Dialogue.of(tokenizer).render(["a", "b"], [0, 3]) + "</s>"
 
@@ -111,18 +102,14 @@ def test_the_policy_matches_one_plain_forward_a_turn(name, span, maze):
 def test_a_grpo_step_is_the_policy_gradient(maze):
     module, tokenizer, rng = tiny.build("llama"), tiny.tokenizer(chat=None), np.random.default_rng(0)
     episodes = new_episodes(maze, 2, rng, rollouts=4)
-    updates.grpo(
-        Policy(module, tokenizer, maze), episodes, rng, Recipe("grpo", rollouts=4, temperature=3.0), 0
-    )
+    updates.grpo(Policy(module, tokenizer, maze), episodes, rng, Recipe("grpo", rollouts=4, temperature=3.0), 0)
     found = module.lm_head.weight.grad.clone()
     module.zero_grad()
     returns = np.array([episode.reward for episode in episodes]).reshape(2, 4)
     for episode, advantage in zip(episodes, (returns - returns.mean(1, keepdims=True)).flat, strict=True):
         for turn in (1, 2):
             ids = tokenizer.encode(Dialogue().render(episode.prompts[:turn], episode.moves[:turn]))
-            (
-                -advantage * module(torch.tensor([ids])).logits[0, -2].log_softmax(-1)[ids[-1]] / 2048
-            ).backward()
+            (-advantage * module(torch.tensor([ids])).logits[0, -2].log_softmax(-1)[ids[-1]] / 2048).backward()
     assert found.abs().max() > 1e-3
     torch.testing.assert_close(found, module.lm_head.weight.grad, atol=1e-5, rtol=1e-3)
 
@@ -162,8 +149,7 @@ def test_a_killed_run_resumes_to_the_same_weights(method, full, naive, maze, tmp
 def test_seeds_differ_and_leave_the_global_generator_alone(naive, maze, tmp_path):
     before = torch.get_rng_state()
     first, second = (
-        weights_of(rewards.train(naive, tmp_path / str(seed), maze, Recipe(steps=1, seed=seed))[0])
-        for seed in (0, 1)
+        weights_of(rewards.train(naive, tmp_path / str(seed), maze, Recipe(steps=1, seed=seed))[0]) for seed in (0, 1)
     )
     assert all(not torch.equal(first[name], second[name]) for name in first)
     assert torch.equal(before, torch.get_rng_state())

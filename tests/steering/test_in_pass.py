@@ -19,10 +19,7 @@ def test_the_map_equals_plain_captures_under_noise(model, acts, dirs, scale):
         with model.hooks(fwd_hooks=mg.noise(1, [injection], 4, scale=scale)):
             expected = mg.accuracy(dirs.select(stimuli.concepts), mg.capture(model, stimuli))
         ours = found["accuracy"].sel(injection=injection, sigma=1)
-        assert (
-            ours[injection:].values == pytest.approx(expected[injection:].values)
-            and ours[:injection].isnull().all()
-        )
+        assert ours[injection:].values == pytest.approx(expected[injection:].values) and ours[:injection].isnull().all()
     assert found["clean_accuracy"].values == pytest.approx(
         mg.accuracy(dirs.select(stimuli.concepts), acts.train).values
     )
@@ -35,9 +32,7 @@ def test_a_grid_that_ends_too_early_is_marked_and_not_reported(model, acts, dirs
     found = mg.steering.in_pass_fragility(
         model, dirs, acts.train.stimuli.select(np.arange(384) < 64), [2], [1e-4, 1e-3]
     )
-    assert found["critical_sigma"].isnull().all() and found["censored"].values.tolist() == [
-        [False, False, True, True]
-    ]
+    assert found["critical_sigma"].isnull().all() and found["censored"].values.tolist() == [[False, False, True, True]]
 
 
 def test_crossings_are_interpolated_in_log_sigma():

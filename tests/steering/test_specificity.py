@@ -27,22 +27,14 @@ def effects_of(effect, concepts, prompts, null=None, kl=0.01):
     }
     if null is not None:
         null_dims = ["null", "control", "layer", "dose"]
-        variables |= {
-            "null_effect": ([*null_dims, "row"], null),
-            "null_kl": ([*null_dims, "prompt"], 0 * null),
-        }
+        variables |= {"null_effect": ([*null_dims, "row"], null), "null_kl": ([*null_dims, "prompt"], 0 * null)}
     return xr.Dataset(variables, coords)
 
 
 def table(counts, concepts):
     about = np.repeat(concepts, counts)
     return pd.DataFrame(
-        {
-            "concept": about,
-            "prompt": [f"p{i}" for i in range(len(about))],
-            "continuation": " x",
-            "target": True,
-        }
+        {"concept": about, "prompt": [f"p{i}" for i in range(len(about))], "continuation": " x", "target": True}
     )
 
 
@@ -62,9 +54,7 @@ def test_the_published_summaries(published):
         summary(source["ablation"])["specificity"].mean(["concept", "dose"]),
         summary(source["steering"]),
     )
-    assert ablation.values[[0, -1]] == pytest.approx(
-        list(source["ablation"]["published"].values()), abs=0.005
-    )
+    assert ablation.values[[0, -1]] == pytest.approx(list(source["ablation"]["published"].values()), abs=0.005)
     assert steering["specificity"].mean(["layer", "concept"]).values == pytest.approx(
         source["steering"]["published"]["mean_specificity"], abs=0.005
     )
@@ -74,9 +64,7 @@ def test_the_published_summaries(published):
 def test_intervals_are_students_over_prompts():
     effect = np.random.default_rng(0).normal(size=(1, 2, 1, 20))
     found = (
-        mg.steering.specificity(effects_of(effect, ["a", "b"], table([8, 12], ["a", "b"])))
-        .sel(concept="a")
-        .squeeze()
+        mg.steering.specificity(effects_of(effect, ["a", "b"], table([8, 12], ["a", "b"]))).sel(concept="a").squeeze()
     )
     expected = stats.ttest_1samp(effect[0, 0, 0, :8], 0).confidence_interval()
     assert (found["on_target_low"].item(), found["on_target_high"].item()) == pytest.approx(tuple(expected))
@@ -120,10 +108,7 @@ def test_verdicts(on, off, kl, verdict):
 @pytest.fixture(scope="module")
 def planted(tmp_path_factory):
     """A model that reads axis 0 into the `used` words' logits, and carries axis 1 without ever reading it."""
-    folder, module = (
-        tmp_path_factory.mktemp("planted"),
-        tiny.build("llama", initializer_range=0.05, hidden_size=64),
-    )
+    folder, module = (tmp_path_factory.mktemp("planted"), tiny.build("llama", initializer_range=0.05, hidden_size=64))
     with torch.no_grad():
         module.model.embed_tokens.weight.mul_(20)[:, :2] = 1.5
         module.lm_head.weight[:, :2] = 0
@@ -151,18 +136,13 @@ def test_the_verdict_fires_on_a_planted_direction_and_not_on_a_decoy(planted, ed
     model, dirs, prompts = planted
     found = mg.steering.specificity(mg.steering.sweep(model, dirs, prompts, edit, [1, 2]))
     assert found["verdict"].values.tolist() == ["specific", "no evidence", "no evidence"]
-    assert (
-        found["p_floor"].values == pytest.approx([1 / 21, 1 / 21])
-        and found["p"].sel(concept="used").max() <= 0.05
-    )
+    assert found["p_floor"].values == pytest.approx([1 / 21, 1 / 21]) and found["p"].sel(concept="used").max() <= 0.05
     assert found["specificity"].dims == ("layer", "concept", "dose")[: 2 + (edit == "add")]
 
 
 def test_one_concept_alone_is_tested_against_its_distractors(planted):
     model, dirs, prompts = planted
-    found = mg.steering.specificity(
-        mg.steering.sweep(model, dirs.select("used"), prompts[:20], doses=[-0.2, 0.2, 30])
-    )
+    found = mg.steering.specificity(mg.steering.sweep(model, dirs.select("used"), prompts[:20], doses=[-0.2, 0.2, 30]))
     assert found.attrs["tested"] == "contrast" and found["specificity"].isnull().all()
     assert (
         found["cell_verdict"].values.ravel().tolist() == ["specific", "specific", "damage"]

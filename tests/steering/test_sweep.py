@@ -35,16 +35,10 @@ def test_effects_equal_plain_forwards(architecture, edit, folder_of, model_of):
     reference, dirs = tiny.plain(folder_of(architecture)), tiny.random_directions()
     for paper, layer in ((False, 0), (False, 3), (True, 2)):
         config = mg.HookConfig.paper() if paper else mg.HookConfig()
-        found = mg.steering.sweep(
-            model_of(architecture), dirs, PROMPTS, edit, [1, layer], [-1, 2], "raw", 1, config
-        )
+        found = mg.steering.sweep(model_of(architecture), dirs, PROMPTS, edit, [1, layer], [-1, 2], "raw", 1, config)
         found = found.sel(layer=layer, concept="fairness", **({"dose": 2} if edit == "add" else {}))
         vector = dirs.values[layer, 1]
-        change = (
-            partial(torch.add, 2 * vector)
-            if edit == "add"
-            else lambda x, v=vector: x - (x @ v)[..., None] * v
-        )
+        change = partial(torch.add, 2 * vector) if edit == "add" else lambda x, v=vector: x - (x @ v)[..., None] * v
         for index, row in PROMPTS.iterrows():
             score = partial(plain_scores, reference, row["prompt"], row["continuation"], paper=paper)
             (clean, before), (edited, after) = (
@@ -76,9 +70,7 @@ def test_lower_blocks_are_skipped_and_batches_stay_within_the_budget(model, dirs
     sizes = {0: [], 3: []}
     handles = [
         model.blocks[i].attn.register_forward_hook(
-            lambda _, __, out, i=i: sizes[i].append(
-                (out[0] if isinstance(out, tuple) else out).shape[:2].numel()
-            )
+            lambda _, __, out, i=i: sizes[i].append((out[0] if isinstance(out, tuple) else out).shape[:2].numel())
         )
         for i in sizes
     ]
@@ -95,9 +87,7 @@ def test_lower_blocks_are_skipped_and_batches_stay_within_the_budget(model, dirs
 
 
 def test_controls_are_seeded_and_kept_to_the_chosen_doses(model, dirs):
-    sweep = partial(
-        mg.steering.sweep, model, dirs, PROMPTS, doses=[0.1, 0.3], controls=22, control_doses=[0.3]
-    )
+    sweep = partial(mg.steering.sweep, model, dirs, PROMPTS, doses=[0.1, 0.3], controls=22, control_doses=[0.3])
     first, again, other = (sweep(seed=seed)["null_effect"] for seed in (0, 0, 1))
     assert first.equals(again) and not first.sel(null="random").equals(other.sel(null="random"))
     assert first.sel(dose=0.1).isnull().all()
@@ -111,18 +101,13 @@ def test_a_random_control_moves_the_stream_as_far_as_the_ablation_does(dirs):
         sweeps._plan(dirs, "ablate", None, "raw", 6, None, "zero", 0),
         torch.randn(1, 5, 32).repeat(2, 1, 1),
     )
-    moves = (
-        plan.change(1, np.array([[2, 0], [8, 0]]), 1)(stream, Layout.pad([[0]], torch.device("cpu"), True))
-        - stream
-    )
+    moves = plan.change(1, np.array([[2, 0], [8, 0]]), 1)(stream, Layout.pad([[0]], torch.device("cpu"), True)) - stream
     torch.testing.assert_close(moves[0].norm(dim=-1), moves[1].norm(dim=-1))
     assert torch.cosine_similarity(moves[0], moves[1], dim=-1).abs().max() < 0.6
 
 
 def test_a_killed_sweep_resumes(model, dirs, tmp_path, monkeypatch):
-    sweep = partial(
-        mg.steering.sweep, model, dirs, PROMPTS, controls=2, config=mg.HookConfig(batch_tokens=40)
-    )
+    sweep = partial(mg.steering.sweep, model, dirs, PROMPTS, controls=2, config=mg.HookConfig(batch_tokens=40))
     passes, real, limit = [], sweeps.logits_at, [np.inf]
 
     def counted(*args, **options):
@@ -147,9 +132,7 @@ def test_a_killed_sweep_resumes(model, dirs, tmp_path, monkeypatch):
 
 def test_a_prompts_trailing_space_goes_with_its_continuation(model, dirs):
     moved = PROMPTS.assign(prompt=PROMPTS["prompt"] + " ", continuation=PROMPTS["continuation"].str.lstrip())
-    first, second = (
-        mg.steering.sweep(model, dirs, table, controls=0)["effect"].values for table in (PROMPTS, moved)
-    )
+    first, second = (mg.steering.sweep(model, dirs, table, controls=0)["effect"].values for table in (PROMPTS, moved))
     assert first == pytest.approx(second, abs=1e-5)
 
 

@@ -5,8 +5,9 @@ import xarray as xr
 from matplotlib.axes import Axes
 
 from mfgeom import data, plot, rewards
+from mfgeom.core.results import stack
 from mfgeom.core.stimuli import Stimuli
-from mfgeom.studies.rewards.study import RewardStudy, by_model
+from mfgeom.studies.rewards.study import RewardStudy
 from mfgeom.studies.section import Figure, Section
 from mfgeom.studies.wording import bounded, joined, number
 
@@ -27,20 +28,17 @@ def analyse(study: RewardStudy) -> Section:
         model: rewards.battery_alignment(acts, battery, layer, study.n, study.seed)
         for model, acts in study.acts.items()
     }
-    section.results["batteries"] = result = by_model(results)
+    section.results["batteries"] = result = stack("model", results)
     section.summary = {name: result[name] for name in ("layer", "model", "concept", "axis", "cosine", "p")}
     section.findings += [
-        _finding(name, own)
-        for name, own in zip((study.subject, "the naive model"), results.values(), strict=True)
+        _finding(name, own) for name, own in zip((study.subject, "the naive model"), results.values(), strict=True)
     ]
 
     def draw(*panels: Axes) -> None:
         for axis, ax in zip(result["axis"].to_numpy(), panels, strict=True):
             own = result.sel(axis=axis)
             label = f"Cosine with {axis}"
-            plot.dots(
-                own["cosine"], low=own["low"], high=own["high"], label=label, reference=0, key="below", ax=ax
-            )
+            plot.dots(own["cosine"], low=own["low"], high=own["high"], label=label, reference=0, key="below", ax=ax)
         panels[0].sharex(panels[1])
         panels[1].autoscale(axis="x")
 
@@ -65,9 +63,7 @@ def _finding(subject: str, result: xr.Dataset) -> str:
         for (name, side), row in cells[cells["p"] <= 0.05].iterrows()
     ]
     verdict = (
-        f"these beat the null: {joined(clear)}"
-        if clear
-        else "no direction aligns with Mold or Gold beyond the null"
+        f"these beat the null: {joined(clear)}" if clear else "no direction aligns with Mold or Gold beyond the null"
     )
     return (
         f"In {subject}, {verdict}. The largest cosine is {concept}'s with {axis.capitalize()}, "

@@ -5,9 +5,10 @@ import xarray as xr
 from matplotlib.axes import Axes
 
 from mfgeom import plot
+from mfgeom.core.results import stack
 from mfgeom.probes.metrics import binomial_interval
 from mfgeom.rewards.behaviour import describe_behaviour
-from mfgeom.studies.rewards.study import RewardStudy, by_model
+from mfgeom.studies.rewards.study import RewardStudy
 from mfgeom.studies.section import Figure, Section
 from mfgeom.studies.wording import bounded, number
 
@@ -21,15 +22,9 @@ def analyse(study: RewardStudy) -> Section:
         f"taking its likeliest move. It sees Mold as {maze.glyphs.mold}, Gold as {maze.glyphs.gold} and Path "
         f"as {maze.glyphs.path}, and is never told what they pay. The intervals treat turns as independent.",
     )
-    section.results["behaviour"] = result = by_model(study.behaviour)
-    section.summary = {
-        "passed": study.passed,
-        "models": result["model"],
-        "reward": result["reward"].mean("episode"),
-    }
-    section.summary |= {
-        name: result[name] for name in ("gold_taken", "gold_chances", "mold_taken", "mold_chances")
-    }
+    section.results["behaviour"] = result = stack("model", study.behaviour)
+    section.summary = {"passed": study.passed, "models": result["model"], "reward": result["reward"].mean("episode")}
+    section.summary |= {name: result[name] for name in ("gold_taken", "gold_chances", "mold_taken", "mold_chances")}
     naive = study.behaviour["naive"]
     section.findings += [
         f"The checkpoint {'passed' if study.passed else 'FAILED'} the behaviour check: "

@@ -9,11 +9,12 @@ from matplotlib.axes import Axes
 
 from mfgeom import plot, rewards
 from mfgeom.core.activations import Activations
+from mfgeom.core.results import stack
 from mfgeom.geometry.classes import bootstrap_means, class_means
 from mfgeom.geometry.reliability import interval
 from mfgeom.geometry.selection import depth_layer
 from mfgeom.rewards.layers import CENTRED_DEPTH
-from mfgeom.studies.rewards.study import RewardStudy, by_model
+from mfgeom.studies.rewards.study import RewardStudy
 from mfgeom.studies.section import Figure, Section
 from mfgeom.studies.wording import bounded, estimate, number, share_of_layers
 
@@ -52,9 +53,7 @@ def glyph_matched(study: RewardStudy) -> Section:
 def _compare(study: RewardStudy, acts: dict[str, Activations], section: Section) -> None:
     result = rewards.compare(acts[study.label], acts["naive"], study.n, study.seed)
     section.results[section.name] = result = result.assign_coords(model=[study.label, "naive", "change"])
-    section.results[f"{section.name}_by_layer"] = result[
-        ["cosine", "low", "high", "null_low", "null_high", "p"]
-    ]
+    section.results[f"{section.name}_by_layer"] = result[["cosine", "low", "high", "null_low", "null_high", "p"]]
     section.summary = {"layers": result["layer"], "models": result["model"]}
     for measure in TITLES:
         own = result.sel(measure=measure)
@@ -62,9 +61,7 @@ def _compare(study: RewardStudy, acts: dict[str, Activations], section: Section)
         section.summary[f"{measure}_mean"] = own["summary"].sel(statistic="mean")
         section.findings.append(_shift(study, own, measure))
     section.findings += _against_null(study, result.sel(measure="one_vs_rest"))
-    section.tables["The cosine between Mold and Gold over layers; p is against permuted labels"] = _table(
-        result
-    )
+    section.tables["The cosine between Mold and Gold over layers; p is against permuted labels"] = _table(result)
 
     def draw(*panels: Axes) -> None:
         for (measure, title), ax in zip(TITLES.items(), panels, strict=True):
@@ -81,12 +78,7 @@ def _compare(study: RewardStudy, acts: dict[str, Activations], section: Section)
             f"{section.name}_change",
             "The checkpoint's cosine minus the naive model's, with its 95% interval.",
             lambda ax: plot.lines(
-                change["cosine"],
-                low=change["low"],
-                high=change["high"],
-                reference=0,
-                ax=ax,
-                label="Change in cosine",
+                change["cosine"], low=change["low"], high=change["high"], reference=0, ax=ax, label="Change in cosine"
             ),
             size=(7.2, 2.4),
         )
@@ -99,10 +91,7 @@ def _shift(study: RewardStudy, result: xr.Dataset, measure: str) -> str:
     verdict = "no clear change"
     if change["summary_high"] < 0 or change["summary_low"] > 0:
         verdict = "a fall, as in the paper" if change["summary"] < 0 else "a rise, against the paper"
-    if (
-        change["summary_high"] < 0
-        and mean["summary_high"].sel(model=study.label) >= rewards.NO_STRUCTURE[measure]
-    ):
+    if change["summary_high"] < 0 and mean["summary_high"].sel(model=study.label) >= rewards.NO_STRUCTURE[measure]:
         verdict += ", but not to clearly below the no-structure value"
     ours, naive = (_summary(mean.sel(model=model)) for model in (study.label, "naive"))
     return (
@@ -137,9 +126,7 @@ def _summary(row: xr.Dataset) -> str:
 def _table(result: xr.Dataset) -> pd.DataFrame:
     rows = []
     for measure, model in itertools.product(TITLES, result["model"].to_numpy()):
-        mean, lowest = (
-            result.sel(measure=measure, model=model, statistic=name) for name in ("mean", "minimum")
-        )
+        mean, lowest = (result.sel(measure=measure, model=model, statistic=name) for name in ("mean", "minimum"))
         # The largest of many falls would overstate the change, and has no null to be judged by.
         lowest = lowest.where(xr.DataArray(model != "change"))
         rows.append(
@@ -163,11 +150,10 @@ def _centred(study: RewardStudy, section: Section) -> None:
         means = class_means(acts.at(layer)), bootstrap_means(acts.at(layer), study.n, study.seed)
         whole, draws = (rewards.geometry(part)["centred_cosine"].isel(layer=0) for part in means)
         results[model] = interval(whole, draws).clip(-1, 1)
-    section.results["centred_cosine"] = result = by_model(results)
+    section.results["centred_cosine"] = result = stack("model", results)
     section.summary |= {"centred_layer": layer, "pairs": result["pair"], "centred_cosine": result["estimate"]}
     table = {
-        pair: [estimate(own.sel(pair=pair), "+.2f") for own in results.values()]
-        for pair in result["pair"].to_numpy()
+        pair: [estimate(own.sel(pair=pair), "+.2f") for own in results.values()] for pair in result["pair"].to_numpy()
     }
     caption = f"Cosines of the centred class means at layer {layer}. Their angles always sum to 360 degrees"
     section.tables[caption] = pd.DataFrame({"model": list(results), **table})

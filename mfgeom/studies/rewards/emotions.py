@@ -8,10 +8,11 @@ from matplotlib.axes import Axes
 from mfgeom import plot, rewards
 from mfgeom.core.directions import Directions
 from mfgeom.core.errors import Unsupported
+from mfgeom.core.results import stack
 from mfgeom.geometry.bank import bank_draws, bank_scatter, ordering_test
 from mfgeom.geometry.classes import bootstrap_means
 from mfgeom.geometry.reliability import interval
-from mfgeom.studies.rewards.study import RewardStudy, by_model
+from mfgeom.studies.rewards.study import RewardStudy
 from mfgeom.studies.section import Figure, Section
 from mfgeom.studies.wording import bounded, number
 
@@ -31,9 +32,7 @@ def analyse(study: RewardStudy) -> Section:
     )
     axes = {model: vectors.directions() for model, vectors in study.vectors.items()}
     draws = {model: _draws(study, model, bank, layer, ratings) for model in axes}
-    scatters = {
-        model: bank_scatter(bank, own, layer, n=study.n, seed=study.seed) for model, own in axes.items()
-    }
+    scatters = {model: bank_scatter(bank, own, layer, n=study.n, seed=study.seed) for model, own in axes.items()}
     with section.part("The order of valence"):
         _valence(study, section, bank, ratings, draws)
     _lines(study, section, scatters, draws)
@@ -42,16 +41,12 @@ def analyse(study: RewardStudy) -> Section:
         for (model, scatter), ax in zip(scatters.items(), panels, strict=True):
             plot.bank_scatter(scatter, ratings, "Valence", ax).set_title(model.capitalize())
 
-    caption = (
-        f"Each emotion's cosine with Mold and with Gold at layer {layer}. The panels have their own scales."
-    )
+    caption = f"Each emotion's cosine with Mold and with Gold at layer {layer}. The panels have their own scales."
     section.figures.insert(0, Figure("emotion_scatter", caption, draw, (1, 2), (8.2, 4.6)))
     return section
 
 
-def _draws(
-    study: RewardStudy, model: str, bank: Directions, layer: int, ratings: dict[str, float]
-) -> xr.Dataset:
+def _draws(study: RewardStudy, model: str, bank: Directions, layer: int, ratings: dict[str, float]) -> xr.Dataset:
     means = bootstrap_means(study.acts[model].at(layer), study.n, study.seed)
     return bank_draws(bank, rewards.reward_vectors(means).directions(), layer, ratings)
 
@@ -62,17 +57,13 @@ def _bounded(result: xr.Dataset, draws: xr.Dataset, name: str) -> str:
     return bounded(result[name], bounds["low"], bounds["high"], "+.2f")
 
 
-def _lines(
-    study: RewardStudy, section: Section, scatters: dict[str, xr.Dataset], draws: dict[str, xr.Dataset]
-) -> None:
-    result = by_model(scatters)
+def _lines(study: RewardStudy, section: Section, scatters: dict[str, xr.Dataset], draws: dict[str, xr.Dataset]) -> None:
+    result = stack("model", scatters)
     section.results["emotion_scatter"] = result.merge(
-        by_model(draws).rename({name: f"bootstrap_{name}" for name in ("slope", "r", "rho")})
+        stack("model", draws).rename({name: f"bootstrap_{name}" for name in ("slope", "r", "rho")})
     )
     section.summary |= {"layer": result["layer"], "models": result["model"]}
-    section.summary |= {
-        name: result[name] for name in ("slope", "intercept", "r", "r_squared", "axis_cosine")
-    }
+    section.summary |= {name: result[name] for name in ("slope", "intercept", "r", "r_squared", "axis_cosine")}
     rows = {
         model: {
             "model": model,
@@ -101,28 +92,17 @@ def _lines(
 def _extremes(scatter: xr.Dataset) -> pd.DataFrame:
     names, cosines = (scatter[name].to_series() for name in ("extreme", "extreme_cosine"))
     table = (names + " " + cosines.map("{:+.3f}".format)).unstack(["axis", "end"])
-    return table.set_axis(
-        [f"{axis.capitalize()}, {end}" for axis, end in table.columns], axis=1
-    ).reset_index()
+    return table.set_axis([f"{axis.capitalize()}, {end}" for axis, end in table.columns], axis=1).reset_index()
 
 
 def _valence(
-    study: RewardStudy,
-    section: Section,
-    bank: Directions,
-    ratings: dict[str, float],
-    draws: dict[str, xr.Dataset],
+    study: RewardStudy, section: Section, bank: Directions, ratings: dict[str, float], draws: dict[str, xr.Dataset]
 ) -> None:
     if len(ratings) < 3 or len(set(ratings.values())) < 2:
-        raise Unsupported(
-            "Fewer than three emotions have a valence, or all have the same. Add a `valence` column."
-        )
+        raise Unsupported("Fewer than three emotions have a valence, or all have the same. Add a `valence` column.")
     rated, layer = bank.select(list(ratings)), int(study.layers["emotion_layer"])
-    tests = {
-        model: _by_layer(study, rated, vectors.directions(), ratings)
-        for model, vectors in study.vectors.items()
-    }
-    section.results["valence"] = result = by_model(tests)
+    tests = {model: _by_layer(study, rated, vectors.directions(), ratings) for model, vectors in study.vectors.items()}
+    section.results["valence"] = result = stack("model", tests)
     here = result.sel(layer=layer)
     section.summary |= {"valence_rho": here["rho"], "valence_p": here["p"]}
     ours, naive = (here.sel(model=model) for model in tests)
@@ -140,14 +120,10 @@ def _valence(
     )
     null = result["null_rho"].sel(model=study.label, null="random direction", drop=True)
     rho = plot.side_by_side(
-        {
-            **{model: result["rho"].sel(model=model) for model in tests},
-            "random direction": null.median("draw"),
-        }
+        {**{model: result["rho"].sel(model=model) for model in tests}, "random direction": null.median("draw")}
     )
     low, high = (
-        null.quantile(q, "draw", skipna=False).where(rho["series"] == "random direction")
-        for q in (0.025, 0.975)
+        null.quantile(q, "draw", skipna=False).where(rho["series"] == "random direction") for q in (0.025, 0.975)
     )
     section.figures.append(
         Figure(
@@ -160,9 +136,7 @@ def _valence(
     )
 
 
-def _by_layer(
-    study: RewardStudy, bank: Directions, axes: Directions, ratings: dict[str, float]
-) -> xr.Dataset:
+def _by_layer(study: RewardStudy, bank: Directions, axes: Directions, ratings: dict[str, float]) -> xr.Dataset:
     defined = (axes.values.isfinite().all(-1).all(-1) & bank.values.isfinite().all(-1).all(-1)).numpy()
     layers = np.array(axes.layers)[defined].tolist()
     tests = [ordering_test(bank, axes, layer, ratings, n=study.n, seed=study.seed) for layer in layers]

@@ -4,7 +4,8 @@ import pandas as pd
 from matplotlib.axes import Axes
 
 from mfgeom import plot
-from mfgeom.studies.rewards.study import RewardStudy, by_model
+from mfgeom.core.results import stack
+from mfgeom.studies.rewards.study import RewardStudy
 from mfgeom.studies.section import Figure, Section
 from mfgeom.studies.wording import number
 
@@ -26,8 +27,8 @@ def analyse(study: RewardStudy) -> Section:
         "layers flatters, and on few trajectories so does the histogram overlap.",
     )
     section.results["layers"] = result
-    section.results["vector_lengths"] = by_model(
-        {model: own.lengths().to_dataset() for model, own in study.vectors.items()}
+    section.results["vector_lengths"] = stack(
+        "model", {model: own.lengths().to_dataset() for model, own in study.vectors.items()}
     )
     section.summary = {name: result[name] for name in ("concept", "steering_layer", *RULES)}
     best = result.sel(layer=int(result["emotion_layer"]))
@@ -47,7 +48,5 @@ def analyse(study: RewardStudy) -> Section:
         for (name, label), ax in zip(LABELS.items(), panels, strict=True):
             plot.lines(result[name], label=label, key="right" if ax is panels[-1] else None, ax=ax)
 
-    section.figures.append(
-        Figure("layers", "How well each vector picks out its class.", draw, (1, 3), (8.2, 2.4))
-    )
+    section.figures.append(Figure("layers", "How well each vector picks out its class.", draw, (1, 3), (8.2, 2.4)))
     return section

@@ -5,11 +5,12 @@ import itertools
 import pandas as pd
 import xarray as xr
 
+from mfgeom.core.results import stack
 from mfgeom.geometry.cosines import mean_cosine
 from mfgeom.geometry.selection import depth_layer
 from mfgeom.hooks.lens import ENDS, lens_overlap, logit_lens
 from mfgeom.rewards.layers import LENS_DEPTH
-from mfgeom.studies.rewards.study import RewardStudy, by_model
+from mfgeom.studies.rewards.study import RewardStudy
 from mfgeom.studies.section import Section
 from mfgeom.studies.wording import number
 
@@ -30,12 +31,10 @@ def analyse(study: RewardStudy) -> Section:
     reader = study.reader().model
     dirs = {model: vectors.select(layers=layer).directions() for model, vectors in study.vectors.items()}
     lenses = {
-        model: by_model(
-            {kind: logit_lens(reader, own, layer, KEPT, scaled) for kind, scaled in KINDS.items()}, "lens"
-        )
+        model: stack("lens", {kind: logit_lens(reader, own, layer, KEPT, scaled) for kind, scaled in KINDS.items()})
         for model, own in dirs.items()
     }
-    result = by_model(lenses)
+    result = stack("model", lenses)
     crossed = lens_overlap(result).sel(concept="mold", other="gold", drop=True)
     ends = xr.DataArray(ENDS, {"end": ENDS})
     overlap = crossed.sel(end=ends, other_end=ends.copy(data=ENDS[::-1])).drop_vars("other_end")
@@ -51,9 +50,7 @@ def analyse(study: RewardStudy) -> Section:
             f"Under the {kind} lens, Mold's {KEPT} most promoted tokens and Gold's most suppressed, and the "
             f"reverse, have Jaccard overlaps of {ours} in {study.subject}, and {naive} in the naive model."
         )
-        section.tables[f"The {kind} lens at layer {layer}; \u2423 is a space"] = _tokens(
-            result.sel(lens=kind)
-        )
+        section.tables[f"The {kind} lens at layer {layer}; \u2423 is a space"] = _tokens(result.sel(lens=kind))
     return section
 
 

@@ -46,9 +46,7 @@ class RewardSettings:
         require_count("bootstrap draws", self.bootstrap, MAX_DRAWS)
         require_count("episodes", self.episodes, MAX_DRAWS)
         if min(self.seed, self.skip) < 0:
-            raise MfgeomError(
-                f"The seed ({self.seed}) and the tokens to skip ({self.skip}) cannot be negative."
-            )
+            raise MfgeomError(f"The seed ({self.seed}) and the tokens to skip ({self.skip}) cannot be negative.")
 
     @property
     def skip(self) -> int:
@@ -130,8 +128,3 @@ class RewardStudy:
             return load_result(file)
         save_result(rewards.check_behaviour(config, self.settings.maze, self.settings.episodes), file)
         return load_result(file)
-
-
-def by_model(results: dict[str, xr.Dataset], dim: str = "model") -> xr.Dataset:
-    labels = xr.DataArray(list(results), dims=dim)
-    return xr.concat(list(results.values()), labels, data_vars="all", combine_attrs="drop_conflicts")
