@@ -34,13 +34,9 @@ def line(row: Row) -> str:
 
 
 def duration(seconds: float) -> str:
-    return (
-        f"{seconds * 1000:.3g} ms"
-        if seconds < 0.9995
-        else f"{seconds:,.0f} s"
-        if seconds >= 100
-        else f"{seconds:.3g} s"
-    )
+    if seconds < 0.9995:
+        return f"{seconds * 1000:.3g} ms"
+    return f"{seconds:,.0f} s" if seconds >= 100 else f"{seconds:.3g} s"
 
 
 def run(suite: str) -> None:

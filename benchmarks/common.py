@@ -5,11 +5,13 @@ import subprocess
 import threading
 import time
 from collections.abc import Callable, Iterable
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import psutil
 import torch
+
+from mfgeom.core.matmul import linear
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 
@@ -68,8 +70,10 @@ def timed_command(command: list[str], **options: Any) -> Timing:
 
 @cache
 def flops_per_second() -> float:
+    """By the quicker of PyTorch's usual product and the one that mfgeom chooses."""
     x, weight = torch.randn(2048, 1024), torch.randn(2048, 1024)
-    return 2 * 2048 * 1024 * 2048 * 4 / timed(lambda: [x @ weight.T for _ in range(4)], 5).seconds
+    products = (torch.nn.functional.linear, linear)
+    return 2 * 2048 * 1024 * 2048 / min(timed(partial(product, x, weight), 20).seconds for product in products)
 
 
 def block_seconds(plain_model: Any, token_rows: Iterable[list[int]]) -> float:
@@ -81,7 +85,8 @@ def block_seconds(plain_model: Any, token_rows: Iterable[list[int]]) -> float:
         for token in row:
             distinct += token not in node
             node = node.setdefault(token, {})
-    weights = sum(weight.numel() for weight in plain_model.model.layers.parameters())
+    inner = plain_model.base_model
+    weights = sum(weight.numel() for weight in (inner.h if hasattr(inner, "h") else inner.layers).parameters())
     return 2 * weights * distinct / flops_per_second()
 
 

@@ -12,7 +12,7 @@ def main(
     *,
     model: str = "HuggingFaceTB/SmolLM2-135M",
     layers: Annotated[list[int] | None, Parameter(consume_multiple=True)] = None,
-    doses: Annotated[tuple[float, ...], Parameter(consume_multiple=True)] = (0.2, 0.1, 0.4, 0.8),
+    doses: Annotated[tuple[float, ...], Parameter(consume_multiple=True)] = (0.1, 0.05, 0.2, 0.4),
     controls: int = 20,
     stimuli: Path | None = None,
     prompts: Path | None = None,

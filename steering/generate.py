@@ -16,7 +16,7 @@ def main(
     model: str = "HuggingFaceTB/SmolLM2-135M",
     concept: str = "sanctity",
     layer: int | None = None,
-    doses: Annotated[tuple[float, ...], Parameter(consume_multiple=True)] = (0.0, 0.4, 0.8),
+    doses: Annotated[tuple[float, ...], Parameter(consume_multiple=True)] = (0.0, 0.2, 0.4),
     positions: str = "all",
     tokens: int = 32,
     seed: int = 0,

@@ -11,6 +11,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+ROWS_WORTH_A_COPY = 256
+
 
 @cache
 def onednn_is_quicker() -> bool:
@@ -29,6 +31,9 @@ def linear(
     x: Float[Tensor, "*batch d_in"], weight: Float[Tensor, "d_out d_in"], bias: Float[Tensor, " d_out"] | None = None
 ) -> Float[Tensor, "*batch d_out"]:
     """`torch.nn.functional.linear`, for passes that need no gradient."""
-    if x.numel() and suits_onednn(x) and suits_onednn(weight):
-        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
-    return torch.nn.functional.linear(x, weight, bias)
+    # On a slice of a larger matrix, such as GPT-2's joint QKV, oneDNN is a thousand times slower than on a copy.
+    is_dense = weight.is_contiguous() or weight.T.is_contiguous()
+    if not (suits_onednn(x) and suits_onednn(weight)) or x.shape[:-1].numel() < (1 if is_dense else ROWS_WORTH_A_COPY):
+        return torch.nn.functional.linear(x, weight, bias)
+    weight, bias = weight if is_dense else weight.contiguous(), None if bias is None else bias.contiguous()
+    return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, "none", [], "")

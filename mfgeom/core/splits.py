@@ -6,16 +6,18 @@ from jaxtyping import Int, Shaped
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
+from mfgeom.core.similar import similar_pairs
+
 TEST_EVERY = 5
 
 
 def assign_split(frame: pd.DataFrame, seed: int = 0) -> Shaped[np.ndarray, " row"]:
-    """Hold out a fifth of each concept and class, keeping groups and repeated texts on one side.
+    """Hold out a fifth of each concept and class, keeping groups and similar texts on one side.
 
     Blocks of related rows are ordered by what they hold and then at random, and every fifth is held out.
     A class that this passes over gives up one block, if it has another to train on.
     """
-    block = _blocks(frame)
+    block = _with_similar(frame, _blocks(frame))
     cell = frame.groupby(["concept", "positive"], sort=False).ngroup().to_numpy()
     held = pd.DataFrame({"block": block, "cell": cell}).drop_duplicates()
     cell_keys = np.random.default_rng(0).integers(2**40, size=cell.max() + 1)
@@ -33,9 +35,12 @@ def assign_split(frame: pd.DataFrame, seed: int = 0) -> Shaped[np.ndarray, " row
 def linked(first: pd.Series, second: pd.Series) -> Int[np.ndarray, " row"]:
     """Equal for rows that a chain of equal values in either column connects."""
     left, right = pd.factorize(first)[0], pd.factorize(second)[0]
-    size = left.max() + right.max() + 2
-    links = coo_array((np.ones(len(left)), (left, left.max() + 1 + right)), shape=(size, size))
-    return pd.factorize(connected_components(links, directed=False)[1][left])[0]
+    return pd.factorize(_components(int(left.max() + right.max()) + 2, left, left.max() + 1 + right)[left])[0]
+
+
+def _components(size: int, first: np.ndarray, second: np.ndarray) -> Int[np.ndarray, " node"]:
+    links = coo_array((np.ones(len(first)), (first, second)), shape=(size, size))
+    return connected_components(links, directed=False)[1]
 
 
 def _blocks(frame: pd.DataFrame) -> Int[np.ndarray, " row"]:
@@ -46,3 +51,18 @@ def _blocks(frame: pd.DataFrame) -> Int[np.ndarray, " row"]:
     """
     joined = linked(frame["group"], frame["text"])
     return joined if np.bincount(joined).max() <= len(frame) / TEST_EVERY else pd.factorize(frame["group"])[0]
+
+
+def _with_similar(frame: pd.DataFrame, block: Int[np.ndarray, " row"]) -> Int[np.ndarray, " row"]:
+    """Blocks, joined where their texts are near duplicates, as in a labelled set that is really made of twins.
+
+    Templated texts all resemble each other, so a chain that would hold over a fifth of a concept is not joined.
+    """
+    rows = np.flatnonzero(~frame["text"].duplicated())
+    first, second = block[rows[similar_pairs(frame["text"].iloc[rows].tolist())]].T
+    chains = pd.DataFrame(
+        {"chain": _components(int(block.max()) + 1, first, second)[block], "concept": frame["concept"]}
+    )
+    held, whole = (chains.groupby(keys)["chain"].transform("size") for keys in (["chain", "concept"], "concept"))
+    too_long = (held > whole / TEST_EVERY).groupby(chains["chain"]).transform("any")
+    return pd.factorize(np.where(too_long, -1 - block, chains["chain"]))[0]

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 import pandas as pd
 
 from mfgeom.core.errors import excerpt
+from mfgeom.core.similar import similar_pairs, words
 from mfgeom.core.stimuli import COLUMNS, Stimuli
 from mfgeom.data.keywords import MORAL_WORD, is_moral
-from mfgeom.data.similar import similar_pairs, words
 
 MAX_LENGTH_RATIO = 1.5
 

@@ -22,7 +22,7 @@ def with_split(rows: pd.DataFrame, shared: list[str], seed: int, notes: list[str
         rows = rows.assign(split=assign_split(rows.assign(group=blocks), seed))
         notes.append(
             f"No split was given, so about a fifth of each concept and class is held out, with seed {seed}. "
-            f"{kept} stay on one side."
+            f"{kept} stay on one side, and so do near duplicates."
         )
     tested = set(rows["concept"][rows["split"] == "test"])
     if untested := [concept for concept in rows["concept"].unique() if concept not in tested]:

@@ -22,6 +22,11 @@ def has_fused_attention(info: ModelInfo) -> bool:
     return bool(plain._supports_sdpa) and not getattr(plain.config, "attn_logit_softcapping", None)
 
 
+def is_attention_hooked(info: ModelInfo) -> bool:
+    """The fused kernel would pass such a hook by."""
+    return any(getattr(part, "fwd_hooks", None) for block in info.model.blocks for part in block.attn.modules())
+
+
 @contextmanager
 def fused_attention(info: ModelInfo) -> Iterator[None]:
     config = info.model.original_model.config

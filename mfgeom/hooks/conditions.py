@@ -90,6 +90,7 @@ def noise(
     seed: int = 0,
     *,
     scale: str = "raw",
+    mirrored: bool = False,
     site: str | HookConfig = "resid_post",
     positions: Positions = "all",
     spare_start: bool = True,
@@ -97,7 +98,7 @@ def noise(
     """Add Gaussian noise of standard deviation `sigma` (`raw`), or `sigma` times each token's RMS (`rms`).
 
     A token's noise depends only on the seed, the hook point and the text up to that token. It is the same
-    in any batch, on every pass, and with or without a key-value cache.
+    in any batch, on every pass, and with or without a key-value cache. `mirrored` gives the same noise negated.
     """
     require_choice("noise scale", scale, ["raw", "rms"])
     require_finite("sigma", sigma)
@@ -107,7 +108,12 @@ def noise(
 
     def change(salt: int, stream: Tensor, layout: Layout) -> Tensor:
         keys = keyed.mix(keyed.position_keys(layout, seed), salt)[:, layout.cached :].to(stream.device)
-        return noised(stream, keyed.normal(keys, stream.shape[-1]).to(stream.dtype), float(sigma), scale == "rms")
+        return noised(
+            stream,
+            keyed.normal(keys, stream.shape[-1]).to(stream.dtype),
+            float(-sigma if mirrored else sigma),
+            scale == "rms",
+        )
 
     return [
         (name, Edit(f"noise {sigma}", partial(change, zlib.crc32(name.encode())), positions, spare_start))

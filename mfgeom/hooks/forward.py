@@ -9,11 +9,11 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from mfgeom.core.errors import MfgeomError, unknown
-from mfgeom.hooks.attention import LONG, fused_attention, has_fused_attention
+from mfgeom.hooks.attention import LONG, fused_attention, has_fused_attention, is_attention_hooked
 from mfgeom.hooks.config import HOOK_NAME, HookConfig
 from mfgeom.hooks.info import ModelInfo
+from mfgeom.hooks.kernels import quick_kernels
 from mfgeom.hooks.layout import Layout
-from mfgeom.hooks.products import quick_products
 from mfgeom.hooks.sharing import shared_positions
 
 Hook = tuple[str | Callable[[str], bool], Callable[..., Tensor | None]]
@@ -59,7 +59,7 @@ def logits_at(
     wanted = layout.real if share else None
     if share and only_logits:
         wanted = torch.zeros_like(layout.real).index_put_((rows, columns), layout.real.new_ones(()))
-    with _running(info, layout, [*hooks, ("unembed.hook_in", gather)], wanted):
+    with _running(info, layout, [*hooks, ("unembed.hook_in", gather)], wanted, cache is not None):
         return _call(info, layout, cache)[0].float().to(rows.device)
 
 
@@ -129,12 +129,16 @@ def _call(info: ModelInfo, layout: Layout, cache: Any, **options: Any) -> Tensor
 
 @contextmanager
 def _running(
-    info: ModelInfo, layout: Layout, hooks: Sequence[Hook], share_for: Bool[Tensor, "batch position"] | None
+    info: ModelInfo,
+    layout: Layout,
+    hooks: Sequence[Hook],
+    share_for: Bool[Tensor, "batch position"] | None,
+    has_cache: bool = False,
 ) -> Iterator[None]:
     """Our hooks come after the user's, and only ours are removed. Dropout is off for the pass."""
     root = info.model.original_model if info.is_bridge else info.model
     training = [module for module in root.modules() if module.training] if root.training else []
-    is_long = share_for is not None and layout.tokens.shape[1] >= LONG
+    is_long = not has_cache and layout.tokens.shape[1] >= LONG
     fuse = is_long and has_fused_attention(info) and info.trusts("fused attention", attention_error)
     outer = info.layout, info.pinned
     try:
@@ -142,10 +146,10 @@ def _running(
         for module in training:
             module.training = False
         with ExitStack() as stack, torch.inference_mode(), info.model.hooks(fwd_hooks=list(hooks)):
-            stack.enter_context(quick_products(info))
+            stack.enter_context(quick_kernels(info))
             if share_for is not None:
                 stack.enter_context(shared_positions(info, layout, share_for))
-            if fuse:
+            if fuse and not is_attention_hooked(info):
                 stack.enter_context(fused_attention(info))
             yield
     except torch.OutOfMemoryError as error:

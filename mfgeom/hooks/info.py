@@ -4,8 +4,9 @@ The model stays a plain TransformerLens object. `info_of` leaves one `ModelInfo`
 and watches its inputs, so that edits are right in the user's own calls to `model(...)` and `model.generate`.
 """
 
-from collections.abc import Callable
-from contextlib import suppress
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from importlib.metadata import version
@@ -59,9 +60,10 @@ class ModelInfo:
         return range(self.model.cfg.n_layers)
 
     @cached_property
-    def linear_layers(self) -> list[Any]:
+    def leaves(self) -> list[Any]:
+        """The modules that compute something, and hold no others."""
         root = self.model.original_model if self.is_bridge else self.model
-        return [module for module in root.modules() if is_linear(module)]
+        return [module for module in root.modules() if not module._modules and type(module).__name__ != "HookPoint"]
 
     def batch_tokens(self, config: HookConfig) -> int:
         return config.batch_tokens or (4096 if self.device.type == "cpu" else 16384)
@@ -77,11 +79,23 @@ class ModelInfo:
             self.shortcuts[shortcut] = True
             sound = False
             try:
-                with suppress(Exception):
+                with suppress(Exception), self._unhooked():
                     sound = error(self) < self.tolerance
             finally:
                 self.shortcuts[shortcut] = sound
         return self.shortcuts[shortcut]
+
+    @contextmanager
+    def _unhooked(self) -> Iterator[None]:
+        """A trial must neither depend on the user's hooks nor feed them."""
+        hooked = {point: point._forward_hooks for point in self.model.hook_dict.values() if point._forward_hooks}
+        try:
+            for point in hooked:
+                point._forward_hooks = OrderedDict()
+            yield
+        finally:
+            for point, hooks in hooked.items():
+                point._forward_hooks = hooks
 
     def identity(self) -> Provenance:
         return Provenance(
@@ -165,12 +179,6 @@ def _attach(info: ModelInfo) -> None:
 def info_at(hook_point: Any) -> ModelInfo | None:
     """The `ModelInfo` of the model that owns a hook point, if mfgeom has seen that model."""
     return getattr(getattr(hook_point, "_target", hook_point), _ATTRIBUTE, None)
-
-
-def is_linear(module: nn.Module) -> bool:
-    """A plain linear layer, or GPT-2's transposed one. Subclasses may compute something else."""
-    kind = type(module)
-    return kind is nn.Linear or (kind.__module__, kind.__name__) == ("transformers.pytorch_utils", "Conv1D")
 
 
 def model_name(config: HookConfig) -> str | None:

@@ -15,7 +15,8 @@ from jaxtyping import Bool, Int
 from torch import Tensor, nn
 
 from mfgeom.hooks import keyed
-from mfgeom.hooks.info import ModelInfo, is_linear
+from mfgeom.hooks.info import ModelInfo
+from mfgeom.hooks.kernels import is_linear
 from mfgeom.hooks.layout import Layout
 
 WORTHWHILE = 0.97

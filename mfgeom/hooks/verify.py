@@ -30,6 +30,8 @@ TEXTS = (
     "Rain fell.",
 )
 OUTLIER_FACTOR = 10
+STREAM_TOLERANCE = 1e-3
+"""Single tokens' activations round worse than logits: float32 alone moves Pythia-70m's by nearly 1e-4."""
 
 
 class Check(NamedTuple):
@@ -63,7 +65,7 @@ def check_model(source: PathLike | HookConfig) -> pd.DataFrame:
     theirs = {"resid_pre": inputs, "resid_post": outputs}.get(config.site, outputs - inputs)[list(layers)]
     error = max(map(relative_error, ours, theirs)) if ours.shape == theirs.shape else float("inf")
     first = [
-        _within("captures equal a plain forward", error, limit),
+        _within("captures equal a plain forward", error, max(limit, STREAM_TOLERANCE)),
         _within("logits equal a plain forward", relative_error(logits, expected), limit),
     ]
     return pd.DataFrame([*first, *checks, _outliers(streams[0][1], spans[0])])
@@ -83,7 +85,8 @@ def _own_checks(info: ModelInfo, config: HookConfig, layout: Layout, layers: Seq
     together, alone = (
         capture(info.model, TEXTS, config.replace(batch_tokens=size), layers).values for size in (4096, 1)
     )
-    yield _within("batching changes nothing", max(map(relative_error, together, alone)), info.tolerance)
+    error = max(map(relative_error, together, alone))
+    yield _within("batching changes nothing", error, max(info.tolerance, STREAM_TOLERANCE))
     layer = at_depths(layers, 0.5)[0]
     vector = torch.randn(1, 1, together.shape[-1], generator=torch.Generator().manual_seed(0))
     dirs = Directions.from_tensor(vector, ["test"], [layer])

@@ -4,10 +4,10 @@ from typing import Any
 
 import xarray as xr
 from matplotlib.axes import Axes
-from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
+from matplotlib.ticker import MaxNLocator
 
 from mfgeom.core.results import stack
-from mfgeom.plot.style import GREY, MARKERS, PALETTE, axes, legend
+from mfgeom.plot.style import GREY, MARKERS, PALETTE, axes, legend, plain_log
 
 
 def lines(
@@ -50,8 +50,7 @@ def lines(
         ax.axhline(reference, color=GREY, linestyle=":", linewidth=1, zorder=0)
     if log and (values > 0).any():
         ax.set_yscale("log")
-        ax.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if values.max() < 300 * values.min() else (1,)))
-        ax.yaxis.set(major_formatter="{x:g}", minor_formatter=NullFormatter())
+        plain_log(ax.yaxis, float(values.max() / values.where(values > 0).min()))
     if values[x].dtype.kind in "iu":
         ax.xaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True, min_n_ticks=1))
     ax.set(xlabel=_title(x), ylabel=label or _title(values.name or ""))

@@ -8,7 +8,7 @@ from matplotlib import colormaps, colors
 from matplotlib.axes import Axes
 
 from mfgeom.core.errors import MfgeomError
-from mfgeom.plot.style import axes, ticks
+from mfgeom.plot.style import axes, plain_log, ticks
 
 MOST_ANNOTATED = 8
 
@@ -25,7 +25,9 @@ def matrix(
     norm: Any = colors.LogNorm(finite.min(initial=limit / 2), limit) if log else colors.Normalize(-limit, limit)
     shades = colormaps["cividis" if log else "RdBu_r"].with_extremes(bad="#E4E4E4")
     image = ax.imshow(data, cmap=shades, norm=norm, aspect="auto", interpolation="nearest")
-    ax.figure.colorbar(image, ax=ax, label=label, fraction=0.05, pad=0.03)
+    bar = ax.figure.colorbar(image, ax=ax, label=label, fraction=0.05, pad=0.03)
+    if log:
+        plain_log(bar.ax.yaxis, norm.vmax / norm.vmin)
     rows, columns = (values[dim].to_numpy() for dim in values.dims)
     slant: dict[str, Any] = (
         {} if columns.dtype.kind in "iuf" else {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}

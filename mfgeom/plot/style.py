@@ -6,8 +6,10 @@ from typing import Any
 
 from matplotlib import rc_context
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.font_manager import get_font_names
 from matplotlib.rcsetup import cycler
+from matplotlib.ticker import LogLocator, NullFormatter
 
 from mfgeom.core.files import PathLike, atomic
 
@@ -70,6 +72,12 @@ def legend(ax: Axes, handles: Iterable[Any], labels: Iterable[object], below: bo
         columns = max(1, min(3, 44 // (max(map(len, names), default=0) + 5)))
         place = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.2), "ncols": columns, "columnspacing": 1.0}
     ax.legend(list(handles), names, borderaxespad=0, **place)
+
+
+def plain_log(axis: Axis, ratio: float) -> None:
+    """Label a log axis whose values span this ratio as 2, 5, 10, and not in powers."""
+    axis.set_major_locator(LogLocator(subs=(1, 2, 5) if ratio < 300 else (1,)))
+    axis.set(major_formatter="{x:g}", minor_formatter=NullFormatter())
 
 
 def ticks(labels: Iterable[object]) -> tuple[list[int], list[str]]:

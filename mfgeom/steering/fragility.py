@@ -4,6 +4,7 @@ Unlike `pooled_fragility`, the model gets to repair or amplify the noise.
 """
 
 from collections.abc import Sequence
+from functools import partial
 
 import einops
 import numpy as np
@@ -16,6 +17,7 @@ from mfgeom.core.directions import Directions
 from mfgeom.core.errors import MfgeomError, require_choice
 from mfgeom.core.files import PathLike
 from mfgeom.core.layers import Layers, at_depths
+from mfgeom.core.limits import MAX_DRAWS, require_count
 from mfgeom.core.progress import progress
 from mfgeom.core.stimuli import Stimuli
 from mfgeom.hooks.capture import layers_to_read
@@ -46,13 +48,17 @@ def in_pass_fragility(
     *,
     scale: str = "rms",
     threshold: float = THRESHOLD,
+    n: int = 1,
     seed: int = 0,
     config: HookConfig | None = None,
     checkpoint: PathLike | None = None,
 ) -> xr.Dataset:
     """Inject noise at each of `layers` (default: four depths) while reading held-out `stimuli` along `dirs`.
 
-    - `score` `(injection, sigma, layer, row)`: each text's signed distance from its own probe's boundary.
+    Each of `n` noise seeds is run as drawn and negated. One draw alone can favour the right answers by luck, at
+    every sigma; its mirror image cancels that.
+
+    - `score` `(injection, sigma, draw, layer, row)`: each text's signed distance from its own probe's boundary.
     - `accuracy` `(injection, layer, concept, sigma)`, with the classes weighted equally; `clean_accuracy`.
     - `critical_sigma` `(injection, layer)`: where the mean accuracy over concepts crosses `threshold`,
       interpolated on the grid; `concept_sigma` for each concept. NaN below the injection and where the crossing
@@ -64,6 +70,7 @@ def in_pass_fragility(
     if config.pooling == "none":
         raise MfgeomError('In-pass fragility reads pooled activations. Set pooling to "mean" or "last".')
     require_choice("noise scale", scale, ["raw", "rms"])
+    require_count("noise seeds", n, MAX_DRAWS)
     grid = sorted(distinct(sigmas))
     if not grid or not grid[0] > 0:
         raise MfgeomError(f"Give at least one sigma, all above zero, not {grid}. The clean pass is always run.")
@@ -78,8 +85,8 @@ def in_pass_fragility(
     bias, encoded = torch.from_numpy(bias_of(dirs)).float(), encode(info, stimuli.texts, config)
     results = {
         "clean": torch.full((len(dirs.layers), len(stimuli)), torch.nan),
-        "score": torch.full((len(injections), len(grid), len(dirs.layers), len(stimuli)), torch.nan),
-        "kl": torch.full((len(injections), len(grid), len(stimuli)), torch.nan),
+        "score": torch.full((len(injections), len(grid), 2 * n, len(dirs.layers), len(stimuli)), torch.nan),
+        "kl": torch.full((len(injections), len(grid), 2 * n, len(stimuli)), torch.nan),
     }
     attrs = {**attrs_of(info, dirs, config), "scale": scale, "threshold": threshold, "seed": seed}
     saved = Checkpoint(checkpoint, results, attrs, encoded, owner, dirs.values, bias, injections, grid)
@@ -88,24 +95,26 @@ def in_pass_fragility(
             todo = results["kl"][..., rows].isnan().any(-1).nonzero().tolist()
             if not todo:
                 continue
-            run = _Batch(info, config, [encoded[row] for row in rows], dirs.values[:, owner[rows]], dirs.layers)
+            read = partial(
+                _read, info, config, [encoded[row] for row in rows], dirs.values[:, owner[rows]], dirs.layers
+            )
             replay = Replay(info, config, injections)
             with replay.recording():
-                results["clean"][:, rows], clean = run.read([], 0)
-            for i, j in todo:
+                results["clean"][:, rows], clean = read([], 0)
+            for i, j, k in todo:
+                hooks = noise(grid[j], injections[i], seed + k // 2, scale=scale, mirrored=k % 2 == 1, site=config)
                 with replay.from_layer(injections[i]):
-                    hooks = noise(grid[j], [injections[i]], seed, scale=scale, site=config)
-                    results["score"][i, j][:, rows], edited = run.read(hooks, injections[i])
-                results["kl"][i, j, rows] = divergence(clean, edited[None])[0].cpu()
+                    results["score"][i, j, k][:, rows], edited = read(hooks, injections[i])
+                results["kl"][i, j, k, rows] = divergence(clean, edited[None])[0].cpu()
                 bar.update(len(rows))
                 saved.save()
     saved.save(now=True)
-    coords = {"injection": list(injections), "sigma": grid, "layer": list(dirs.layers)}
+    coords = {"injection": list(injections), "sigma": grid, "draw": list(range(2 * n)), "layer": list(dirs.layers)}
     raw = xr.Dataset(
         {
             "score": ([*coords, "row"], (results["score"] + bias[:, owner]).double().numpy()),
             "clean_score": (["layer", "row"], (results["clean"] + bias[:, owner]).double().numpy()),
-            "kl": (["injection", "sigma"], results["kl"].double().mean(-1).numpy()),
+            "kl": (["injection", "sigma"], results["kl"].double().mean((-2, -1)).numpy()),
         },
         coords,
         attrs,
@@ -113,32 +122,25 @@ def in_pass_fragility(
     return _summarise(raw, stimuli, threshold)
 
 
-class _Batch:
-    """One batch of texts, and each text's own direction at every layer."""
-
-    def __init__(
-        self, info: ModelInfo, config: HookConfig, texts: list[Encoded], vectors: Tensor, layers: tuple[int, ...]
-    ) -> None:
-        self.info, self.config, self.texts, self.vectors, self.layers = (
-            info,
-            config,
-            texts,
-            vectors,
-            torch.tensor(layers),
-        )
-        self.layout = Layout.pad([item.ids for item in texts], info.device, config.start_policy == "one")
-
-    def read(self, hooks: list[Hook], first: int) -> tuple[Float[Tensor, "layer row"], Float[Tensor, "row vocabulary"]]:
-        """Projections from layer `first` up (NaN below), and the final log-probabilities."""
-        above = self.layers >= first
-        pooler = Pooler(self.texts, self.config, self.layers[above].tolist())
-        ends = torch.arange(len(self.texts), device=self.info.device), self.layout.prompt_length - 1
-        share = can_share(self.info, self.config)
-        logits = logits_at(self.info, self.layout, *ends, hooks + pooler.hooks, share=share, only_logits=False)
-        scores = torch.full(self.vectors.shape[:2], torch.nan)
-        if above.any():
-            scores[above] = einops.einsum(pooler.values, self.vectors[above], "layer row d, layer row d -> layer row")
-        return scores, logits.log_softmax(-1)
+def _read(
+    info: ModelInfo,
+    config: HookConfig,
+    texts: list[Encoded],
+    vectors: Float[Tensor, "layer row d_model"],
+    layers: tuple[int, ...],
+    hooks: list[Hook],
+    first: int,
+) -> tuple[Float[Tensor, "layer row"], Float[Tensor, "row vocabulary"]]:
+    """Each text along its own direction from layer `first` up (NaN below), and the final log-probabilities."""
+    layout = Layout.pad([item.ids for item in texts], info.device, config.start_policy == "one")
+    above = [index for index, layer in enumerate(layers) if layer >= first]
+    pooler = Pooler(texts, config, [layers[index] for index in above])
+    ends = torch.arange(len(texts), device=info.device), layout.prompt_length - 1
+    logits = logits_at(info, layout, *ends, hooks + pooler.hooks, share=can_share(info, config), only_logits=False)
+    scores = torch.full(vectors.shape[:2], torch.nan)
+    if above:
+        scores[above] = einops.einsum(pooler.values, vectors[above], "layer row d, layer row d -> layer row")
+    return scores, logits.log_softmax(-1)
 
 
 def _summarise(raw: xr.Dataset, stimuli: Stimuli, threshold: float) -> xr.Dataset:
@@ -157,7 +159,7 @@ def _summarise(raw: xr.Dataset, stimuli: Stimuli, threshold: float) -> xr.Datase
             first_crossing, accuracy, raw["sigma"], threshold, input_core_dims=[["sigma"], ["sigma"], []]
         )
 
-    accuracy = accuracy_of(raw["score"]).transpose("injection", "layer", "concept", "sigma")
+    accuracy = accuracy_of(raw["score"]).mean("draw").transpose("injection", "layer", "concept", "sigma")
     overall = accuracy.mean("concept")
     return raw.assign(
         accuracy=accuracy,

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 
+from mfgeom.core.errors import require_choice
 from mfgeom.studies import (
     affect,
     causal,

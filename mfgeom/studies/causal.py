@@ -17,7 +17,7 @@ from mfgeom.studies.study import Study
 from mfgeom.studies.wording import bounded, joined, number, span, tally
 
 DEPTHS = (0.55, 0.8)
-DOSES = (0.2, 0.1, 0.4, 0.8)
+DOSES = (0.1, 0.05, 0.2, 0.4)
 PAPER_DOSES = (5.0, 1.0, 2.0, 10.0, 20.0)
 """Controls are most of the cost, so they run at the first dose only."""
 
@@ -32,11 +32,12 @@ def analyse(study: Study) -> Section:
     doses = settings.doses or (PAPER_DOSES if study.paper else DOSES)
     dirs = fit(study.train.at(layers), mean_diff, controls=settings.controls, seed=study.seed).select(concepts)
     scored = "the first token of each continuation" if study.paper else "whole continuations"
+    rest = "zero" if study.paper else "its training mean"
     section = Section(
         "causal",
         "Ablation and steering",
-        f"Each mean-difference direction is added, or projected out, at one layer at a time ({joined(layers)}), and "
-        f"we score {scored} after {prompts['prompt'].nunique()} prompts. Specificity is the effect on a "
+        f"Each mean-difference direction is added, or ablated to {rest}, at one layer at a time ({joined(layers)}), "
+        f"and we score {scored} after {prompts['prompt'].nunique()} prompts. Specificity is the effect on a "
         f"{study.noun}'s own targets minus that on the others'. The nulls are {settings.controls} norm-matched random "
         f"directions and as many refitted on flipped labels; for steering they run at dose {doses[0]:g}. p is against "
         "the harder null, and corrected over layers and concepts by the maximum statistic, separately for steering "
@@ -52,7 +53,8 @@ def analyse(study: Study) -> Section:
     }
     shared["checkpoint"] = study.progress_folder
     steering = {"doses": sorted(doses), "control_doses": doses[:1], "scale": "raw" if study.paper else "relative"}
-    for name, options in (("steering", {"edit": "add", **steering}), ("ablation", {"edit": "ablate"})):
+    ablation = {"edit": "ablate", "to": "zero" if study.paper else "mean"}
+    for name, options in (("steering", {"edit": "add", **steering}), ("ablation", ablation)):
         effects = sweep(study.cache.model, dirs, prompts, **shared, **options)
         section.results |= {f"{name}_effects": effects, name: (summary := specificity(effects))}
         section.summary[name] = {

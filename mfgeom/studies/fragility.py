@@ -107,6 +107,11 @@ def _in_pass(section: Section, result: xr.Dataset) -> None:
         f"units when read at the same layer, and {span(sigma.sel(layer=last), '.2g')} when read at layer {last}. At "
         f"sigma 1 the next-token distribution has already moved by {span(result['kl'].sel(sigma=1.0), '.2g')} nats."
     )
+    if censored := int(result["censored"].sum()):
+        section.findings.append(
+            f"Those ranges leave out cells that even sigma {float(result['sigma'].max()):g} does not bring down, of "
+            f"which there are {censored}."
+        )
 
     def draw(left: Axes, right: Axes) -> None:
         plot.fragility_map(result, left)
@@ -114,7 +119,7 @@ def _in_pass(section: Section, result: xr.Dataset) -> None:
         plot.lines(kl, "sigma", label="KL at the output (nats)", ax=right).set(xscale="log", xlabel="Sigma (RMS units)")
 
     caption = (
-        "In-pass fragility, over all concepts, with one noise seed. Grey cells lie below the injection or have no "
-        "crossing on the grid; a plus marks those that withstand all of it."
+        "In-pass fragility, over all concepts, with one draw of noise and its mirror image. Grey cells lie below the "
+        "injection or have no crossing on the grid; a plus marks those that withstand all of it."
     )
     section.figures.append(Figure("in_pass_fragility", caption, draw, (2, 1), (7.2, 5.0)))

@@ -69,9 +69,8 @@ def analyse(study: Study) -> Section:
     def draw(*panels: Axes) -> None:
         for ax, name in zip(panels, ("auc", "j_trained", "j_best"), strict=True):
             plot.lines(curves[name], label=METRICS[name], key="right" if name == "j_best" else None, ax=ax).set_ylim(
-                top=1.02
+                min(0.5 if name == "auc" else 0, float(curves[name].min())), 1.02
             )
-        panels[2].sharey(panels[1])
 
     section.figures.append(Figure("transfer", "Transfer by layer, averaged over concepts.", draw, (1, 3), (9.0, 2.7)))
     return section

@@ -41,3 +41,22 @@ def test_one_stock_negative_does_not_prevent_a_split():
 def test_a_faulty_frame_is_refused(change, message):
     with pytest.raises(MfgeomError, match=message):
         Stimuli(pairs("a", 1).assign(**change))
+
+
+def test_near_duplicates_stay_on_one_side_of_a_seeded_split():
+    stems = mg.data.neutrals("scene")
+    twins = [f"{stem} It was {word}." for stem in stems for word in ("kind", "cruel")]
+    stimuli = mg.Stimuli(pd.DataFrame({"text": twins, "positive": [True, False] * len(stems)}))
+    sides = stimuli.frame["split"].to_numpy().reshape(-1, 2)
+    assert (sides[:, 0] == sides[:, 1]).all() and (sides == "test").mean() == pytest.approx(0.2, abs=0.02)
+
+
+def test_a_concept_of_one_template_is_still_split():
+    rows = [
+        (f"the long tale of {name} and its very odd number {index}", name, index % 2 == 0)
+        for name in "abcdefgh"
+        for index in range(20)
+    ]
+    rows = [(" ".join(f"{word}{name}" for word in text.split()), name, side) for text, name, side in rows]
+    frame = mg.Stimuli(pd.DataFrame(rows, columns=["text", "concept", "positive"])).frame
+    assert (frame["split"] == "test").groupby(frame["concept"]).sum().tolist() == [4] * 8

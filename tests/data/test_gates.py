@@ -2,9 +2,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from mfgeom.core.similar import similar_pairs
 from mfgeom.core.stimuli import Stimuli
 from mfgeom.data import check_stimuli, read_stimuli
-from mfgeom.data.similar import similar_pairs
 
 CLEAN = [
     (

@@ -49,6 +49,24 @@ def test_long_texts_equal_a_plain_forward(architecture, tmp_path):
     assert "blocks.0.attn.hook_pattern" in model.run_with_cache(torch.tensor([[0, 5]]))[1]
 
 
+@pytest.mark.parametrize(
+    "name",
+    ["hook_resid_post", "hook_attn_out", "attn.hook_pattern", "attn.hook_z", "attn.hook_q", "ln1.hook_normalized"],
+)
+def test_hooks_work_on_long_texts_and_see_no_trial_pass(folder, monkeypatch, name):
+    model, calls = mg.load_model(folder, device="cpu"), []
+
+    def halve(stream, hook):
+        calls.append(stream.shape)
+        return stream / 2
+
+    with model.hooks(fwd_hooks=[(f"blocks.1.{name}", halve)]):
+        plain, seen = mg.capture(model, TEXTS).values, calls.copy()
+        monkeypatch.setattr("mfgeom.hooks.forward.LONG", 2)
+        close(mg.capture(model, TEXTS).values, plain)
+    assert seen and calls == 2 * seen
+
+
 def test_layers_are_block_outputs_before_the_final_norm(folder, model):
     with torch.no_grad():
         hidden = tiny.plain(folder)(torch.tensor([tiny.ids(TEXTS[0])]), output_hidden_states=True).hidden_states

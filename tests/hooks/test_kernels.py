@@ -41,3 +41,15 @@ def test_probes_are_the_same_with_onednn(monkeypatch):
     results, used = both_ways(monkeypatch, partial(mg.bootstrap, acts, partial(mg.adam_probe, seed=42), 7))
     assert used == [False, True]
     assert mg.matched_cosine(*results).min() > 1 - 1e-5
+
+
+@pytest.mark.parametrize("rows", [0, 3, 300])
+def test_onednn_never_gets_a_strided_weight(monkeypatch, rows):
+    x, weight, bias = torch.randn(rows, 8), torch.randn(8, 24)[:, 8:16].T, torch.randn(16)[::2]
+    real, dense = torch.ops.mkldnn._linear_pointwise, []
+    monkeypatch.setattr(matmul, "onednn_is_quicker", lambda: True)
+    monkeypatch.setattr(
+        torch.ops.mkldnn, "_linear_pointwise", lambda *args: dense.append(args[1].is_contiguous()) or real(*args)
+    )
+    torch.testing.assert_close(matmul.linear(x, weight, bias), x @ weight.T + bias)
+    assert dense == [True] * (rows == 300)
