@@ -34,11 +34,11 @@ Peer = tuple[str, Callable[[], Any], float]
 
 
 def rows() -> Iterator[Row]:
-    tiny = mg.planted(0.3, d_model=32)[0]
+    tiny = mg.planted(0.3, d_model=32, noise=0.4)[0]
     for _, work, _ in features(tiny):  # Imports and first calls are not part of any job.
         work()
     for shape, sizes in SHAPES.items():
-        acts = mg.planted(0.3, anisotropy=1.0, **sizes)[0]
+        acts = mg.planted(0.3, noise=0.4, anisotropy=1.0, **sizes)[0]
         for job, work, peer in features(acts):
             ours = timed(work)
             ours = timed(work, 3)._replace(peak_mb=ours.peak_mb) if ours.seconds < 0.3 else ours

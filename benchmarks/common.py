@@ -1,7 +1,9 @@
 """Timing, memory and the machine's limit. A suite is a module whose `rows()` yields `Row`s."""
 
+import ctypes
 import gc
 import subprocess
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -37,6 +39,8 @@ class Row(NamedTuple):
 def timed(work: Callable[[], Any], repeats: int = 1) -> Timing:
     """The fastest of `repeats` runs, and the highest peak."""
     gc.collect()
+    if sys.platform == "linux":  # Memory that earlier work freed would otherwise hide this work's.
+        ctypes.CDLL(None).malloc_trim(0)
     process, done = psutil.Process(), threading.Event()
     levels = [process.memory_info().rss]
 
@@ -85,8 +89,7 @@ def block_seconds(plain_model: Any, token_rows: Iterable[list[int]]) -> float:
         for token in row:
             distinct += token not in node
             node = node.setdefault(token, {})
-    inner = plain_model.base_model
-    weights = sum(weight.numel() for weight in (inner.h if hasattr(inner, "h") else inner.layers).parameters())
+    weights = sum(weight.numel() for weight in plain_model.model.layers.parameters())
     return 2 * weights * distinct / flops_per_second()
 
 

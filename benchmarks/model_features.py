@@ -15,8 +15,8 @@ PLAIN = "TransformerLens"
 
 
 def rows() -> Iterator[Row]:
-    yield from captures(MODEL, ["one sentence", "mixed lengths", "long texts"])
-    yield from captures("openai-community/gpt2", ["mixed lengths"])
+    yield from captures()
+    yield other_architecture("openai-community/gpt2")
     model = mg.load_model(MODEL, device="cpu")
     test = mg.data.foundations().test
     dirs = mg.fit(mg.capture(model, test))
@@ -30,11 +30,11 @@ def texts(kind: str) -> list[str]:
     return [" ".join(rng.choice(sentences, count)) for count in rng.permutation(counts)]
 
 
-def captures(name: str, kinds: list[str]) -> Iterator[Row]:
-    model = mg.load_model(mg.HookConfig.paper(model=name, device="cpu"))
-    peer = WhiteBoxModel(name, device="cpu", torch_dtype=torch.float32)
+def captures() -> Iterator[Row]:
+    model = mg.load_model(mg.HookConfig.paper(model=MODEL, device="cpu"))
+    peer = WhiteBoxModel(MODEL, device="cpu", torch_dtype=torch.float32)
     mg.capture(model, texts("mixed lengths")[:4]), peer.collect_batch_activations(texts("one sentence"))
-    for kind in kinds:
+    for kind in ("one sentence", "mixed lengths", "long texts"):
         batch = texts(kind)
         repeats = 5 if len(batch) == 1 else 1
         theirs = timed(partial(peer.collect_batch_activations, batch), repeats)
@@ -42,20 +42,30 @@ def captures(name: str, kinds: list[str]) -> Iterator[Row]:
         expected, ids = torch.stack(list(theirs.value.values())), peer.tokenizer(batch).input_ids
         error = float(((ours.value.values - expected).norm(dim=-1) / expected.norm(dim=-1)).max())
         note = f"{len(batch)} of up to {max(map(len, ids)):,} tokens; {require_close('worst error', error, 1e-4)}"
-        job = f"`capture`, {kind}, {name.partition('/')[2]}"
-        yield Row(job, *ours[:2], "deepsteer", theirs.seconds, block_seconds(peer.model, ids), note)
+        yield Row(f"`capture`, {kind}", *ours[:2], "deepsteer", theirs.seconds, block_seconds(peer.model, ids), note)
+
+
+@torch.inference_mode()
+def plain_capture(model: Any, batch: list[str], logits: bool = False) -> None:
+    stop = None if logits else model.cfg.n_layers
+    for start in range(0, len(batch), 32):
+        model.run_with_cache(
+            batch[start : start + 32], names_filter=lambda name: "resid_post" in name, stop_at_layer=stop
+        )
+
+
+def other_architecture(name: str) -> Row:
+    model, batch = mg.load_model(name, device="cpu"), mg.data.affective().texts
+    mg.capture(model, batch[:8]), plain_capture(model, batch[:8])
+    ours, theirs = (timed(partial(way, model, batch)) for way in (mg.capture, plain_capture))
+    return Row("`capture`, GPT-2, 480 sentences", *ours[:2], PLAIN, theirs.seconds, None, "deepsteer cannot load GPT-2")
 
 
 def edits(model: Any, dirs: mg.Directions, test: mg.Stimuli) -> Iterator[Row]:
     def plain_noisy_pass(layer: int, logits: bool) -> None:
         hooks = [(f"blocks.{layer}.hook_resid_post", lambda stream, hook: stream + torch.randn_like(stream))]
         with model.hooks(fwd_hooks=hooks):
-            for start in range(0, len(test), 32):
-                model.run_with_cache(
-                    test.texts[start : start + 32],
-                    names_filter=lambda name: name.endswith("hook_resid_post"),
-                    stop_at_layer=None if logits else len(dirs.layers),
-                )
+            plain_capture(model, test.texts, logits)
 
     def noisy_capture() -> None:
         with model.hooks(fwd_hooks=mg.noise(1.0, [8])):

@@ -25,7 +25,10 @@ TEXTS = [
 _COMMON = {"hidden_size": WIDTH, "intermediate_size": 64, "num_hidden_layers": LAYERS, "num_attention_heads": 4}
 _COMMON |= {"max_position_embeddings": CONTEXT}
 ARCHITECTURES = {
-    "gpt2": (hf.GPT2Config, {"n_embd": WIDTH, "n_layer": LAYERS, "n_head": 4, "n_positions": CONTEXT}),
+    "gpt2": (
+        hf.GPT2Config,
+        {"n_embd": WIDTH, "n_layer": LAYERS, "n_head": 4, "n_positions": CONTEXT, "n_ctx": CONTEXT},
+    ),
     "llama": (hf.LlamaConfig, {**_COMMON, "num_key_value_heads": 2}),
     "olmo2": (hf.Olmo2Config, _COMMON),
     "olmoe": (hf.OlmoeConfig, {**_COMMON, "num_experts": 4, "num_experts_per_tok": 2}),

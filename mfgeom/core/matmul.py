@@ -5,13 +5,18 @@ wheel, uses it, and is about twice as fast there at the same precision. The choi
 on a timing, so that a machine always rounds the same way.
 """
 
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
+from typing import Any
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
 ROWS_WORTH_A_COPY = 256
+MOST_THREADS = 8
+"""More would wait on the interpreter lock."""
 
 
 @cache
@@ -30,10 +35,46 @@ def suits_onednn(tensor: Tensor) -> bool:
 def linear(
     x: Float[Tensor, "*batch d_in"], weight: Float[Tensor, "d_out d_in"], bias: Float[Tensor, " d_out"] | None = None
 ) -> Float[Tensor, "*batch d_out"]:
-    """`torch.nn.functional.linear`, for passes that need no gradient."""
+    """`torch.nn.functional.linear`."""
+    if torch.is_grad_enabled() and any(part is not None and part.requires_grad for part in (weight, bias)):
+        return torch.nn.functional.linear(x, weight, bias)
+    if torch.is_grad_enabled() and x.requires_grad:
+        return _FrozenLinear.apply(x, weight, bias)
     # On a slice of a larger matrix, such as GPT-2's joint QKV, oneDNN is a thousand times slower than on a copy.
     is_dense = weight.is_contiguous() or weight.T.is_contiguous()
     if not (suits_onednn(x) and suits_onednn(weight)) or x.shape[:-1].numel() < (1 if is_dense else ROWS_WORTH_A_COPY):
         return torch.nn.functional.linear(x, weight, bias)
     weight, bias = weight if is_dense else weight.contiguous(), None if bias is None else bias.contiguous()
     return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, "none", [], "")
+
+
+class _FrozenLinear(torch.autograd.Function):
+    """A layer that passes gradients through and takes none, as under LoRA."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        context.save_for_backward(weight)
+        return linear(x, weight, bias)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return linear(gradient, context.saved_tensors[0].T), None, None
+
+
+def in_threads(work: Callable[[Any], None], parts: Sequence[Any]) -> None:
+    """Give each core its own parts, whose products are too small to gain much from splitting each one."""
+    cores, mode = torch.get_num_threads(), torch.is_inference_mode_enabled()
+
+    def run(part: Any) -> None:
+        with torch.inference_mode(mode):
+            work(part)
+
+    if not 1 < cores <= min(len(parts), MOST_THREADS):
+        for part in parts:
+            work(part)
+        return
+    try:
+        with ThreadPoolExecutor(cores, initializer=torch.set_num_threads, initargs=(1,)) as pool:
+            list(pool.map(run, parts))
+    finally:
+        torch.set_num_threads(cores)

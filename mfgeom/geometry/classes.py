@@ -7,17 +7,19 @@ labels are shuffled only among its own rows.
 
 from typing import NamedTuple
 
-import einops
 import numpy as np
 import pandas as pd
 import torch
 from jaxtyping import Float, Int
+from scipy.sparse import coo_array
 
 from mfgeom.core.activations import Activations
 from mfgeom.core.errors import MfgeomError
 from mfgeom.core.limits import MAX_DRAWS, require_count
 from mfgeom.core.tensors import allocate, chunks
 from mfgeom.core.vectors import Vectors
+
+MOST_DENSE_CLASSES = 32
 
 
 class _Cells(NamedTuple):
@@ -80,12 +82,15 @@ def _means(
 ) -> Vectors:
     k, width = len(acts.stimuli.concepts), acts.values.shape[-1]
     means = allocate(len(labels), len(acts.layers), k, width)
-    for part in chunks(len(labels), k * len(cells.rows), 32_000_000):
-        chosen = labels[part, None, cells.of_row] == np.arange(k)[:, None]
-        weights = chosen * counts[part, None, cells.of_row]
-        weights = torch.from_numpy(weights / weights.sum(-1, keepdims=True)).float()
+    for part in chunks(len(labels), min(k, MOST_DENSE_CLASSES) * len(cells.rows), 32_000_000):
+        draws, rows = np.indices((part.stop - part.start, len(cells.rows))).reshape(2, -1)
+        owners, weights = k * draws + labels[part, cells.of_row].ravel(), counts[part, cells.of_row].ravel()
+        shares = (weights / np.bincount(owners, weights)[owners]).astype(np.float32)
+        mixture = coo_array((shares, (owners, rows)), shape=(k * (part.stop - part.start), len(cells.rows)))
+        dense = torch.from_numpy(mixture.toarray()) if k <= MOST_DENSE_CLASSES else None
         for index, values in enumerate(acts.values):
             # Taking off one row first loses no precision to the large offset that all rows share.
             offsets = values[cells.rows] - values[0]
-            means[part, index] = einops.einsum(weights, offsets, "draw k row, row d -> draw k d") + values[0]
+            mixed = torch.from_numpy(mixture @ offsets.numpy()) if dense is None else dense @ offsets
+            means[part, index] = mixed.view(-1, k, width) + values[0]
     return Vectors(means, acts.stimuli.concepts, acts.layers, acts.provenance)

@@ -22,7 +22,7 @@ GAPS = tuple(np.round(np.arange(0, 0.405, 0.01), 2).tolist())
 
 
 def group_power(
-    acts: Activations, groups: Groups, layer: int, *, gaps: Sequence[float] = GAPS, n: int = 200, seed: int = 0
+    acts: Activations, groups: Groups, layer: int, *, gaps: Sequence[float] | None = None, n: int = 200, seed: int = 0
 ) -> xr.Dataset:
     """How often `group_test` detects true within-minus-between gaps, on mean-difference directions.
 
@@ -30,6 +30,7 @@ def group_power(
     residuals, with random signs, as noise. Detection means p at most 0.05, or at its floor if that is higher.
     Gives `power` over `gap` (NaN where no vectors have such cosines), and `detectable`, the first gap with
     80% power. Planted groups are uniform; concepts that differ in other ways as well need a larger gap.
+    By default the gaps rise in steps of 0.01, to 0.4 or until three in a row are always detected.
     """
     require_count("simulations", n, MAX_DRAWS)
     acts = acts.at(layer)
@@ -48,8 +49,12 @@ def group_power(
 
     label = np.repeat(np.arange(len(groups)), [len(group) for group in groups.values()])
     within, apart = label[:, None] == label, ~np.eye(len(names), dtype=bool)
-    power, level = np.full(len(gaps), np.nan), np.nan
-    for index, gap in enumerate(gaps):
+    power: dict[float, float] = {}
+    level = np.nan
+    for gap in GAPS if gaps is None else gaps:
+        if gaps is None and list(power.values())[-3:] == [1, 1, 1]:
+            break
+        power[gap] = np.nan
         matrix = np.where(apart, mean + gap * (within - within[apart].mean()), 1.0)
         if np.linalg.eigvalsh(matrix).min() < -1e-9:
             continue
@@ -58,8 +63,8 @@ def group_power(
         labelled = xr.DataArray(cosines, {"concept": names, "other": names}, ["draw", "concept", "other"])
         test = group_test(labelled, groups, n=999, seed=seed)
         level = max(0.05, float(test["p_floor"][0]))
-        power[index] = float((test["p"] <= level + 1e-9).mean())
-    curve = xr.DataArray(power, {"gap": list(gaps)})
+        power[gap] = float((test["p"] <= level + 1e-9).mean())
+    curve = xr.DataArray(list(power.values()), {"gap": list(power)})
     detectable = curve["gap"].where(curve >= 0.8).min()
     attrs = {**corrected.attrs, "layer": layer, "level": level}
     return xr.Dataset({"power": curve, "detectable": detectable}, attrs=attrs)

@@ -146,7 +146,7 @@ def _running(
         for module in training:
             module.training = False
         with ExitStack() as stack, torch.inference_mode(), info.model.hooks(fwd_hooks=list(hooks)):
-            stack.enter_context(quick_kernels(info))
+            stack.enter_context(quick_kernels(info.leaves))
             if share_for is not None:
                 stack.enter_context(shared_positions(info, layout, share_for))
             if fuse and not is_attention_hooked(info):

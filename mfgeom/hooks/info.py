@@ -143,7 +143,10 @@ class ModelInfo:
     def _before_first_block(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         tokens, self._pending = self._pending, None
         if tokens is not None:
-            past = kwargs.get("past_kv_cache_entry")
+            past, last = kwargs.get("past_kv_cache_entry"), self.layout
+            # Without a cache, `generate` embeds only the new token and runs the whole stream.
+            if tokens.shape[1] < args[0].shape[1] and last is not None and len(last.tokens) == len(tokens):
+                tokens = torch.cat([last.tokens, tokens], dim=1)
             self.observe(tokens, kwargs.get("attention_mask"), 0 if past is None else past.past_keys.shape[1])
 
 

@@ -1,6 +1,6 @@
 """Quicker kernels for the same functions, in place for the length of one pass."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -8,7 +8,6 @@ from typing import Any
 from torch import Tensor, nn
 
 from mfgeom.core.matmul import linear, suits_onednn
-from mfgeom.hooks.info import ModelInfo
 from mfgeom.hooks.patching import forward_replaced
 
 _SPELLED_OUT_GELU = ("transformers.activations", "NewGELUActivation")
@@ -16,10 +15,10 @@ _SPELLED_OUT_GELU = ("transformers.activations", "NewGELUActivation")
 
 
 @contextmanager
-def quick_kernels(info: ModelInfo) -> Iterator[None]:
+def quick_kernels(modules: Iterable[Any]) -> Iterator[None]:
     """A module with a `forward` of its own, as offloaded ones have, is left alone."""
     with ExitStack() as stack:
-        for module in (leaf for leaf in info.leaves if "forward" not in vars(leaf)):
+        for module in (leaf for leaf in modules if "forward" not in vars(leaf)):
             if is_linear(module) and suits_onednn(module.weight):
                 stack.enter_context(forward_replaced(module, partial(_linear, module)))
             elif _kind(module) == _SPELLED_OUT_GELU:

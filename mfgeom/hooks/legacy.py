@@ -25,12 +25,13 @@ def to_hooked_transformer(module: Any, tokenizer: Any, config: HookConfig) -> An
     device = resolve_device(config)
     try:
         with tempfile.TemporaryDirectory() as folder:
+            module.config.n_ctx = module.config.max_position_embeddings  # Newer GPT-2 configs lack it.
             module.config.save_pretrained(folder)
             settings = _settings(module.config, folder)
             settings |= {"model_name": config.model, "dtype": module.dtype, "device": str(device)}
             cfg = HookedTransformerConfig.from_dict({**settings, "init_weights": False, "tokenizer_name": None})
             weights = loading.get_pretrained_state_dict(folder, cfg, module, dtype=module.dtype)
-    except (NotImplementedError, ValueError, KeyError, RuntimeError) as error:
+    except (NotImplementedError, ValueError, KeyError, AttributeError, RuntimeError) as error:
         raise MfgeomError(f"HookedTransformer cannot load {config.model!r} ({error}). {_UPGRADE}") from error
     model = HookedTransformer(cfg, move_to_device=False)
     model.load_state_dict(model.fill_missing_keys(weights), strict=False)

@@ -5,14 +5,16 @@
 3. One fused Adam kernel updates a chunk of probes that is small enough to stay in the CPU's cache.
 """
 
+import itertools
 import math
+from collections.abc import Iterator
 
 import einops
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mfgeom.core.matmul import linear, suits_onednn
+from mfgeom.core.matmul import in_threads, linear, suits_onednn
 from mfgeom.core.tensors import chunks
 from mfgeom.probes.estimators import Groups, Labels, Rows, Vectors, Weights
 
@@ -42,17 +44,28 @@ def adam_probe(
     n_slices, _, width = inputs.shape
     start = _start(width - 1, seed).to(x)
     fitted = x.new_empty(n_slices, len(labels), width)
-    # A batched product gives each thread its own slices. oneDNN takes one slice, and splits that.
-    alone, threads = suits_onednn(x) and labels.numel() * width >= ONEDNN_PRODUCT, torch.get_num_threads()
-    budget = CHUNK_PARAMETERS * (threads if alone else max(1, threads // 2))
-    for draws in chunks(len(labels), width * (1 if alone else min(threads, n_slices)), budget):
-        cost = (draws.stop - draws.start) * width
-        step = 1 if alone else max(threads, CHUNK_PARAMETERS // cost // threads * threads)
-        for first in range(0, n_slices, step):
-            part = slice(first, first + step)
-            fitted[part, draws] = _train(inputs[part], labels[draws], weights[draws], start, steps, lr)
+
+    def train(part: tuple[slice, slice]) -> None:
+        fitted[part] = _train(inputs[part[0]], labels[part[1]], weights[part[1]], start, steps, lr)
+
+    if suits_onednn(x) and labels.numel() * width >= ONEDNN_PRODUCT:
+        # oneDNN has no batched product, so slices go one at a time, each in a thread.
+        parts = itertools.product(chunks(n_slices, 1, 1), chunks(len(labels), width, CHUNK_PARAMETERS))
+        in_threads(train, list(parts))
+    else:
+        for part in _batches(n_slices, len(labels), labels.shape[1], width):
+            train(part)
     (fitted,) = einops.unpack(fitted, packing, "* draw d")
     return fitted[..., :-1], fitted[..., -1]
+
+
+def _batches(n_slices: int, n_draws: int, n_rows: int, width: int) -> Iterator[tuple[slice, slice]]:
+    """Slices and draws that fit the cache together. A batched product gives each thread its own slices."""
+    threads = torch.get_num_threads()
+    for draws in chunks(n_draws, width * min(threads, n_slices), CHUNK_PARAMETERS * max(1, threads // 2)):
+        cost = (draws.stop - draws.start + n_rows // 5) * width
+        step = max(threads, CHUNK_PARAMETERS // cost // threads * threads)
+        yield from ((slice(first, first + step), draws) for first in range(0, n_slices, step))
 
 
 def _start(d_model: int, seed: int | None) -> Float[Tensor, " width"]:
@@ -72,7 +85,11 @@ def _train(
 ) -> Float[Tensor, "slice draw width"]:
     probes = start.repeat(len(inputs), len(labels), 1)
     mean, square = torch.zeros_like(probes), torch.zeros_like(probes)
-    columns, targets, count = (inputs.mT.contiguous(), labels.to(inputs), inputs.new_zeros((), dtype=torch.float32))
+    columns, targets, count = (
+        inputs.mT.contiguous() if len(labels) > 16 else inputs.mT,
+        labels.to(inputs),
+        inputs.new_zeros((), dtype=torch.float32),
+    )
     for _ in range(steps):
         error = _product(probes, columns).clamp_(min=-SATURATED_LOGIT).sigmoid_().sub_(targets).mul_(weights)
         gradient = _product(error, inputs)

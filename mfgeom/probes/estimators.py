@@ -8,8 +8,10 @@ class's weights sum to one half. The vectors need not have unit length.
 from collections.abc import Callable
 
 import einops
+import numpy as np
 import torch
 from jaxtyping import Bool, Float, Int
+from scipy.sparse.linalg import eigsh
 from torch import Tensor
 
 from mfgeom.core.errors import Unsupported
@@ -57,6 +59,17 @@ def _first_axis(
         points = points - einops.einsum(mass, points, "pair, ... pair d -> ... d")[..., None, :]
     points = points * mass.sqrt()[:, None]
     if points.shape[-2] > points.shape[-1]:
-        return torch.linalg.eigh(points.mT @ points).eigenvectors[..., -1]
-    top = torch.linalg.eigh(points @ points.mT).eigenvectors[..., -1]
+        return _top_eigenvector(points.mT @ points)
+    top = _top_eigenvector(points @ points.mT)
     return einops.einsum(top, points, "... pair, ... pair d -> ... d")
+
+
+def _top_eigenvector(gram: Float[Tensor, "*batch n n"]) -> Float[Tensor, "*batch n"]:
+    """Lanczos iteration wins on large matrices. The added identity moves no eigenvector, and lets it take zeros."""
+    size = gram.shape[-1]
+    if size < 128:
+        return torch.linalg.eigh(gram).eigenvectors[..., -1]
+    scaled = (gram / gram.amax((-2, -1), keepdim=True)).nan_to_num().double() + torch.eye(size)
+    start = np.random.default_rng(0).normal(size=size)
+    tops = [eigsh(matrix, 1, v0=start, tol=1e-8)[1] for matrix in scaled.reshape(-1, size, size).numpy()]
+    return torch.from_numpy(np.stack(tops)).reshape(gram.shape[:-1]).to(gram)

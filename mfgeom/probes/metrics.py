@@ -18,12 +18,12 @@ Scores = Float[np.ndarray, "*batch row"]
 
 def accuracy(dirs: Directions, acts: Activations) -> xr.DataArray:
     """The share of a concept's rows on the right side of its threshold. The coordinate `n` counts the rows."""
-    return _measure(dirs, acts, "accuracy", share_correct, thresholded=True)
+    return _measure(dirs, acts, "accuracy")["accuracy"]
 
 
 def pair_accuracy(dirs: Directions, acts: Activations) -> xr.DataArray:
     """The share of pairs whose positive projects strictly above its twin. The coordinate `n` counts the pairs."""
-    result = _measure(dirs, acts, "pair_accuracy", _share_of_pairs)
+    result = _measure(dirs, acts, "pair_accuracy")["pair_accuracy"]
     if not result["n"].any():
         raise Unsupported("Pair accuracy needs pairs, and no group holds both classes. Use `accuracy` or `auc`.")
     return result
@@ -31,7 +31,7 @@ def pair_accuracy(dirs: Directions, acts: Activations) -> xr.DataArray:
 
 def auc(dirs: Directions, acts: Activations) -> xr.DataArray:
     """The area under the ROC curve of the projections."""
-    return _measure(dirs, acts, "auc", lambda scores, design: (area_under_roc(scores, design.labels), len(design.rows)))
+    return _measure(dirs, acts, "auc")["auc"]
 
 
 def separation(dirs: Directions, acts: Activations) -> xr.Dataset:
@@ -40,14 +40,9 @@ def separation(dirs: Directions, acts: Activations) -> xr.Dataset:
     A high `j_best` beside a low `j_trained` means that the direction transfers and only its threshold does not.
     `j_best` is chosen on these very rows, so it is optimistic on few of them.
     """
-    parts = [
-        accuracy(dirs, acts),
-        _measure(dirs, acts, "pair_accuracy", _share_of_pairs).rename(n="n_pairs"),
-        auc(dirs, acts),
-        _measure(dirs, acts, "j_trained", _j_trained, thresholded=True),
-        _measure(dirs, acts, "j_best", _j_best),
-    ]
-    return xr.Dataset({part.name: part for part in parts}, attrs=dirs.provenance.attrs())
+    found = _measure(dirs, acts, *_MEASURES)
+    pairs = found["pair_accuracy"].rename(n="n_pairs")
+    return xr.Dataset({**found, "pair_accuracy": pairs}, attrs=dirs.provenance.attrs())
 
 
 def binomial_interval(share: xr.DataArray, level: float = 0.95) -> xr.Dataset:
@@ -65,25 +60,29 @@ def area_under_roc(scores: Scores, labels: np.ndarray) -> Float[np.ndarray, "*ba
     return np.asarray((ranks - positives * (positives + 1) / 2) / (positives * negatives))
 
 
-def share_correct(scores: Scores, design: Design) -> tuple[np.ndarray, int]:
+def _measure(dirs: Directions, acts: Activations, *names: str) -> dict[str, xr.DataArray]:
+    """Several of `_MEASURES` from one pass over the scores."""
+    dirs = check_readable(dirs, acts)
+    results = np.full((len(names), *dirs.values.shape[:-1]), np.nan)
+    counts = np.zeros((len(names), len(dirs.concepts)), dtype=int)
+    for index, design, scores in own_scores(dirs, acts):
+        for name, result, count in zip(names, results, counts, strict=True):
+            shift = bias_of(dirs)[..., index, None] if name in _THRESHOLDED else 0.0
+            with np.errstate(invalid="ignore", divide="ignore"):
+                result[..., index], count[index] = _MEASURES[name](scores + shift, design)
+        results[..., index][:, np.isnan(scores).any(-1)] = np.nan
+    return {
+        name: dirs.label(result, name).assign_coords(n=("concept", count))
+        for name, result, count in zip(names, results, counts, strict=True)
+    }
+
+
+def _share_correct(scores: Scores, design: Design) -> tuple[np.ndarray, int]:
     return ((scores > 0) == design.labels).mean(-1), len(design.rows)
 
 
-def _measure(
-    dirs: Directions,
-    acts: Activations,
-    name: str,
-    measure: Callable[[np.ndarray, Design], tuple[np.ndarray, int]],
-    thresholded: bool = False,
-) -> xr.DataArray:
-    dirs = check_readable(dirs, acts)
-    result, counts = np.full(dirs.values.shape[:-1], np.nan), np.zeros(len(dirs.concepts), dtype=int)
-    for index, design, scores in own_scores(dirs, acts):
-        with np.errstate(invalid="ignore", divide="ignore"):
-            shift = bias_of(dirs)[..., index, None] if thresholded else 0.0
-            value, counts[index] = measure(scores + shift, design)
-        result[..., index] = np.where(np.isnan(scores).any(-1), np.nan, value)
-    return dirs.label(result, name).assign_coords(n=("concept", counts))
+def _auc(scores: Scores, design: Design) -> tuple[np.ndarray, int]:
+    return area_under_roc(scores, design.labels), len(design.rows)
 
 
 def _share_of_pairs(scores: Scores, design: Design) -> tuple[np.ndarray, int]:
@@ -110,3 +109,13 @@ def _j_best(scores: Scores, design: Design) -> tuple[np.ndarray, int]:
     order = np.argsort(-scores, axis=-1)
     is_cut = np.diff(np.take_along_axis(scores, order, -1), append=-np.inf) < 0
     return (_j_steps(design.labels)[order].cumsum(-1) * is_cut).max(-1), len(design.rows)
+
+
+_MEASURES: dict[str, Callable[[np.ndarray, Design], tuple[np.ndarray, int]]] = {
+    "accuracy": _share_correct,
+    "pair_accuracy": _share_of_pairs,
+    "auc": _auc,
+    "j_trained": _j_trained,
+    "j_best": _j_best,
+}
+_THRESHOLDED = ("accuracy", "j_trained")

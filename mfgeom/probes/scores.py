@@ -11,6 +11,7 @@ from jaxtyping import Float
 from mfgeom.core.activations import Activations
 from mfgeom.core.directions import Directions
 from mfgeom.core.errors import MfgeomError, listing
+from mfgeom.core.tensors import chunks
 from mfgeom.probes.design import Design, designs
 
 
@@ -42,13 +43,18 @@ def own_scores(
             f"The directions ({listing(dirs.concepts)}) and the activations ({listing(acts.stimuli.concepts)}) "
             "have no concept in common. Capture labelled stimuli of the same concepts, or use `project`."
         )
+    layers = torch.tensor([acts.layers.index(layer) for layer in dirs.layers])
     for design in plans:
-        index = dirs.concepts.index(design.concept)
+        index, rows = dirs.concepts.index(design.concept), torch.from_numpy(design.rows)
         scores = [
-            einops.einsum(vectors, acts.values[acts.layers.index(layer), design.rows], "... d, row d -> ... row")
-            for layer, vectors in zip(dirs.layers, dirs.values[..., index, :].unbind(-2), strict=True)
+            einops.einsum(
+                dirs.values[..., part, index, :],
+                acts.values[layers[part, None], rows],
+                "... layer d, layer row d -> ... layer row",
+            )
+            for part in chunks(len(layers), len(rows) * acts.values.shape[-1], 500_000)
         ]
-        yield index, design, torch.stack(scores, dim=-2).double().numpy()
+        yield index, design, torch.cat(scores, dim=-2).double().numpy()
 
 
 def bias_of(dirs: Directions) -> Float[np.ndarray, "*draw layer concept"]:

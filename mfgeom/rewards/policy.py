@@ -9,6 +9,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mfgeom.core.errors import MfgeomError
+from mfgeom.hooks.kernels import quick_kernels
 from mfgeom.hooks.tokens import token_ids
 from mfgeom.rewards.dialogue import Dialogue
 from mfgeom.rewards.episode import Episode
@@ -93,6 +94,9 @@ class Policy:
         rows = torch.tensor(batch.rows)[:, None]
         columns = torch.tensor([[path[site] for site in own] for path, own in zip(batch.paths, sites, strict=True)])
         head, device = self.module.get_output_embeddings(), self.module.device
-        with head.register_forward_pre_hook(lambda _, args: args[0][rows, columns]):
+        with (
+            head.register_forward_pre_hook(lambda _, args: args[0][rows, columns]),
+            quick_kernels(self.module.modules()),
+        ):
             inputs = batch.inputs(device, self.module.dtype)
             return self.module(input_ids=batch.tokens.to(device), use_cache=False, **inputs).logits

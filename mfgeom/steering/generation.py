@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import einops
 import numpy as np
 import pandas as pd
 import torch
@@ -21,11 +22,13 @@ from mfgeom.hooks import keyed
 from mfgeom.hooks.capture import as_stimuli
 from mfgeom.hooks.config import HookConfig
 from mfgeom.hooks.edit import restrict
-from mfgeom.hooks.forward import Hook, logits_at, new_cache
+from mfgeom.hooks.forward import Hook, can_share, logits_at, new_cache
 from mfgeom.hooks.info import Model, ModelInfo, info_of
 from mfgeom.hooks.layout import Layout, Positions, batches
 from mfgeom.hooks.tokens import encode, tokenizer_of
 from mfgeom.steering.continuations import Scored, log_probabilities, scoring_batches
+
+_BLOCK = 256
 
 
 def generate(
@@ -105,8 +108,17 @@ class _Sampler:
             ranked = logits.sort(-1, descending=True).values
             kept = (ranked.softmax(-1).cumsum(-1) < self.top_p).sum(-1, keepdim=True).clamp(max=ranked.shape[-1] - 1)
             logits = logits.masked_fill(logits < ranked.gather(-1, kept), -torch.inf)
-        uniform = keyed.uniform(keyed.mix(keys[:, None], torch.arange(logits.shape[-1], device=keys.device)))
-        return (logits - (-uniform.log()).log()).argmax(-1)  # The Gumbel-max trick.
+        # A block of tokens first, and then one of them: the same distribution from far fewer random numbers.
+        padded = torch.nn.functional.pad(logits, (0, -logits.shape[-1] % _BLOCK), value=-torch.inf)
+        blocks = einops.rearrange(padded, "batch (block token) -> batch block token", token=_BLOCK)
+        block = _draw(blocks.logsumexp(-1), keyed.mix(keys, 0))
+        return _BLOCK * block + _draw(blocks[torch.arange(len(block), device=block.device), block], keyed.mix(keys, 1))
+
+
+def _draw(logits: Float[Tensor, "batch option"], keys: Int[Tensor, " batch"]) -> Int[Tensor, " batch"]:
+    """The Gumbel-max trick. Unlike a search of the cumulative sum, it is hardly ever swayed by rounding."""
+    uniform = keyed.uniform(keyed.mix(keys[:, None], torch.arange(logits.shape[-1], device=keys.device)))
+    return (logits - (-uniform.log()).log()).argmax(-1)
 
 
 def _decode(
@@ -148,8 +160,12 @@ def _text_after(tokenizer: Any, head: list[int], tail: list[int]) -> str:
 def _perplexities(info: ModelInfo, config: HookConfig, heads: list[list[int]], tails: list[list[int]]) -> np.ndarray:
     rows = np.flatnonzero([len(tail) for tail in tails])
     result = np.full(len(heads), np.nan)
-    for batch in scoring_batches(info, [Scored(heads[row], tails[row]) for row in rows], config) if len(rows) else ():
-        totals = batch.totals(log_probabilities(logits_at(info, batch.layout, *batch.repeated_sites(1)), 1))[0]
-        scored = rows[batch.rows]
-        result[scored] = np.exp(-totals.cpu().double().numpy() / [len(tails[row]) for row in scored])
+    if not len(rows):
+        return result
+    # Nearly every position is unembedded here, so the logits set the size of a batch.
+    config, share = config.replace(batch_tokens=min(info.batch_tokens(config), 1024)), can_share(info, config)
+    for batch in scoring_batches(info, [Scored(heads[row], tails[row]) for row in rows], config, share):
+        logits = logits_at(info, batch.layout, *batch.repeated_sites(1), share=share)
+        totals, scored = batch.totals(log_probabilities(logits, 1))[0].cpu().double().numpy(), rows[batch.rows]
+        result[scored] = np.exp(-totals / [len(tails[row]) for row in scored])
     return result

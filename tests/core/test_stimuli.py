@@ -1,6 +1,7 @@
 import pandas as pd
 import pytest
 
+import mfgeom as mg
 from mfgeom.core.errors import MfgeomError
 from mfgeom.core.stimuli import Stimuli
 

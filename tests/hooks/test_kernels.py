@@ -1,6 +1,7 @@
 """oneDNN is chosen by the processor, so these tests switch it on and off themselves."""
 
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -11,7 +12,8 @@ from mfgeom.hooks.info import is_legacy
 from mfgeom.probes import adam
 from tests import tiny
 
-pytestmark = pytest.mark.skipif(not hasattr(torch.ops.mkldnn, "_linear_pointwise"), reason="no oneDNN")
+ONEDNN = getattr(torch.ops.mkldnn, "_linear_pointwise", None)
+pytestmark = pytest.mark.skipif(ONEDNN is None, reason="no oneDNN")
 
 
 def both_ways(monkeypatch, work):
@@ -19,9 +21,9 @@ def both_ways(monkeypatch, work):
     results, used = [], []
     for quicker in (False, True):
         monkeypatch.setattr(matmul, "onednn_is_quicker", lambda quicker=quicker: quicker)
-        with torch.profiler.profile() as profile:
+        with mock.patch.object(torch.ops.mkldnn, "_linear_pointwise", wraps=ONEDNN) as spy:
             results.append(work())
-        used.append(any("_linear_pointwise" in event.name for event in profile.events()))
+        used.append(spy.called)
     return results, used
 
 
@@ -46,10 +48,34 @@ def test_probes_are_the_same_with_onednn(monkeypatch):
 @pytest.mark.parametrize("rows", [0, 3, 300])
 def test_onednn_never_gets_a_strided_weight(monkeypatch, rows):
     x, weight, bias = torch.randn(rows, 8), torch.randn(8, 24)[:, 8:16].T, torch.randn(16)[::2]
-    real, dense = torch.ops.mkldnn._linear_pointwise, []
+    dense = []
     monkeypatch.setattr(matmul, "onednn_is_quicker", lambda: True)
     monkeypatch.setattr(
-        torch.ops.mkldnn, "_linear_pointwise", lambda *args: dense.append(args[1].is_contiguous()) or real(*args)
+        torch.ops.mkldnn, "_linear_pointwise", lambda *args: dense.append(args[1].is_contiguous()) or ONEDNN(*args)
     )
     torch.testing.assert_close(matmul.linear(x, weight, bias), x @ weight.T + bias)
     assert dense == [True] * (rows == 300)
+
+
+def test_threads_fill_in_every_part_and_give_the_cores_back():
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        with torch.inference_mode():
+            done = torch.zeros(5)
+            matmul.in_threads(lambda index: done[index].fill_(torch.get_num_threads()), range(5))
+        assert done.tolist() == [1] * 5 and torch.get_num_threads() == 2
+    finally:
+        torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize("frozen", [True, False])
+def test_gradients_are_the_plain_ones(monkeypatch, frozen):
+    x, weight, bias = torch.randn(2, 5, 8, requires_grad=True), torch.randn(6, 8), torch.randn(6)
+    learning = [x] if frozen else [x, weight.requires_grad_()]
+    results, used = both_ways(
+        monkeypatch, lambda: torch.autograd.grad(matmul.linear(x, weight, bias).square().sum(), learning)
+    )
+    assert used == [False, frozen]
+    for found in results:
+        torch.testing.assert_close(found, torch.autograd.grad((x @ weight.T + bias).square().sum(), learning))

@@ -122,3 +122,14 @@ def test_an_estimator_of_ones_own(acts, dirs):
     own = mg.fit(acts.train, doubled)
     torch.testing.assert_close(own.bias, dirs.bias)
     assert own.provenance.estimator == "doubled"
+
+
+@pytest.mark.parametrize("centre", [False, True])
+@pytest.mark.parametrize(("pairs", "width"), [(150, 200), (200, 150)])
+def test_paired_pca_of_many_pairs_equals_a_full_svd(pairs, width, centre):
+    acts = mg.planted(0.0, 1, pairs=pairs, d_model=width, layers=2, anisotropy=1.0)[0].train
+    acts.values[1] = 0
+    gaps = (acts.values[0, ::2] - acts.values[0, 1::2]).double()
+    expected = torch.linalg.svd(gaps - centre * gaps.mean(0)).Vh[0]
+    found = mg.fit(acts, partial(mg.paired_pca, centre=centre), controls=0).values[:, 0]
+    assert abs(found[0].double() @ expected) > 1 - 1e-5 and found[1].isnan().all()

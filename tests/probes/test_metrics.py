@@ -71,6 +71,7 @@ def test_each_baseline_finds_its_own_cue_and_no_other():
     frame = pd.DataFrame(
         {"text": by_word + by_length, "positive": np.tile(labels, 2), "concept": np.repeat(["word", "length"], 200)}
     )
+    frame["split"] = np.where(frame.index % 10 < 2, "test", "train")
     found = mg.baselines(mg.Stimuli(frame).train, mg.Stimuli(frame).test).values
     assert found[0, 0] == found[1, 1] == 1 and found[0, 1] < 0.7 > found[1, 0] and (found[:, 2] == 0.5).all()
 

@@ -192,3 +192,11 @@ def test_battery_alignment_finds_only_the_planted_concept():
     result = rewards.battery_alignment(acts, battery, 1, n=99).sel(axis="gold")
     assert (result["p"] <= 0.05).to_numpy().tolist() == [False, False, True, False]
     assert result["low"].sel(concept="c2") > 0.6
+
+
+@pytest.mark.parametrize("resample", [mg.bootstrap_means, mg.permuted_means])
+def test_many_classes_are_resampled_as_few_are(resample, monkeypatch):
+    acts = mg.planted(0.2, pairs=5, d_model=8, layers=2)[0]
+    dense = resample(acts, 7).values
+    monkeypatch.setattr("mfgeom.geometry.classes.MOST_DENSE_CLASSES", 2)
+    torch.testing.assert_close(resample(acts, 7).values, dense)
