@@ -148,8 +148,8 @@ class HookConfig:
 
 
 def _from_toml(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
-    version = settings.pop("format_version", FORMAT_VERSION)
-    if version != FORMAT_VERSION:
+    version = next((settings.pop(key) for key in list(settings) if key.lower() == "format_version"), FORMAT_VERSION)
+    if str(version) != str(FORMAT_VERSION):
         raise MfgeomError(f"format_version is {version!r}, but this mfgeom reads {FORMAT_VERSION}. Upgrade it.")
     settings = _checked(settings, HookConfig)
     for key in settings.keys() & {"model", "adapter"}:

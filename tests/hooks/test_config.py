@@ -59,3 +59,9 @@ def test_the_protocol_sets_the_start_token(tmp_path):
 @pytest.mark.parametrize("file", SHIPPED, ids=lambda file: file.stem)
 def test_shipped_configs_name_a_hub_model(file):
     assert mg.HookConfig.read(file).model.count("/") == 1
+
+
+@pytest.mark.parametrize("line", ['format_version = "1"', "Format_Version = 1"])
+def test_the_version_may_be_quoted_or_in_any_case(tmp_path, line):
+    (file := tmp_path / "hooks.toml").write_text(f'{line}\nmodel = "a/b"')
+    assert mg.HookConfig.read(file) == mg.HookConfig("a/b")
