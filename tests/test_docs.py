@@ -20,7 +20,11 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "hooks" / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 NOTEBOOKS = sorted(ROOT.glob("examples/*.ipynb"))
 WITH_EXAMPLES = [file for file in sorted(ROOT.glob("mfgeom/**/*.py")) if ">>>" in file.read_text(encoding="utf-8")]
-SMALLER = {"steps=50": "steps=2", "per_class=72": "per_class=16", "mg.data.prompts()": "mg.data.prompts()[::10]"}
+SMALLER = {
+    "steps=50": "steps=2",
+    "per_class=288": "per_class=16",
+    "mg.data.prompts()": "mg.data.prompts().groupby('concept').head(3)",
+}
 
 
 def name(path):
@@ -29,6 +33,10 @@ def name(path):
 
 def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), flags=re.S)
+
+
+def figures(cells):
+    return [any("image/png" in output.get("data", {}) for output in cell.outputs) for cell in cells]
 
 
 @pytest.fixture(scope="module")
@@ -54,16 +62,18 @@ def test_python_blocks_run(page, on_a_tiny_model, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("notebook", NOTEBOOKS, ids=name)
-def test_notebooks_are_stored_with_outputs_and_run(notebook, on_a_tiny_model, tmp_path):
+def test_notebooks_are_stored_with_outputs_and_run(notebook, on_a_tiny_model, tmp_path, monkeypatch):
+    monkeypatch.delenv("MPLBACKEND")
     book = nbformat.read(notebook, 4)
     code = [cell for cell in book.cells if cell.cell_type == "code"]
     assert [cell.execution_count for cell in code] == list(range(1, len(code) + 1))
     assert all(cell.outputs and cell.outputs[-1].output_type != "error" for cell in code)
+    stored = figures(code)
     for cell in code:
         cell.source = on_a_tiny_model(cell.source)
-    for folder in ("examples", "hooks"):
-        shutil.copytree(ROOT / folder, tmp_path / folder, ignore=shutil.ignore_patterns("mfgeom-*", "weights"))
+    shutil.copytree(ROOT / "examples", tmp_path / "examples", ignore=shutil.ignore_patterns("mfgeom-*", "weights"))
     NotebookClient(book, timeout=600, resources={"metadata": {"path": tmp_path / "examples"}}).execute()
+    assert figures(code) == stored == [cell.source.count("mg.plot.") > cell.source.count(".tokens(") for cell in code]
 
 
 @pytest.mark.parametrize("file", WITH_EXAMPLES, ids=name)

@@ -8,19 +8,25 @@ from mfgeom.geometry.permutation import p_value
 COLLAPSE = 0.95
 
 
-def regime(observed: xr.DataArray, null: xr.DataArray, corrected: xr.DataArray | None = None) -> xr.Dataset:
+def regime(
+    observed: xr.DataArray,
+    null: xr.DataArray,
+    corrected: xr.DataArray | None = None,
+    halves: xr.DataArray | None = None,
+) -> xr.Dataset:
     """Name each layer's geometry from its mean cosine and the mean cosines of `label_flips`.
 
     - `isolation`: inside the null's central 95%. `opposition`: below it.
     - `collapse`: above 0.95. Noise keeps a raw cosine from getting there, so pass the `corrected` mean cosine.
     - `integration`: above the null, short of collapse.
-    - `undetermined`: inside the null while some direction is itself indistinguishable from noise (`corrected`
-      is NaN), so that there is nothing to call isolated.
+    - `undetermined`: some mean difference is itself indistinguishable from noise (`corrected` is NaN). Probes can
+      succeed there, so a cosine outside the null still counts if their mean split-half cosine, `halves`, is above it.
     """
     low, high = null.quantile([0.025, 0.975], "draw", skipna=False).drop_vars("quantile")
     best = observed if corrected is None else corrected
+    redeemed = xr.DataArray(False) if halves is None else (halves > high) & ((observed < low) | (observed > high))
     cases = {
-        "undetermined": observed.isnull() | high.isnull() | (best.isnull() & (observed >= low) & (observed <= high)),
+        "undetermined": observed.isnull() | high.isnull() | (best.isnull() & ~redeemed),
         "collapse": (observed > COLLAPSE) | ((observed > high) & (best > COLLAPSE)),
         "integration": observed > high,
         "opposition": observed < low,

@@ -8,7 +8,7 @@ from matplotlib import colormaps, colors
 from matplotlib.axes import Axes
 
 from mfgeom.core.errors import MfgeomError
-from mfgeom.plot.style import axes, plain_log, ticks
+from mfgeom.plot.style import MOST_LABELS, axes, plain_log, ticks
 
 MOST_ANNOTATED = 8
 
@@ -33,7 +33,7 @@ def matrix(
         {} if columns.dtype.kind in "iuf" else {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
     )
     size = 9 if max(data.shape) <= 12 else 7
-    ax.set_xticks(*ticks(columns), fontsize=size, **slant)
+    ax.set_xticks(*ticks(columns, MOST_LABELS if slant else 16), fontsize=size, **slant)
     ax.set_yticks(*ticks(rows), fontsize=size)
     ax.tick_params(length=0)
     ax.spines[:].set_visible(False)

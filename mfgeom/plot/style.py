@@ -33,8 +33,6 @@ def style() -> dict[Any, Any]:
         "axes.spines.top": False,
         "axes.spines.right": False,
         "axes.prop_cycle": cycler(color=PALETTE),
-        "legend.frameon": False,
-        "legend.fontsize": 8,
         "lines.linewidth": 1.4,
         "pdf.fonttype": 42,
     }
@@ -46,8 +44,10 @@ def axes(ax: Axes | None, size: tuple[float, float] = (6.4, 3.4)) -> Axes:
         return ax
     from matplotlib import pyplot
 
+    # The first figure starts the backend. Inside the context, a notebook's settings would be undone on the way out.
+    figure = pyplot.figure(figsize=size, layout="constrained")
     with rc_context(style()):
-        return pyplot.subplots(figsize=size, layout="constrained")[1]
+        return figure.subplots()
 
 
 def save(ax: Axes, path: PathLike) -> None:
@@ -71,7 +71,7 @@ def legend(ax: Axes, handles: Iterable[Any], labels: Iterable[object], below: bo
     if below:
         columns = max(1, min(3, 44 // (max(map(len, names), default=0) + 5)))
         place = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.2), "ncols": columns, "columnspacing": 1.0}
-    ax.legend(list(handles), names, borderaxespad=0, **place)
+    ax.legend(list(handles), names, borderaxespad=0, frameon=False, fontsize=8, **place)
 
 
 def plain_log(axis: Axis, ratio: float) -> None:
@@ -80,8 +80,8 @@ def plain_log(axis: Axis, ratio: float) -> None:
     axis.set(major_formatter="{x:g}", minor_formatter=NullFormatter())
 
 
-def ticks(labels: Iterable[object]) -> tuple[list[int], list[str]]:
+def ticks(labels: Iterable[object], most: int = MOST_LABELS) -> tuple[list[int], list[str]]:
     """Tick positions and labels, thinned to as many as can be read."""
     names = [plain(label) for label in labels]
-    step = -(-len(names) // MOST_LABELS)
+    step = -(-len(names) // most)
     return list(range(0, len(names), step)), names[::step]

@@ -59,6 +59,20 @@ class Design:
         flips[:, plain] = self.kinds[plain][shuffles] != self.kinds[plain]
         return self._balanced(self.labels ^ flips[:, self.groups], np.ones(flips.shape))
 
+    def evenly_flipped(self, n: int, seed: int) -> Draws:
+        """As `flipped`, but with just so many flips that the new labels are uncorrelated with the old.
+
+        Coin tosses leave a little of the concept. Scaled to unit length, that is nearly the concept's own direction
+        whenever the concept is strong.
+        """
+        flips = np.empty((n, len(self.kinds)), dtype=bool)
+        negatives, positives, pairs = np.bincount(self.kinds, minlength=3)
+        for members in self._strata():
+            count = pairs / 2 if self.kinds[members[0]] == MIXED else negatives * positives / (negatives + positives)
+            ranks = self._rng(seed, members).random((n, len(members))).argsort(-1)
+            flips[:, members] = ranks < np.floor(count + np.arange(n)[:, None] % 2 / 2)
+        return self._balanced(self.labels ^ flips[:, self.groups], np.ones(flips.shape))
+
     def halved(self, n: int, seed: int) -> Draws:
         """`n` random halves of the groups, followed by the `n` other halves."""
         if self.fewest_groups < 2:

@@ -29,7 +29,7 @@ CONTROLS = 20
 def fit(acts: Activations, estimator: Estimator = adam_probe, *, controls: int = CONTROLS, seed: int = 0) -> Directions:
     """One unit direction for each layer and concept, from every row of `acts` (so pass `acts.train`).
 
-    Uneven classes are weighted equally. `controls` more directions a layer are fitted on flipped labels, going
+    Uneven classes are weighted equally. `controls` more directions a layer are fitted on half-flipped labels, going
     round the concepts, and kept for `steering.sweep`; `seed` affects only those.
     """
     acts.stimuli.require_both_classes()
@@ -37,7 +37,7 @@ def fit(acts: Activations, estimator: Estimator = adam_probe, *, controls: int =
     plans = designs(acts)
     for index, design in enumerate(plans):
         share = len(range(index, controls, len(plans)))
-        draws = Draws(*map(np.concatenate, zip(design.whole(), design.flipped(share, seed), strict=True)))
+        draws = Draws(*map(np.concatenate, zip(design.whole(), design.evenly_flipped(share, seed), strict=True)))
         vectors = torch.empty(len(draws.labels), len(acts.layers), acts.values.shape[-1])
         bias.append(_fit_concept(acts, design, draws, estimator, vectors)[0])
         values.append(vectors[0])

@@ -71,7 +71,10 @@ def _describe(study: Study, section: Section, name: str, result: xr.Dataset) -> 
     term = result.attrs["tested"]
     at = f" at dose {float(result['dose']):g}" if name == "steering" else ""
     floor = f"; p cannot go under {number(result['p_floor'].max(), '.3f')}" if "p_floor" in result else ""
-    others = f" and the others' by {number(result['off_target'].mean(), '+.2f')}" if term == "specificity" else ""
+    others = {
+        "specificity": f" and the others' by {number(result['off_target'].mean(), '+.2f')}",
+        "contrast": f" ({number(result['contrast'].mean(), '+.2f')} against their distractors, the tested figure)",
+    }.get(term, "")
     section.findings.append(
         f"{name.capitalize()}{at}: {tally(result['verdict'])}. On average it moves a {study.noun}'s own targets by "
         f"{number(result['on_target'].mean(), '+.2f')} nats{others}, at a KL of {span(result['kl'], '.2g')}{floor}."

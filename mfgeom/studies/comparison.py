@@ -1,5 +1,6 @@
 """Finished runs side by side: one model along its training, or different models by relative depth."""
 
+import itertools
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ from mfgeom.core.directions import Directions
 from mfgeom.core.errors import Unsupported
 from mfgeom.core.layers import at_depths
 from mfgeom.core.results import stack
-from mfgeom.geometry.cosines import cosine, off_diagonal
+from mfgeom.geometry.cosines import cosine, matched_cosine, off_diagonal
 from mfgeom.studies.section import Figure, Section
 from mfgeom.studies.wording import bounded, joined, number, span
 
@@ -70,6 +71,7 @@ def across_models(runs: Mapping[str, Run]) -> Section:
     _add_curves(section, "by_depth", "Geometry by relative depth.", curves, log=False)
     with section.part("Agreement of cosine matrices"):
         _agreement(section, runs)
+    _same_space(section, runs)
     with section.part("Fragility"):
         sigma = _by_depth(runs, "pooled_fragility", "critical_sigma")
         means = {
@@ -146,3 +148,24 @@ def _agreement(section: Section, runs: Mapping[str, Run]) -> None:
     section.figures.append(
         Figure("matrix_agreement", "Agreement between the models' cosine matrices.", draw, size=(5.4, 4.0))
     )
+
+
+def _same_space(section: Section, runs: Mapping[str, Run]) -> None:
+    """A model and its fine-tune share coordinates, so their directions can be compared themselves."""
+    pairs = {
+        f"{first} / {second}": (a, b)
+        for (first, a), (second, b) in itertools.combinations(runs.items(), 2)
+        if (a.dirs.layers, a.n_layers, a.dirs.values.shape) == (b.dirs.layers, b.n_layers, b.dirs.values.shape)
+    }
+    if not pairs:
+        return
+    cosines = {name: matched_cosine(a.dirs, b.dirs) for name, (a, b) in pairs.items()}
+    section.results["direction_agreement"] = result = stack("pair", cosines)
+    listed = (f"{span(cosines[name].sel(layer=a.middle))} for {name}" for name, (a, _) in pairs.items())
+    section.findings.append(
+        f"At mid depth, the same concept's directions have a cosine of {joined(listed)}. That is meaningful only if "
+        "one model was trained from the other."
+    )
+    curves = result.isel(pair=0) if len(pairs) == 1 else result.mean("concept")
+    caption = "The cosine between the same concept's directions in two models of one shape."
+    section.figures.append(Figure("direction_agreement", caption, lambda ax: plot.lines(curves, reference=0, ax=ax)))

@@ -66,7 +66,8 @@ def _angles(study: Study, section: Section, halves: xr.Dataset | None) -> None:
     observed, draws = mean_cosine(study.dirs), mean_cosine(study.draws)
     null = mean_cosine(label_flips(study.train, study.estimator, FLIPS, study.seed))
     corrected = mean_cosine(study.corrected["estimate"])
-    result = regime(observed, null, corrected).merge(interval(observed, draws, study.stability)[["low", "high"]])
+    result = regime(observed, null, corrected, None if halves is None else halves["split_half"].mean("concept"))
+    result = result.merge(interval(observed, draws, study.stability)[["low", "high"]])
     section.results["cosine"] = cosine(study.dirs)
     section.results["regime"] = result.assign(corrected_mean_cosine=corrected)
     section.results["geometry_draws"] = xr.Dataset(
@@ -84,7 +85,9 @@ def _angles(study: Study, section: Section, halves: xr.Dataset | None) -> None:
         f"{share_of_layers(result['regime'] == name)}.",
         f"Sampling noise shrinks cosines. For mean-difference directions at layer {study.layer}, taking it out "
         f"moves the mean cosine from {number(mean_cosine(study.corrected['raw']).sel(layer=study.layer))} "
-        f"to {number(corrected.sel(layer=study.layer))}.",
+        f"to {number(corrected.sel(layer=study.layer))}."
+        if corrected.sel(layer=study.layer).notnull()
+        else f"At layer {study.layer} some mean difference cannot be told from noise, so there is no corrected cosine.",
     ]
     more = {} if halves is None else {"split-half ceiling": halves["ceiling"].mean("concept")}
     by_difference = {name: mean_cosine(study.corrected[name]) for name in ("raw", "ceiling")}

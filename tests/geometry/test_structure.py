@@ -41,6 +41,16 @@ def test_noise_is_not_called_isolation():
     assert mg.regime(observed, null, mg.mean_cosine(mg.corrected_cosine(acts)))["regime"].item() == "undetermined"
 
 
+def test_noise_that_beats_the_null_by_luck_is_not_called_integration():
+    acts = mg.planted(0.0, d_model=64, noise=100.0, layers=300)[0].train
+    observed, null = mg.mean_cosine(mg.fit(acts, mg.mean_diff)), mg.mean_cosine(mg.label_flips(acts, mg.mean_diff, 60))
+    halves = mg.split_half(acts, mg.mean_diff)["split_half"].mean("concept")
+    assert (mg.regime(observed, null)["regime"] == "integration").sum() >= 5
+    found = mg.regime(observed, null, mg.mean_cosine(mg.corrected_cosine(acts)), halves)["regime"]
+    assert (found == "undetermined").mean() >= 0.99
+    assert (mg.regime(observed + 0.5, null, observed * np.nan, halves + 0.5)["regime"] == "integration").all()
+
+
 def test_only_uncentred_dimensions_see_collapse():
     apart, together = (mg.spectrum(mg.cosine(mg.planted(cosine)[1])).squeeze() for cosine in (0.0, 0.99))
     assert apart["effective_dim"] == together["effective_dim"] == 5

@@ -38,6 +38,11 @@ def test_a_failed_job_loses_nothing_and_only_it_is_retried(cli, folder_of, tmp_p
     status, out, err = cli(*command)
     assert status == 1 and "1 of 3 jobs failed" in err and "holds no config.json" in out
     assert summary(tmp_path / "out")["models"]["model"] == ["llama", "olmoe"]
+    first, second = (
+        mg.Directions.load(tmp_path / "out" / name / "directions.safetensors") for name in ("llama", "olmoe")
+    )
+    agreement = xr.load_dataset(tmp_path / "out" / "direction_agreement.nc")["cosine"].sel(pair="llama / olmoe")
+    assert agreement.values == pytest.approx((first.values * second.values).sum(-1).numpy(), abs=1e-6)
     tiny.save(models[2], "gpt2", n_layer=2)
     kept = (tmp_path / "out" / "llama" / "report.html").stat().st_mtime_ns
     status, out, _ = cli(*command)
