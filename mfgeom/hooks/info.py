@@ -66,7 +66,7 @@ class ModelInfo:
         return [module for module in root.modules() if not module._modules and type(module).__name__ != "HookPoint"]
 
     def batch_tokens(self, config: HookConfig) -> int:
-        return config.batch_tokens or (4096 if self.device.type == "cpu" else 16384)
+        return config.batch_tokens or (2048 if self.device.type == "cpu" else 16384)
 
     @property
     def tolerance(self) -> float:
