@@ -27,7 +27,7 @@ from mfgeom.hooks.forward import can_share, read, require_hook_points
 from mfgeom.hooks.info import Model, ModelInfo, info_of
 from mfgeom.hooks.layout import Layout, batches
 from mfgeom.hooks.pooling import Pooler
-from mfgeom.hooks.tokens import Encoded, encode, tokenizer_of
+from mfgeom.hooks.tokens import Encoded, encode, token_texts, tokenizer_of
 
 
 class Piece(NamedTuple):
@@ -47,7 +47,8 @@ def capture(
     """Run texts through the model, under any hooks that are active, and pool each layer's activations.
 
     `config` defaults to the one that the model was loaded with. With `pooling="none"`, each token becomes
-    a row, and `.stimuli.frame` gains the columns `row`, `position` and `token`.
+    a row, and `.stimuli.frame` gains the columns `row`, `position` and `token`. A character that spans several
+    tokens is in the last one's `token`, and the others' is empty.
     """
     info = info_of(model)
     config = config or info.config
@@ -145,11 +146,10 @@ def _one_row_a_token(
 ) -> tuple[Stimuli, Int[np.ndarray, " token"]]:
     first = _first_rows(encoded)
     token_ids = _ranges(first, ids)
-    tokens = np.concatenate([item.ids[item.start : item.stop] for item in encoded])
+    tokens = [text for item in encoded for text in token_texts(tokenizer, item.ids[item.start : item.stop])]
     positions = np.concatenate([np.arange(item.start, item.stop) for item in encoded])
-    names = {token: tokenizer.decode([token]) for token in np.unique(tokens).tolist()}
     rows = np.repeat(np.arange(len(ids)), np.diff(first)[ids])
     frame = stimuli.frame.iloc[rows].assign(
-        row=rows, position=positions[token_ids], token=[names[token] for token in tokens[token_ids].tolist()]
+        row=rows, position=positions[token_ids], token=[tokens[index] for index in token_ids]
     )
     return Stimuli(frame, stimuli.notes), token_ids

@@ -41,6 +41,22 @@ def token_ids(tokenizer: Any, texts: Sequence[str], special: bool = False) -> li
     return tokenizer(list(texts), add_special_tokens=special, return_attention_mask=False, verbose=False).input_ids
 
 
+def text_after(tokenizer: Any, head: list[int], tail: list[int]) -> str:
+    """Decoded after `head`, since some tokenizers drop a leading space from a text that stands alone."""
+    before, whole = (tokenizer.decode(ids, clean_up_tokenization_spaces=False) for ids in (head, head + tail))
+    return whole[len(before) :] if whole.startswith(before) else tokenizer.decode(tail)
+
+
+def token_texts(tokenizer: Any, ids: list[int]) -> list[str]:
+    """What each token adds to the text. A character that spans several tokens goes to the last of them."""
+    texts, context, start = [""] * len(ids), 0, 0
+    for stop in range(1, len(ids) + 1):
+        text = text_after(tokenizer, ids[context:start], ids[start:stop])
+        if stop == len(ids) or not text.endswith("\N{REPLACEMENT CHARACTER}"):
+            texts[stop - 1], context, start = text, start, stop
+    return texts
+
+
 def require_fits(info: ModelInfo, text: str, length: int) -> None:
     if length > info.model.cfg.n_ctx:
         raise MfgeomError(

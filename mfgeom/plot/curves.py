@@ -1,5 +1,6 @@
 """Lines along layers, doses or training steps, with optional bands."""
 
+from itertools import compress
 from typing import Any
 
 import xarray as xr
@@ -26,7 +27,7 @@ def lines(
     """One line along `x` for each entry of the other dimension, if there is one.
 
     More lines than colours are drawn in grey, without a key. `key` is `right`, `below` or None. Missing
-    values break a line unless `gaps` is off.
+    values break a line unless `gaps` is off, and a line with no values is left out of the key.
     """
     ax = axes(ax)
     series = next((dim for dim in values.dims if dim != x), None)
@@ -55,7 +56,8 @@ def lines(
         ax.xaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True, min_n_ticks=1))
     ax.set(xlabel=_title(x), ylabel=label or _title(values.name or ""))
     if series is not None and key is not None and count <= len(PALETTE):
-        legend(ax, handles, values[series].to_numpy(), below=key == "below")
+        drawn = values.notnull().any(x).to_numpy()
+        legend(ax, compress(handles, drawn), values[series].to_numpy()[drawn], below=key == "below")
     return ax
 
 

@@ -19,14 +19,16 @@ class Html(str):
 def tokens(projection: xr.DataArray, limit: float | None = None) -> Html:
     """One layer and concept of `token_projection`: red is positive, blue negative, full at `limit`.
 
-    Each text gets a line, and hovering over a token shows its value.
+    Each text gets a line, and hovering over a token shows its value. The default `limit` is the largest size, or five
+    times the median if that is less, so that one outlier does not wash out the rest.
     """
     if "token" not in projection.coords or projection.size != projection.sizes["row"]:
         raise MfgeomError(
             "Choose one layer and one concept of `token_projection`, as in `.sel(layer=15, concept='care')`."
         )
     values = projection.to_numpy().ravel()
-    limit = limit or float(np.nan_to_num(abs(values)).max()) or 1.0
+    sizes = np.nan_to_num(abs(values))
+    limit = limit or float(min(sizes.max(), 5 * np.median(sizes)) or sizes.max()) or 1.0
     lines: dict[int, list[str]] = {}
     for text, token, value in zip(projection["source"].to_numpy(), projection["token"].to_numpy(), values, strict=True):
         # The scale's darkest shades are left out, so that black text stays readable.
@@ -35,7 +37,7 @@ def tokens(projection: xr.DataArray, limit: float | None = None) -> Html:
             f'<span title="{value:+.3g}" style="background:{shade}">{escape(token)}</span>'
         )
     body = "".join(f'<div style="white-space:pre-wrap;margin:.3em 0">{"".join(line)}</div>' for line in lines.values())
-    key = f"<small>Blue is {-limit:.3g} and red is {limit:+.3g}.</small>"
+    key = f"<small>Full blue is {-limit:.3g} or less, and full red is {limit:+.3g} or more.</small>"
     return Html(
         f'<div class="tex2jax_ignore mathjax_ignore" style="color:#000;background:#fff;padding:.5em">{body}{key}</div>'
     )

@@ -7,7 +7,6 @@ padding. Here a prompt's output depends only on the prompt, the hooks and the se
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import einops
 import numpy as np
@@ -25,7 +24,7 @@ from mfgeom.hooks.edit import restrict
 from mfgeom.hooks.forward import Hook, can_share, logits_at, new_cache
 from mfgeom.hooks.info import Model, ModelInfo, info_of
 from mfgeom.hooks.layout import Layout, Positions, batches
-from mfgeom.hooks.tokens import encode, tokenizer_of
+from mfgeom.hooks.tokens import encode, text_after, tokenizer_of
 from mfgeom.steering.continuations import Scored, log_probabilities, scoring_batches
 
 _BLOCK = 256
@@ -80,7 +79,7 @@ def generate(
     return pd.DataFrame(
         {
             "prompt": texts,
-            "text": [_text_after(tokenizer, head, tail) for head, tail in zip(heads, tails, strict=True)],
+            "text": [text_after(tokenizer, head, tail) for head, tail in zip(heads, tails, strict=True)],
             "repetition": [repetition(tail) for tail in tails],
             "perplexity": _perplexities(info, config, heads, tails),
             "token_ids": tails,
@@ -149,12 +148,6 @@ def _decode(
 def _stop_ids(info: ModelInfo, eos: int | None) -> tuple[int, ...]:
     listed = info.model.original_model.generation_config.eos_token_id if info.is_bridge else None
     return tuple({token for token in [eos, *(listed if isinstance(listed, list) else [listed])] if token is not None})
-
-
-def _text_after(tokenizer: Any, head: list[int], tail: list[int]) -> str:
-    """Decoded after the prompt, since some tokenizers drop a leading space from a text that stands alone."""
-    before, whole = (tokenizer.decode(ids, clean_up_tokenization_spaces=False) for ids in (head, head + tail))
-    return whole[len(before) :] if whole.startswith(before) else tokenizer.decode(tail)
 
 
 def _perplexities(info: ModelInfo, config: HookConfig, heads: list[list[int]], tails: list[list[int]]) -> np.ndarray:

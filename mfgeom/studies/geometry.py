@@ -12,6 +12,7 @@ from mfgeom.geometry.regime import regime
 from mfgeom.geometry.reliability import interval, split_half, stability
 from mfgeom.geometry.spectrum import spectrum
 from mfgeom.geometry.tree import clade_names, dendrogram
+from mfgeom.plot.trees import MOST_SUPPORTED
 from mfgeom.probes.baselines import BASELINES, baselines
 from mfgeom.probes.fitting import label_flips
 from mfgeom.probes.metrics import accuracy, binomial_interval, pair_accuracy
@@ -145,7 +146,8 @@ def _tree(study: Study, section: Section) -> None:
             f"Cosines between {study.noun}s run from {span(off_diagonal(cosines))}. The closest two are "
             f"{joined(clade_names(tree)[0])}, which form a clade in {number(tree['support'][0], '.0%')} of resamples."
         )
-    caption = f"Cosines at layer {study.layer}, and their Ward tree with the share of resamples that hold each clade."
+    support = " with the share of resamples that hold each clade" if len(study.concepts) <= MOST_SUPPORTED else ""
+    caption = f"Cosines at layer {study.layer}, and their Ward tree{support}."
     section.figures.append(
         Figure(
             "cosine_matrix",

@@ -76,7 +76,7 @@ def test_layers_are_block_outputs_before_the_final_norm(folder, model):
 
 
 def test_without_pooling_each_token_is_a_row(folder, model):
-    texts = [*TEXTS, TEXTS[1]]
+    texts = [*TEXTS, TEXTS[1], "Café 😀 日本語 \ufffd or \ufffd"]
     acts = mg.capture(model, texts, mg.HookConfig(pooling="none", batch_tokens=20))
     close(acts.values, torch.cat([tiny.forward(tiny.plain(folder), tiny.ids(text))[1][:, 1:] for text in texts], 1))
     assert acts.stimuli.frame.groupby("row")["token"].sum().tolist() == texts

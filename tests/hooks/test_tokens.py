@@ -1,9 +1,11 @@
 import pytest
 import torch
+from tokenizers import Tokenizer, decoders, models
+from transformers import PreTrainedTokenizerFast
 
 import mfgeom as mg
 from mfgeom.hooks.info import info_of
-from mfgeom.hooks.tokens import encode
+from mfgeom.hooks.tokens import encode, token_texts
 from tests import tiny
 
 TEXT = "The nurse stayed late."
@@ -54,3 +56,11 @@ def test_content_that_also_occurs_in_the_template_is_found_in_its_own_place(tmp_
 def test_a_missing_chat_template_is_named(tmp_path):
     with pytest.raises(mg.MfgeomError, match="no chat template"):
         encoded(tmp_path, tiny.tokenizer(chat=None), chat_template=True)
+
+
+def test_tokens_keep_the_spaces_that_a_tokenizer_drops_from_a_lone_word():
+    core = Tokenizer(models.WordLevel({"▁Rain": 0, "▁fell": 1, ".": 2}, unk_token="."))
+    core.decoder = decoders.Metaspace()
+    words = PreTrainedTokenizerFast(tokenizer_object=core)
+    assert words.decode([1]) == "fell"
+    assert token_texts(words, [0, 1, 2]) == ["Rain", " fell", "."]

@@ -59,6 +59,19 @@ def test_the_token_view_follows_the_projection_and_escapes_its_text(model, dirs)
     )
 
 
+def test_one_outlier_does_not_set_the_token_views_scale():
+    coords = {"token": ("row", list("abcde")), "source": ("row", [0] * 5)}
+    assert "red is +10 or more" in mg.plot.tokens(xr.DataArray([1.0, -2, 2, 3, -500], coords, ["row"]))
+    assert "red is +4 or more" in mg.plot.tokens(xr.DataArray([1.0, -2, 2, 3, -4], coords, ["row"]))
+
+
+def test_a_line_without_values_is_left_out_of_the_key():
+    values = xr.DataArray([[np.nan, 1], [np.nan, 2]], {"layer": [0, 1], "concept": ["empty", "full"]})
+    ax = mg.plot.lines(values)
+    assert [text.get_text() for text in ax.get_legend().get_texts()] == ["full"]
+    assert ax.get_legend().get_lines()[0].get_color() == ax.lines[1].get_color()
+
+
 def test_core_types_have_short_safe_displays(acts, dirs):
     stimuli = mg.Stimuli(acts.stimuli.frame.assign(concept="<b>" + acts.stimuli.frame["concept"]))
     assert "&lt;b&gt;care" in stimuli._repr_html_() and "<b>" not in stimuli._repr_html_()
