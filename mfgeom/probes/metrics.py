@@ -22,7 +22,10 @@ def accuracy(dirs: Directions, acts: Activations) -> xr.DataArray:
 
 
 def pair_accuracy(dirs: Directions, acts: Activations) -> xr.DataArray:
-    """The share of pairs whose positive projects strictly above its twin. The coordinate `n` counts the pairs."""
+    """The share of pairs whose positive projects strictly above its twin, or one half if all rows tie.
+
+    The coordinate `n` counts the pairs.
+    """
     result = _measure(dirs, acts, "pair_accuracy")["pair_accuracy"]
     if not result["n"].any():
         raise Unsupported("Pair accuracy needs pairs, and no group holds both classes. Use `accuracy` or `auc`.")
@@ -92,7 +95,8 @@ def _share_of_pairs(scores: Scores, design: Design) -> tuple[np.ndarray, int]:
     np.add.at(sums, cells, np.moveaxis(scores, -1, 0))
     means = np.moveaxis(sums, 0, -1) / np.bincount(cells, minlength=len(sums))
     wins = (means[..., 1::2] > means[..., ::2])[..., design.kinds == MIXED]
-    return wins.sum(-1) / np.float64(wins.shape[-1]), wins.shape[-1]
+    count = wins.shape[-1]
+    return np.where(np.ptp(scores, axis=-1) == 0, count / 2, wins.sum(-1)) / np.float64(count), count
 
 
 def _j_steps(labels: np.ndarray) -> Float[np.ndarray, " row"]:

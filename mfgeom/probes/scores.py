@@ -36,7 +36,10 @@ def check_readable(dirs: Directions, acts: Activations) -> Directions:
 def own_scores(
     dirs: Directions, acts: Activations
 ) -> Iterator[tuple[int, Design, Float[np.ndarray, "*draw layer row"]]]:
-    """For each concept that both hold: its index in `dirs`, its rows, and their coordinates along it."""
+    """For each concept that both hold: its index in `dirs`, its rows, and their coordinates along it.
+
+    Coordinates that differ by rounding alone, as after an ablation, are made equal, so that no one ranks them.
+    """
     plans = [design for design in designs(acts) if design.concept in dirs.concepts]
     if not plans:
         raise MfgeomError(
@@ -44,6 +47,7 @@ def own_scores(
             "have no concept in common. Capture labelled stimuli of the same concepts, or use `project`."
         )
     layers = torch.tensor([acts.layers.index(layer) for layer in dirs.layers])
+    rounding = _rounding(dirs, acts)
     for design in plans:
         index, rows = dirs.concepts.index(design.concept), torch.from_numpy(design.rows)
         scores = [
@@ -54,7 +58,23 @@ def own_scores(
             )
             for part in chunks(len(layers), len(rows) * acts.values.shape[-1], 500_000)
         ]
-        yield index, design, torch.cat(scores, dim=-2).double().numpy()
+        along = torch.cat(scores, dim=-2).double().numpy()
+        flat = np.ptp(along, axis=-1) <= rounding[..., index]
+        along[flat] = along[flat][:, :1]
+        yield index, design, along
+
+
+def _rounding(dirs: Directions, acts: Activations) -> Float[np.ndarray, "*draw layer concept"]:
+    """How far rounding can spread a coordinate: float32 sums over a typical row, and the model's own precision.
+
+    On real models an ablated coordinate spreads over a quarter of this, and an intact one over 40 times it or more.
+    """
+    precision = torch.finfo(getattr(torch, acts.provenance.dtype or "float32")).eps
+    typical = acts.values[:, :9].square().median(1).values[[acts.layers.index(layer) for layer in dirs.layers]]
+    stored = torch.stack([dirs.values[..., index, :, :].square() @ row for index, row in enumerate(typical)], dim=-2)
+    return (
+        8 * torch.finfo(torch.float32).eps * typical.sum(-1, keepdim=True).sqrt() + 4 * precision * stored.sqrt()
+    ).numpy()
 
 
 def bias_of(dirs: Directions) -> Float[np.ndarray, "*draw layer concept"]:

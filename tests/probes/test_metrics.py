@@ -52,6 +52,26 @@ def test_results_are_matched_by_name_and_missing_is_nan(acts, dirs):
     )
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_an_ablated_direction_reads_as_chance_and_not_as_its_rounding(folder, dtype):
+    model = mg.load_model(folder, dtype=dtype, device="cpu")
+    clean = mg.capture(model, mg.data.foundations())
+    dirs = mg.fit(clean.train, mg.mean_diff)
+    with model.hooks(fwd_hooks=mg.ablate(dirs, "care", layers=[1, 2])):
+        ablated = mg.capture(model, clean.train.stimuli)
+    found = mg.separation(dirs, ablated).sel(concept="care")
+    for name, chance in {"auc": 0.5, "pair_accuracy": 0.5, "accuracy": 0.5, "j_best": 0.0}.items():
+        assert found[name].sel(layer=[1, 2]).values == pytest.approx(chance)
+    assert found["auc"].sel(layer=0) > 0.6
+
+
+def test_a_weak_signal_on_a_large_offset_is_not_taken_for_rounding():
+    acts, truth = mg.planted(0.0, 1, noise=0.1)
+    shifted = mg.Activations.from_tensor(acts.values + 1000, acts.stimuli)
+    assert mg.auc(truth, shifted).item() == pytest.approx(mg.auc(truth, acts).item(), abs=0.01)
+    assert mg.pair_accuracy(truth, shifted).item() == 1
+
+
 def test_outside_directions_need_a_threshold(acts, dirs):
     bare = mg.Directions.from_tensor(dirs.values, dirs.concepts)
     with pytest.raises(mg.MfgeomError, match="no threshold"):
