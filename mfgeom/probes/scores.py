@@ -72,9 +72,8 @@ def _rounding(dirs: Directions, acts: Activations) -> Float[np.ndarray, "*draw l
     precision = torch.finfo(getattr(torch, acts.provenance.dtype or "float32")).eps
     typical = acts.values[:, :9].square().median(1).values[[acts.layers.index(layer) for layer in dirs.layers]]
     stored = torch.stack([dirs.values[..., index, :, :].square() @ row for index, row in enumerate(typical)], dim=-2)
-    return (
-        8 * torch.finfo(torch.float32).eps * typical.sum(-1, keepdim=True).sqrt() + 4 * precision * stored.sqrt()
-    ).numpy()
+    summed = torch.finfo(torch.float32).eps * typical.sum(-1, keepdim=True).sqrt()
+    return (8 * summed + 4 * precision * stored.sqrt()).numpy()
 
 
 def bias_of(dirs: Directions) -> Float[np.ndarray, "*draw layer concept"]:
