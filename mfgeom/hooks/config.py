@@ -148,10 +148,11 @@ class HookConfig:
 
 
 def _from_toml(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
-    version = next((settings.pop(key) for key in list(settings) if key.lower() == "format_version"), FORMAT_VERSION)
+    settings = _lowered(settings)
+    version = settings.pop("format_version", FORMAT_VERSION)
     if str(version) != str(FORMAT_VERSION):
         raise MfgeomError(f"format_version is {version!r}, but this mfgeom reads {FORMAT_VERSION}. Upgrade it.")
-    settings = _checked(settings, HookConfig)
+    _require_keys(settings, HookConfig)
     for key in settings.keys() & {"model", "adapter"}:
         if (folder / settings[key]).is_dir():
             settings[key] = str((folder / settings[key]).resolve())
@@ -162,21 +163,25 @@ def _from_toml(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
     if isinstance(settings.get("revisions"), list):
         settings["revisions"] = tuple(settings["revisions"])
     if "module" in settings:
-        paths = _checked(settings["module"], ModulePaths)
+        paths = _lowered(settings["module"])
+        _require_keys(paths, ModulePaths)
         for key in sorted({"factory", "blocks", "unembed", "context_length"} - paths.keys()):
             raise MfgeomError(f"The [module] table needs the key {key!r}.")
         settings["module"] = ModulePaths(**{**paths, "factory": str(folder.resolve() / paths["factory"])})
     return settings
 
 
-def _checked(table: dict[str, Any], target: type) -> dict[str, Any]:
+def _lowered(table: dict[str, Any]) -> dict[str, Any]:
     lowered = {key.lower(): value for key, value in table.items()}
     if len(lowered) < len(table):
         raise MfgeomError("A key is given twice, in different letter case. Keep one.")
-    for key, value in lowered.items():
+    return lowered
+
+
+def _require_keys(table: dict[str, Any], target: type) -> None:
+    for key, value in table.items():
         require_choice("key", key, [field.name for field in fields(target)])
         wanted = _TOML_TYPES.get(key, (str,))
         if type(value) not in wanted:
             kinds = " or ".join(kind.__name__ for kind in wanted)
             raise MfgeomError(f"The key {key!r} must be of type {kinds}, not {value!r}.")
-    return lowered

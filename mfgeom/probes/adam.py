@@ -85,11 +85,8 @@ def _train(
 ) -> Float[Tensor, "slice draw width"]:
     probes = start.repeat(len(inputs), len(labels), 1)
     mean, square = torch.zeros_like(probes), torch.zeros_like(probes)
-    columns, targets, count = (
-        inputs.mT.contiguous() if len(labels) > 16 else inputs.mT,
-        labels.to(inputs),
-        inputs.new_zeros((), dtype=torch.float32),
-    )
+    columns = inputs.mT.contiguous() if len(labels) > 16 else inputs.mT  # A few draws do not repay the copy.
+    targets, count = labels.to(inputs), inputs.new_zeros((), dtype=torch.float32)
     for _ in range(steps):
         error = _product(probes, columns).clamp_(min=-SATURATED_LOGIT).sigmoid_().sub_(targets).mul_(weights)
         gradient = _product(error, inputs)

@@ -50,8 +50,9 @@ def pooled_fragility(
         raise MfgeomError(f"The threshold must lie between chance (0.5) and 1, not {threshold}.")
     dirs, test = _probes(acts, estimator, scale)
     sigma = np.full((1 + n, len(dirs.layers), len(dirs.concepts)), np.nan)
+    bias = bias_of(dirs)
     for index, design, scores in own_scores(dirs, test):
-        margins = (scores + bias_of(dirs)[:, index, None]) * (2 * design.labels - 1)
+        margins = (scores + bias[:, index, None]) * (2 * design.labels - 1)
         weights = np.concatenate([design.whole().weights, design.bootstrapped(n, seed).weights])
         sigma[..., index] = np.stack([critical_sigma(row, weights, threshold) for row in margins], axis=-1)
     point = dirs.label(sigma[0], "critical_sigma")
@@ -100,10 +101,9 @@ def grid_fragility(
     dirs, test = _probes(acts, protocol_probe(paper=True), scale)
     grid = np.sort(np.asarray(sigmas, dtype=float))
     correct = np.full((len(dirs.layers), len(dirs.concepts), len(PAPER_SEEDS), len(grid)), np.nan)
+    bias = bias_of(dirs)
     for index, design, scores in own_scores(dirs, test):
-        noisy = (scores + bias_of(dirs)[:, index, None])[:, None, None] + grid[:, None] * _noise_along(
-            dirs, index, design
-        )
+        noisy = (scores + bias[:, index, None])[:, None, None] + grid[:, None] * _noise_along(dirs, index, design)
         correct[:, index] = np.where(np.isnan(noisy).any(-1), np.nan, ((noisy > 0) == design.labels).mean(-1))
     by_seed = dirs.label(correct, "accuracy", noise_seed=PAPER_SEEDS, sigma=grid.tolist())
     picks = np.random.RandomState(42).randint(len(PAPER_SEEDS), size=(1000, len(PAPER_SEEDS)))

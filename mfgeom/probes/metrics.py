@@ -68,9 +68,10 @@ def _measure(dirs: Directions, acts: Activations, *names: str) -> dict[str, xr.D
     dirs = check_readable(dirs, acts)
     results = np.full((len(names), *dirs.values.shape[:-1]), np.nan)
     counts = np.zeros((len(names), len(dirs.concepts)), dtype=int)
+    biases = {name: bias_of(dirs) for name in names if name in _THRESHOLDED}
     for index, design, scores in own_scores(dirs, acts):
         for name, result, count in zip(names, results, counts, strict=True):
-            shift = bias_of(dirs)[..., index, None] if name in _THRESHOLDED else 0.0
+            shift = biases[name][..., index, None] if name in biases else 0.0
             with np.errstate(invalid="ignore", divide="ignore"):
                 result[..., index], count[index] = _MEASURES[name](scores + shift, design)
         results[..., index][:, np.isnan(scores).any(-1)] = np.nan

@@ -47,7 +47,7 @@ def own_scores(
             "have no concept in common. Capture labelled stimuli of the same concepts, or use `project`."
         )
     layers = torch.tensor([acts.layers.index(layer) for layer in dirs.layers])
-    rounding = _rounding(dirs, acts)
+    rounding = _rounding(dirs, acts.values[layers, :9], acts.provenance.dtype)
     for design in plans:
         index, rows = dirs.concepts.index(design.concept), torch.from_numpy(design.rows)
         scores = [
@@ -64,13 +64,15 @@ def own_scores(
         yield index, design, along
 
 
-def _rounding(dirs: Directions, acts: Activations) -> Float[np.ndarray, "*draw layer concept"]:
+def _rounding(
+    dirs: Directions, sample: Float[torch.Tensor, "layer row d_model"], dtype: str | None
+) -> Float[np.ndarray, "*draw layer concept"]:
     """How far rounding can spread a coordinate: float32 sums over a typical row, and the model's own precision.
 
     On real models an ablated coordinate spreads over a quarter of this, and an intact one over 40 times it or more.
     """
-    precision = torch.finfo(getattr(torch, acts.provenance.dtype or "float32")).eps
-    typical = acts.values[:, :9].square().median(1).values[[acts.layers.index(layer) for layer in dirs.layers]]
+    precision = torch.finfo(getattr(torch, dtype or "float32")).eps
+    typical = sample.square().median(1).values
     stored = torch.stack([dirs.values[..., index, :, :].square() @ row for index, row in enumerate(typical)], dim=-2)
     summed = torch.finfo(torch.float32).eps * typical.sum(-1, keepdim=True).sqrt()
     return (8 * summed + 4 * precision * stored.sqrt()).numpy()

@@ -90,14 +90,15 @@ def in_pass_fragility(
     }
     attrs = {**attrs_of(info, dirs, config), "scale": scale, "threshold": threshold, "seed": seed}
     saved = Checkpoint(checkpoint, results, attrs, encoded, owner, dirs.values, bias, injections, grid)
+    share = can_share(info, config)
     with progress("Noise in the pass", results["kl"].numel(), "text", int(results["kl"].isfinite().sum())) as bar:
-        for rows in batches([len(item.ids) for item in encoded], info.batch_tokens(config), can_share(info, config)):
+        for rows in batches([len(item.ids) for item in encoded], info.batch_tokens(config), share):
             todo = results["kl"][..., rows].isnan().any(-1).nonzero().tolist()
             if not todo:
                 continue
-            read = partial(
-                _read, info, config, [encoded[row] for row in rows], dirs.values[:, owner[rows]], dirs.layers
-            )
+            texts = [encoded[row] for row in rows]
+            layout = Layout.pad([item.ids for item in texts], info.device, config.start_policy == "one")
+            read = partial(_read, info, config, share, texts, layout, dirs.values[:, owner[rows]], dirs.layers)
             replay = Replay(info, config, injections)
             with replay.recording():
                 results["clean"][:, rows], clean = read([], 0)
@@ -125,18 +126,19 @@ def in_pass_fragility(
 def _read(
     info: ModelInfo,
     config: HookConfig,
+    share: bool,
     texts: list[Encoded],
+    layout: Layout,
     vectors: Float[Tensor, "layer row d_model"],
     layers: tuple[int, ...],
     hooks: list[Hook],
     first: int,
 ) -> tuple[Float[Tensor, "layer row"], Float[Tensor, "row vocabulary"]]:
     """Each text along its own direction from layer `first` up (NaN below), and the final log-probabilities."""
-    layout = Layout.pad([item.ids for item in texts], info.device, config.start_policy == "one")
     above = [index for index, layer in enumerate(layers) if layer >= first]
     pooler = Pooler(texts, config, [layers[index] for index in above])
     ends = torch.arange(len(texts), device=info.device), layout.prompt_length - 1
-    logits = logits_at(info, layout, *ends, hooks + pooler.hooks, share=can_share(info, config), only_logits=False)
+    logits = logits_at(info, layout, *ends, hooks + pooler.hooks, share=share, only_logits=False)
     scores = torch.full(vectors.shape[:2], torch.nan)
     if above:
         scores[above] = einops.einsum(pooler.values, vectors[above], "layer row d, layer row d -> layer row")
