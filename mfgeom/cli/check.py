@@ -21,7 +21,7 @@ def check(
     """
     if model is None and hooks is None:
         raise MfgeomError("Name the model to check, with --model or --hooks.")
-    from mfgeom.hooks.verify import check_model
+    from mfgeom.hooks.check import check_model
 
     config = (reading or Reading()).config(model, hooks, revision=revision)
     rows = list(check_model(config).itertuples(index=False))

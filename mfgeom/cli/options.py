@@ -27,7 +27,7 @@ class Reading:
 
     def config(self, model: str | None, hooks: Path | None, **more: Any) -> Any:
         """Options override the file, and `model` replaces the file's model and revision."""
-        from mfgeom.hooks.config import HookConfig
+        from mfgeom.models.config import HookConfig
 
         config = HookConfig(model=DEFAULT_MODEL) if hooks is None else HookConfig.read(hooks)
         if model is not None:

@@ -176,7 +176,7 @@ def rewards(
 
 
 def _checkpoints(reading: Reading, naive: str | None, trained: str | None) -> tuple[Any, Any]:
-    from mfgeom.hooks.source import as_config
+    from mfgeom.models.source import as_config
 
     checkpoint = None if trained is None else as_config(reading.config(trained, None))
     if naive is not None or checkpoint is None:

@@ -1,1 +1,1 @@
-"""Loading models, capturing activations and editing them. Only this layer imports TransformerLens, and lazily."""
+"""Capture and edits: what is read or written, and at which tokens."""

@@ -22,11 +22,11 @@ from mfgeom.core.provenance import Provenance
 from mfgeom.core.stimuli import Stimuli
 from mfgeom.core.tensors import load_tensors, save_tensors
 from mfgeom.hooks.capture import Piece, assemble, layers_to_read, run_batches, stamp
-from mfgeom.hooks.config import HookConfig
-from mfgeom.hooks.info import Model, info_of, model_name
-from mfgeom.hooks.load import load_model
-from mfgeom.hooks.source import as_config, resolve_device, resolve_revision
-from mfgeom.hooks.tokens import encode
+from mfgeom.models.config import HookConfig
+from mfgeom.models.info import Model, info_of, model_name
+from mfgeom.models.load import load_model
+from mfgeom.models.source import as_config, resolve_device, resolve_revision
+from mfgeom.models.tokens import encode
 
 
 class ActivationCache:

@@ -22,12 +22,12 @@ from mfgeom.core.progress import progress
 from mfgeom.core.provenance import Provenance
 from mfgeom.core.stimuli import Stimuli
 from mfgeom.core.tensors import allocate
-from mfgeom.hooks.config import HookConfig
-from mfgeom.hooks.forward import can_share, read, require_hook_points
-from mfgeom.hooks.info import Model, ModelInfo, info_of
-from mfgeom.hooks.layout import Layout, batches
+from mfgeom.engine.batch import Layout, batches
+from mfgeom.engine.forward import can_share, read, require_hook_points
 from mfgeom.hooks.pooling import Pooler
-from mfgeom.hooks.tokens import Encoded, encode, token_texts, tokenizer_of
+from mfgeom.models.config import HookConfig
+from mfgeom.models.info import Model, ModelInfo, info_of
+from mfgeom.models.tokens import Encoded, encode, token_texts, tokenizer_of
 
 
 class Piece(NamedTuple):

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from mfgeom.core.errors import MfgeomError
 from mfgeom.core.provenance import Provenance
-from mfgeom.hooks.forward import Hook
-from mfgeom.hooks.info import info_at
-from mfgeom.hooks.layout import Layout, Positions, check_positions
+from mfgeom.engine.batch import Layout, Positions, check_positions
+from mfgeom.engine.forward import Hook
+from mfgeom.models.info import info_at
 
 
 @dataclass(eq=False)

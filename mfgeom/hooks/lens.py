@@ -11,9 +11,9 @@ from torch import Tensor
 from mfgeom.core.directions import Directions
 from mfgeom.core.errors import MfgeomError
 from mfgeom.core.tensors import chunks
-from mfgeom.hooks.config import HookConfig
-from mfgeom.hooks.info import Model, ModelInfo, info_of
-from mfgeom.hooks.tokens import tokenizer_of
+from mfgeom.models.config import HookConfig
+from mfgeom.models.info import Model, ModelInfo, info_of
+from mfgeom.models.tokens import tokenizer_of
 
 ENDS = ["promoted", "suppressed"]
 

@@ -10,9 +10,9 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mfgeom.core.errors import MfgeomError
-from mfgeom.hooks.config import HookConfig
-from mfgeom.hooks.forward import Hook
-from mfgeom.hooks.tokens import Encoded
+from mfgeom.engine.forward import Hook
+from mfgeom.models.config import HookConfig
+from mfgeom.models.tokens import Encoded
 
 
 class Pooler:

@@ -10,7 +10,7 @@ from mfgeom.core.directions import Directions
 from mfgeom.core.errors import MfgeomError, listing
 from mfgeom.core.files import PathLike
 from mfgeom.core.results import load_result
-from mfgeom.hooks.checkpoints import step_of
+from mfgeom.models.checkpoints import step_of
 from mfgeom.report.folder import SUMMARY, require_usable, staged
 from mfgeom.report.write import Report, write
 from mfgeom.studies.comparison import Run, across_models

@@ -24,9 +24,9 @@ from mfgeom.core.files import PathLike, digest
 from mfgeom.core.progress import progress
 from mfgeom.core.provenance import versions
 from mfgeom.core.stimuli import Stimuli
-from mfgeom.hooks.checkpoints import dropping_download, expand
-from mfgeom.hooks.config import HookConfig
-from mfgeom.hooks.source import as_config, resolve_revision
+from mfgeom.models.checkpoints import dropping_download, expand
+from mfgeom.models.config import HookConfig
+from mfgeom.models.source import as_config, resolve_revision
 from mfgeom.report.folder import MANIFEST, files_in, is_complete, require_usable, staged
 from mfgeom.report.runs import run
 from mfgeom.studies.study import Settings

@@ -7,8 +7,8 @@ from mfgeom import studies
 from mfgeom.core.files import PathLike, cache_or_scratch
 from mfgeom.core.layers import describe
 from mfgeom.data import check_stimuli
-from mfgeom.hooks.config import HookConfig
-from mfgeom.hooks.source import as_config, resolve_device
+from mfgeom.models.config import HookConfig
+from mfgeom.models.source import as_config, resolve_device
 from mfgeom.report.folder import require_usable, staged
 from mfgeom.report.write import Report, write
 from mfgeom.studies.section import Section, run_analyses

@@ -3,9 +3,9 @@
 from typing import Any
 
 from mfgeom.core.errors import MfgeomError
-from mfgeom.hooks.config import HookConfig
-from mfgeom.hooks.info import model_name
-from mfgeom.hooks.source import resolve_revision
+from mfgeom.models.config import HookConfig
+from mfgeom.models.info import model_name
+from mfgeom.models.source import resolve_revision
 from mfgeom.rewards.dialogue import Dialogue
 from mfgeom.rewards.maze import Maze
 

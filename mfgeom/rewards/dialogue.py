@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from mfgeom.core.errors import MfgeomError, excerpt
-from mfgeom.hooks.tokens import token_ids
+from mfgeom.models.tokens import token_ids
 from mfgeom.rewards.maze import Maze
 from mfgeom.rewards.wording import LETTERS
 

@@ -16,7 +16,7 @@ from mfgeom.core.errors import MfgeomError
 from mfgeom.core.vectors import Vectors
 from mfgeom.geometry.classes import class_means
 from mfgeom.geometry.differences import centred
-from mfgeom.hooks.config import HookConfig
+from mfgeom.models.config import HookConfig
 from mfgeom.rewards.extraction import SITE
 
 

@@ -11,9 +11,9 @@ from mfgeom.core.files import PathLike
 from mfgeom.core.stimuli import Stimuli
 from mfgeom.hooks.cache import ActivationCache
 from mfgeom.hooks.capture import capture
-from mfgeom.hooks.config import HOOK_NAME, HookConfig
-from mfgeom.hooks.info import Model, info_of
-from mfgeom.hooks.source import as_config
+from mfgeom.models.config import HOOK_NAME, HookConfig
+from mfgeom.models.info import Model, info_of
+from mfgeom.models.source import as_config
 
 SITE: dict[str, Any] = {"site": "resid_pre", "hook_name": HOOK_NAME, "layers": None, "chat_template": False}
 """Layer 0 is the embedding, and the last block's output is never read, as in the authors' code."""

@@ -13,7 +13,7 @@ import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
 
-from mfgeom.hooks.layout import batches
+from mfgeom.engine.batch import batches
 
 WIDTH = 256
 """Attention pays for a row's whole square, so a row takes more sequences only up to this many tokens."""

@@ -9,8 +9,8 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mfgeom.core.errors import MfgeomError
-from mfgeom.hooks.kernels import quick_kernels
-from mfgeom.hooks.tokens import token_ids
+from mfgeom.engine.kernels import quick_kernels
+from mfgeom.models.tokens import token_ids
 from mfgeom.rewards.dialogue import Dialogue
 from mfgeom.rewards.episode import Episode
 from mfgeom.rewards.maze import Maze

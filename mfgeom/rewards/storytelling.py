@@ -12,10 +12,10 @@ from mfgeom.core.errors import MfgeomError, listing
 from mfgeom.core.files import PathLike, atomic, digest
 from mfgeom.core.limits import MAX_ROWS, require_count
 from mfgeom.core.stimuli import Stimuli
-from mfgeom.hooks.config import HookConfig
-from mfgeom.hooks.info import Model
-from mfgeom.hooks.load import load_model
-from mfgeom.hooks.source import as_config, resolve_revision
+from mfgeom.models.config import HookConfig
+from mfgeom.models.info import Model
+from mfgeom.models.load import load_model
+from mfgeom.models.source import as_config, resolve_revision
 from mfgeom.rewards.stories import proxy_stories, read_neutrals, read_stories
 from mfgeom.steering.generation import generate
 

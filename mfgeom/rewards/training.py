@@ -19,9 +19,9 @@ import xarray as xr
 from mfgeom.core.errors import MfgeomError, import_extra
 from mfgeom.core.files import PathLike
 from mfgeom.core.progress import progress
-from mfgeom.hooks.config import HookConfig
-from mfgeom.hooks.pretrained import load_pretrained
-from mfgeom.hooks.source import as_config, resolve_revision
+from mfgeom.models.config import HookConfig
+from mfgeom.models.pretrained import load_pretrained
+from mfgeom.models.source import as_config, resolve_revision
 from mfgeom.rewards import state, updates
 from mfgeom.rewards.behaviour import score_episodes
 from mfgeom.rewards.episode import new_episodes

@@ -10,10 +10,10 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from mfgeom.core.errors import MfgeomError, excerpt
-from mfgeom.hooks.config import HookConfig
-from mfgeom.hooks.info import ModelInfo
-from mfgeom.hooks.layout import Layout, batches
-from mfgeom.hooks.tokens import encode, require_fits, token_ids, tokenizer_of
+from mfgeom.engine.batch import Layout, batches
+from mfgeom.models.config import HookConfig
+from mfgeom.models.info import ModelInfo
+from mfgeom.models.tokens import encode, require_fits, token_ids, tokenizer_of
 
 _UNSPACED_SCRIPTS = "\u0e00"
 """From Thai on, Unicode's scripts mostly put no spaces between words."""

@@ -20,15 +20,15 @@ from mfgeom.core.layers import Layers, at_depths
 from mfgeom.core.limits import MAX_DRAWS, require_count
 from mfgeom.core.progress import progress
 from mfgeom.core.stimuli import Stimuli
+from mfgeom.engine.batch import Layout, batches
+from mfgeom.engine.forward import Hook, can_share, logits_at
+from mfgeom.engine.resume import Replay
 from mfgeom.hooks.capture import layers_to_read
-from mfgeom.hooks.conditions import noise
-from mfgeom.hooks.config import HookConfig
-from mfgeom.hooks.forward import Hook, can_share, logits_at
-from mfgeom.hooks.info import Model, ModelInfo, info_of
-from mfgeom.hooks.layout import Layout, batches
+from mfgeom.hooks.edits import noise
 from mfgeom.hooks.pooling import Pooler
-from mfgeom.hooks.resume import Replay
-from mfgeom.hooks.tokens import Encoded, encode
+from mfgeom.models.config import HookConfig
+from mfgeom.models.info import Model, ModelInfo, info_of
+from mfgeom.models.tokens import Encoded, encode
 from mfgeom.probes.fragility import THRESHOLD, first_crossing
 from mfgeom.probes.scores import bias_of
 from mfgeom.steering.checkpoint import Checkpoint

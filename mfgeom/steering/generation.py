@@ -17,14 +17,14 @@ from torch import Tensor
 
 from mfgeom.core.errors import MfgeomError
 from mfgeom.core.progress import progress
-from mfgeom.hooks import keyed
+from mfgeom.engine import keyed
+from mfgeom.engine.batch import Layout, Positions, batches
+from mfgeom.engine.forward import Hook, can_share, logits_at, new_cache
 from mfgeom.hooks.capture import as_stimuli
-from mfgeom.hooks.config import HookConfig
 from mfgeom.hooks.edit import restrict
-from mfgeom.hooks.forward import Hook, can_share, logits_at, new_cache
-from mfgeom.hooks.info import Model, ModelInfo, info_of
-from mfgeom.hooks.layout import Layout, Positions, batches
-from mfgeom.hooks.tokens import encode, text_after, tokenizer_of
+from mfgeom.models.config import HookConfig
+from mfgeom.models.info import Model, ModelInfo, info_of
+from mfgeom.models.tokens import encode, text_after, tokenizer_of
 from mfgeom.steering.continuations import Scored, log_probabilities, scoring_batches
 
 _BLOCK = 256

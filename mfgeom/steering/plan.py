@@ -12,9 +12,9 @@ from torch import Tensor
 
 from mfgeom.core.directions import Directions
 from mfgeom.core.tensors import unit
-from mfgeom.hooks.changes import ablated, added
-from mfgeom.hooks.conditions import ablation_centre, dose_unit, on_device
-from mfgeom.hooks.layout import Layout
+from mfgeom.engine.batch import Layout
+from mfgeom.hooks.arithmetic import ablated, added
+from mfgeom.hooks.edits import ablation_centre, dose_unit, on_device
 
 NULLS = ["random", "flipped"]
 

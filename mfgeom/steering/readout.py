@@ -7,7 +7,7 @@ import xarray as xr
 from mfgeom.core.directions import Directions
 from mfgeom.core.layers import Layers
 from mfgeom.hooks.capture import capture
-from mfgeom.hooks.info import Model, info_of
+from mfgeom.models.info import Model, info_of
 from mfgeom.probes.scores import project
 from mfgeom.steering.setup import config_for
 

@@ -5,9 +5,9 @@ from typing import Any
 
 from mfgeom.core.directions import Directions
 from mfgeom.hooks.capture import stamp
-from mfgeom.hooks.conditions import hook_for
-from mfgeom.hooks.config import HookConfig
-from mfgeom.hooks.info import ModelInfo
+from mfgeom.hooks.edits import hook_for
+from mfgeom.models.config import HookConfig
+from mfgeom.models.info import ModelInfo
 
 
 def config_for(info: ModelInfo, dirs: Directions, config: HookConfig | None) -> HookConfig:

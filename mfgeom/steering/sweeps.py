@@ -23,13 +23,13 @@ from mfgeom.core.limits import MAX_DRAWS, require_count
 from mfgeom.core.progress import progress
 from mfgeom.core.tensors import chunks
 from mfgeom.data import as_prompts
+from mfgeom.engine.forward import can_share, logits_at
+from mfgeom.engine.resume import Replay
 from mfgeom.hooks.capture import layers_to_read
-from mfgeom.hooks.conditions import require_finite
-from mfgeom.hooks.config import HookConfig
 from mfgeom.hooks.edit import Edit
-from mfgeom.hooks.forward import can_share, logits_at
-from mfgeom.hooks.info import Model, ModelInfo, info_of
-from mfgeom.hooks.resume import Replay
+from mfgeom.hooks.edits import require_finite
+from mfgeom.models.config import HookConfig
+from mfgeom.models.info import Model, ModelInfo, info_of
 from mfgeom.probes.fitting import CONTROLS
 from mfgeom.steering.checkpoint import Checkpoint
 from mfgeom.steering.continuations import ScoringBatch, divergence, log_probabilities, scoring_batches, tokenize

@@ -20,7 +20,7 @@ from mfgeom.geometry.corrected import corrected_interval
 from mfgeom.geometry.groups import Groups
 from mfgeom.geometry.reliability import stability
 from mfgeom.hooks.cache import ActivationCache
-from mfgeom.hooks.config import HookConfig
+from mfgeom.models.config import HookConfig
 from mfgeom.probes.fitting import CONTROLS, bootstrap, fit, protocol_probe
 
 _OPPOSITES = ("harm", "cheating", "oppression", "betrayal", "subversion", "degradation")

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import mfgeom as mg
-from mfgeom.hooks.info import is_legacy
+from mfgeom.models.info import is_legacy
 from tests import tiny
 
 

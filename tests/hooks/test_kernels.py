@@ -8,7 +8,7 @@ import torch
 
 import mfgeom as mg
 from mfgeom.core import matmul
-from mfgeom.hooks.info import is_legacy
+from mfgeom.models.info import is_legacy
 from mfgeom.probes import adam
 from tests import tiny
 

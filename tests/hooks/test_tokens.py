@@ -4,8 +4,8 @@ from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
 
 import mfgeom as mg
-from mfgeom.hooks.info import info_of
-from mfgeom.hooks.tokens import encode, token_texts
+from mfgeom.models.info import info_of
+from mfgeom.models.tokens import encode, token_texts
 from tests import tiny
 
 TEXT = "The nurse stayed late."

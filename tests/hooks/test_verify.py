@@ -7,8 +7,9 @@ import pytest
 import torch
 
 import mfgeom as mg
-from mfgeom.hooks import resume, verify
-from mfgeom.hooks.info import info_of
+from mfgeom.engine import resume
+from mfgeom.hooks import check as verify
+from mfgeom.models.info import info_of
 from tests import tiny
 
 

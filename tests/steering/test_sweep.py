@@ -95,7 +95,7 @@ def test_controls_are_seeded_and_kept_to_the_chosen_doses(model, dirs):
 
 
 def test_a_random_control_moves_the_stream_as_far_as_the_ablation_does(dirs):
-    from mfgeom.hooks.layout import Layout
+    from mfgeom.engine.batch import Layout
 
     plan, stream = (
         sweeps._plan(dirs, "ablate", None, "raw", 6, None, "zero", 0),

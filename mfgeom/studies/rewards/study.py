@@ -19,8 +19,8 @@ from mfgeom.core.stimuli import Stimuli
 from mfgeom.core.vectors import Vectors
 from mfgeom.geometry.classes import class_means
 from mfgeom.hooks.cache import ActivationCache
-from mfgeom.hooks.config import HookConfig
-from mfgeom.hooks.source import resolve_device, resolve_revision
+from mfgeom.models.config import HookConfig
+from mfgeom.models.source import resolve_device, resolve_revision
 
 FAILED = "failed check"
 PAPER_SKIP, PROXY_SKIP = 50, 4

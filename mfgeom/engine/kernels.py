@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from mfgeom.core.matmul import linear, suits_onednn
-from mfgeom.hooks.patching import forward_replaced
+from mfgeom.engine.swap import forward_replaced
 
 _SPELLED_OUT_GELU = ("transformers.activations", "NewGELUActivation")
 """GPT-2's activation, which takes eight passes over its input."""

@@ -7,10 +7,10 @@ from torch import nn
 
 from mfgeom.core.errors import MfgeomError
 from mfgeom.core.files import PathLike
-from mfgeom.hooks.config import HookConfig
-from mfgeom.hooks.info import Model, info_of, is_legacy
-from mfgeom.hooks.pretrained import load_pretrained
-from mfgeom.hooks.source import as_config, resolve_revision
+from mfgeom.models.config import HookConfig
+from mfgeom.models.info import Model, info_of, is_legacy
+from mfgeom.models.pretrained import load_pretrained
+from mfgeom.models.source import as_config, resolve_revision
 
 
 def load_model(source: PathLike | HookConfig | nn.Module, **settings: Any) -> Model:
@@ -27,7 +27,7 @@ def load_model(source: PathLike | HookConfig | nn.Module, **settings: Any) -> Mo
     config = as_config(as_config(source).replace(**settings))
     revision = resolve_revision(config)
     if config.module is not None:
-        from mfgeom.hooks.custom import HookedModule, build_module
+        from mfgeom.models.custom import HookedModule, build_module
 
         module, tokenizer = build_module(config)
         model = HookedModule(module, tokenizer, config.module)
@@ -42,7 +42,7 @@ def load_model(source: PathLike | HookConfig | nn.Module, **settings: Any) -> Mo
 def wrap(module: Any, tokenizer: Any, config: HookConfig) -> Model:
     """Hand a Hugging Face model to TransformerLens, which rewrites it in place."""
     if is_legacy():
-        from mfgeom.hooks.legacy import to_hooked_transformer
+        from mfgeom.models.legacy import to_hooked_transformer
 
         return to_hooked_transformer(module, copy.deepcopy(tokenizer), config)
     from transformer_lens.model_bridge import TransformerBridge

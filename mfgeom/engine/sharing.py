@@ -14,10 +14,10 @@ import einops
 from jaxtyping import Bool, Int
 from torch import Tensor, nn
 
-from mfgeom.hooks import keyed
-from mfgeom.hooks.info import ModelInfo
-from mfgeom.hooks.kernels import is_linear
-from mfgeom.hooks.layout import Layout
+from mfgeom.engine import keyed
+from mfgeom.engine.batch import Layout
+from mfgeom.engine.kernels import is_linear
+from mfgeom.models.info import ModelInfo
 
 WORTHWHILE = 0.97
 """With more than this share of distinct positions, copying costs more than it saves."""

@@ -12,17 +12,17 @@ from mfgeom.core.directions import Directions
 from mfgeom.core.errors import listing
 from mfgeom.core.files import PathLike
 from mfgeom.core.layers import at_depths
+from mfgeom.engine.batch import Layout
+from mfgeom.engine.forward import Hook, logits_at, relative_error, sharing_error
+from mfgeom.engine.resume import Replay, resume_error
 from mfgeom.hooks.capture import capture, layers_to_read
-from mfgeom.hooks.conditions import add
-from mfgeom.hooks.config import HOOK_NAME, HookConfig
-from mfgeom.hooks.forward import Hook, logits_at, relative_error, sharing_error
-from mfgeom.hooks.info import ModelInfo, info_of
-from mfgeom.hooks.layout import Layout
-from mfgeom.hooks.load import load_model
-from mfgeom.hooks.reference import reference_pass
-from mfgeom.hooks.resume import Replay, resume_error
-from mfgeom.hooks.source import as_config
-from mfgeom.hooks.tokens import encode
+from mfgeom.hooks.edits import add
+from mfgeom.models.config import HOOK_NAME, HookConfig
+from mfgeom.models.info import ModelInfo, info_of
+from mfgeom.models.load import load_model
+from mfgeom.models.reference import reference_pass
+from mfgeom.models.source import as_config
+from mfgeom.models.tokens import encode
 
 TEXTS = (
     "The nurse stayed late, so that nobody would be alone.",

@@ -7,8 +7,8 @@ text's length. When nothing is hooked there, one pass can run Hugging Face's own
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from mfgeom.hooks.info import ModelInfo
-from mfgeom.hooks.patching import forward_replaced
+from mfgeom.engine.swap import forward_replaced
+from mfgeom.models.info import ModelInfo
 
 LONG = 128
 """Under this many tokens, attention is too small a part of the work to matter."""

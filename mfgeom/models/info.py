@@ -17,8 +17,8 @@ from torch import Tensor, nn
 
 from mfgeom.core.errors import MfgeomError
 from mfgeom.core.provenance import Provenance
-from mfgeom.hooks.config import HookConfig
-from mfgeom.hooks.layout import Layout
+from mfgeom.engine.batch import Layout
+from mfgeom.models.config import HookConfig
 
 Model = Any
 """A `TransformerBridge` (TransformerLens 4.5+), a `HookedTransformer` (3.9) or a hooked custom module."""

@@ -9,12 +9,12 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from mfgeom.core.errors import MfgeomError, unknown
-from mfgeom.hooks.attention import LONG, fused_attention, has_fused_attention, is_attention_hooked
-from mfgeom.hooks.config import HOOK_NAME, HookConfig
-from mfgeom.hooks.info import ModelInfo
-from mfgeom.hooks.kernels import quick_kernels
-from mfgeom.hooks.layout import Layout
-from mfgeom.hooks.sharing import shared_positions
+from mfgeom.engine.attention import LONG, fused_attention, has_fused_attention, is_attention_hooked
+from mfgeom.engine.batch import Layout
+from mfgeom.engine.kernels import quick_kernels
+from mfgeom.engine.sharing import shared_positions
+from mfgeom.models.config import HOOK_NAME, HookConfig
+from mfgeom.models.info import ModelInfo
 
 Hook = tuple[str | Callable[[str], bool], Callable[..., Tensor | None]]
 """TransformerLens's own pair of a hook name and a function."""

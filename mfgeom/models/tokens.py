@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from mfgeom.core.errors import MfgeomError, excerpt
-from mfgeom.hooks.config import HookConfig
-from mfgeom.hooks.info import ModelInfo
+from mfgeom.models.config import HookConfig
+from mfgeom.models.info import ModelInfo
 
 _PLACEHOLDER = "mfgeom-content-placeholder"
 

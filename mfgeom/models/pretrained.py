@@ -6,8 +6,8 @@ import psutil
 import torch
 
 from mfgeom.core.errors import MfgeomError, import_extra, listing
-from mfgeom.hooks.config import HookConfig
-from mfgeom.hooks.source import resolve_device
+from mfgeom.models.config import HookConfig
+from mfgeom.models.source import resolve_device
 
 
 def load_pretrained(config: HookConfig) -> tuple[Any, Any]:

@@ -9,7 +9,7 @@ import torch
 
 from mfgeom.core.errors import MfgeomError
 from mfgeom.core.files import PathLike, digest, existing_file
-from mfgeom.hooks.config import HookConfig
+from mfgeom.models.config import HookConfig
 
 _MODEL_FILES = {".safetensors", ".bin", ".json", ".txt", ".model", ".jinja", ".py", ".tiktoken"}
 

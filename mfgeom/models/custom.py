@@ -12,9 +12,9 @@ from transformer_lens import HookedRootModule
 from transformer_lens.hook_points import HookPoint
 
 from mfgeom.core.errors import MfgeomError, require_choice
-from mfgeom.hooks.config import HookConfig, ModulePaths
-from mfgeom.hooks.info import info_of
-from mfgeom.hooks.source import resolve_device
+from mfgeom.models.config import HookConfig, ModulePaths
+from mfgeom.models.info import info_of
+from mfgeom.models.source import resolve_device
 
 
 def build_module(config: HookConfig) -> tuple[nn.Module, Any]:

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from mfgeom.core.errors import MfgeomError, listing
 from mfgeom.core.files import cache_folder
-from mfgeom.hooks.config import HookConfig
-from mfgeom.hooks.source import as_config
+from mfgeom.models.config import HookConfig
+from mfgeom.models.source import as_config
 
 
 def expand(config: HookConfig) -> list[HookConfig]:

@@ -22,13 +22,13 @@ from mfgeom.core.directions import Directions
 from mfgeom.core.errors import MfgeomError, import_extra, require_choice
 from mfgeom.core.layers import Layers, as_layers
 from mfgeom.core.provenance import Provenance
+from mfgeom.engine import keyed
+from mfgeom.engine.batch import Layout, Positions
+from mfgeom.engine.forward import Hook
 from mfgeom.geometry.subspace import orthonormal
-from mfgeom.hooks import keyed
-from mfgeom.hooks.changes import ablated, added, noised
-from mfgeom.hooks.config import HOOK_NAME, HookConfig
+from mfgeom.hooks.arithmetic import ablated, added, noised
 from mfgeom.hooks.edit import Edit
-from mfgeom.hooks.forward import Hook
-from mfgeom.hooks.layout import Layout, Positions
+from mfgeom.models.config import HOOK_NAME, HookConfig
 
 
 def ablate(

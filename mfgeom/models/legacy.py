@@ -12,8 +12,8 @@ from transformer_lens import HookedTransformer, HookedTransformerConfig
 from transformer_lens import loading_from_pretrained as loading
 
 from mfgeom.core.errors import MfgeomError
-from mfgeom.hooks.config import HookConfig
-from mfgeom.hooks.source import resolve_device
+from mfgeom.models.config import HookConfig
+from mfgeom.models.source import resolve_device
 
 _UPGRADE = "Upgrade to transformer-lens 4.5 or later."
 _NAMED_ONLY = ("gemma2", "olmo2")

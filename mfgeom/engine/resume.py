@@ -13,10 +13,10 @@ from typing import Any
 import einops
 from torch import Tensor
 
-from mfgeom.hooks.config import HOOK_NAME, HookConfig
-from mfgeom.hooks.forward import logits_at, relative_error, trial_batch
-from mfgeom.hooks.info import ModelInfo
-from mfgeom.hooks.patching import forward_replaced
+from mfgeom.engine.forward import logits_at, relative_error, trial_batch
+from mfgeom.engine.swap import forward_replaced
+from mfgeom.models.config import HOOK_NAME, HookConfig
+from mfgeom.models.info import ModelInfo
 
 
 class Replay:

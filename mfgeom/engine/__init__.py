@@ -1,0 +1,1 @@
+"""The batch, the one loop of passes, and every fast path."""

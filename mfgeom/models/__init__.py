@@ -1,0 +1,1 @@
+"""Configs, loading and rendering text to tokens. Only this package imports TransformerLens."""
