@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool
 
+from mfgeom.core.conversations import Exchange, Text, texts_of, with_messages
 from mfgeom.core.display import card
 from mfgeom.core.errors import MfgeomError, Unsupported, excerpt, listing, require_choice
 from mfgeom.core.files import digest
@@ -26,6 +27,8 @@ class Stimuli:
     `positive` are required: by default there is one concept, each row is its own group, and the split is
     seeded and stratified. For tables with other columns or labels, use `read_stimuli`.
 
+    A text may be a conversation. It then moves to the column `messages`, and `text` holds its transcript.
+
     >>> pair = {"text": ["She lied.", "She left."], "positive": [True, False], "group": 0}
     >>> Stimuli(pd.DataFrame(pair)).paired
     True
@@ -41,7 +44,7 @@ class Stimuli:
         object.__setattr__(self, "notes", notes)
 
     @classmethod
-    def from_texts(cls, texts: list[str]) -> "Stimuli":
+    def from_texts(cls, texts: list[Any]) -> "Stimuli":
         """Texts without labels, which can be captured and projected but not fitted."""
         return cls(pd.DataFrame({"text": pd.Series(texts, dtype=object), "positive": True, "split": "train"}))
 
@@ -66,6 +69,14 @@ class Stimuli:
     @property
     def texts(self) -> list[str]:
         return list(self.frame["text"])
+
+    @cached_property
+    def inputs(self) -> list[Text]:
+        """What a model reads for each row: a conversation, a prompt with its ending, or the plain text."""
+        texts = texts_of(self.frame, "text")
+        if "prompt" not in self.frame:
+            return texts
+        return [_after(prompt, text) for prompt, text in zip(self.frame["prompt"].tolist(), texts, strict=True)]
 
     @cached_property
     def concepts(self) -> tuple[str, ...]:
@@ -114,6 +125,13 @@ class Stimuli:
             )
 
 
+def _after(prompt: object, text: Text) -> Text:
+    if isinstance(prompt, str) and isinstance(text, str) and prompt.strip() and text.startswith(prompt):
+        ending = text.removeprefix(prompt)
+        return Exchange(prompt, ending, text) if ending.strip() else text
+    return text
+
+
 def _complete(frame: pd.DataFrame) -> pd.DataFrame:
     """Check the columns that are there, and fill in the rest."""
     for name in ("text", "positive"):
@@ -125,6 +143,7 @@ def _complete(frame: pd.DataFrame) -> pd.DataFrame:
     if frame.empty:
         raise MfgeomError("There are no texts. Give at least one row.")
     require_within("rows", len(frame), MAX_ROWS, "Use a sample of them.")
+    frame = with_messages(frame, "text")
     for row, text in enumerate(frame["text"]):
         if not isinstance(text, str) or not text.strip():
             what = "is empty" if isinstance(text, str) or pd.isna(text) else f"is not a string: {text!r}"
