@@ -1,0 +1,70 @@
+"""An exact hash of a model's weights, as they are in memory now."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+import xxhash
+from torch import Tensor, nn
+
+COPY_BYTES = 2**28
+"""The most that is copied from an accelerator at a time."""
+
+
+def fingerprint(module: nn.Module) -> str:
+    """A hash that changes with any bit, dtype or shape of any weight, and not with the device.
+
+    Args:
+        module: Any module, a TransformerLens model included. Offloaded weights are read from where they lie.
+
+    Returns:
+        32 hexadecimal digits.
+    """
+    total = xxhash.xxh3_128()
+    tied: dict[int, bytes] = {}
+    # A bridge's own tree of modules leaves out whatever TransformerLens has no name for.
+    for part in vars(module).get("original_model", module).modules():
+        if any(weight.is_meta for weight in _own_weights(part)):
+            with brought_to_memory(part):
+                total.update(b"".join(_hash(weight) for weight in _own_weights(part)))
+            continue
+        for weight in _own_weights(part):
+            if id(weight) not in tied:
+                tied[id(weight)] = _hash(weight)
+            total.update(tied[id(weight)])
+    return total.hexdigest()
+
+
+def brought_to_memory(module: nn.Module) -> AbstractContextManager[Any]:
+    """A block in which the module's own weights can be read, even if a device map has offloaded them.
+
+    Args:
+        module: The module that holds the weights itself, not a parent of it.
+
+    Returns:
+        A context manager.
+    """
+    if "_hf_hook" not in vars(module):
+        return nullcontext()
+    from accelerate.utils import align_module_device
+
+    return align_module_device(module)
+
+
+def _own_weights(module: nn.Module) -> Iterator[Tensor]:
+    """Its parameters, and the buffers that a checkpoint would store, such as a quantised layer's scales."""
+    for name, weight in (*module._parameters.items(), *module._buffers.items()):
+        if weight is not None and name not in module._non_persistent_buffers_set:
+            yield weight
+
+
+def _hash(weight: Tensor) -> bytes:
+    total = xxhash.xxh3_128(f"{weight.dtype} {tuple(weight.shape)}".encode())
+    if hasattr(weight, "__tensor_flatten__"):  # A quantised tensor, made of plain ones.
+        for name in weight.__tensor_flatten__()[0]:
+            total.update(_hash(getattr(weight, name)))
+    elif weight.numel() and not weight.is_meta:
+        for piece in weight.detach().contiguous().view(-1).view(torch.uint8).split(COPY_BYTES):
+            total.update(piece.cpu().numpy().data)
+    return total.digest()
