@@ -50,7 +50,6 @@ from .geometry.overlap import mean_cosine_without as mean_cosine_without
 from .geometry.overlap import partial_cosine as partial_cosine
 from .geometry.power import group_power as group_power
 from .geometry.regime import regime as regime
-from .geometry.reliability import interval as interval
 from .geometry.reliability import split_half as split_half
 from .geometry.reliability import stability as stability
 from .geometry.selection import depth_layer as depth_layer
@@ -90,7 +89,6 @@ from .probes.fragility import grid_fragility as grid_fragility
 from .probes.fragility import pooled_fragility as pooled_fragility
 from .probes.metrics import accuracy as accuracy
 from .probes.metrics import auc as auc
-from .probes.metrics import binomial_interval as binomial_interval
 from .probes.metrics import pair_accuracy as pair_accuracy
 from .probes.metrics import separation as separation
 from .probes.scores import project as project
@@ -98,6 +96,8 @@ from .probes.transfer import transfer as transfer
 from .report.compare import compare as compare
 from .report.jobs import run_many as run_many
 from .report.runs import run as run
+from .stats.intervals import binomial_interval as binomial_interval
+from .stats.intervals import interval as interval
 from .steering.readout import token_projection as token_projection
 from .studies.study import Settings as Settings
 

@@ -11,9 +11,11 @@ from mfgeom.core.directions import Directions
 from mfgeom.core.errors import Unsupported, listing
 from mfgeom.core.results import stack
 from mfgeom.geometry.cosines import cosine, matched_cosine
-from mfgeom.geometry.permutation import contrast_test, p_value, relabellings
 from mfgeom.probes.estimators import Estimator, mean_diff
 from mfgeom.probes.fitting import fit, label_flips
+from mfgeom.stats.intervals import central
+from mfgeom.stats.pvalues import p_value
+from mfgeom.stats.relabelling import contrast_test, relabellings
 
 
 def alignment(
@@ -38,8 +40,8 @@ def alignment(
         {
             "cosine": cosine(ours, theirs),
             "matched": matched,
-            "null_high": null.quantile(0.95, "draw", skipna=False).drop_vars("quantile"),
-            "p": p_value(null >= matched - 1e-6).where(matched.notnull()),
+            "null_high": central(null, 0.9)[1],
+            "p": p_value(matched, null),
         },
         attrs={**matched.attrs, "p_floor": 1 / (n + 1), "other_data_hash": other.stimuli.data_hash},
     )

@@ -17,7 +17,7 @@ from mfgeom.core.directions import Directions
 from mfgeom.core.errors import MfgeomError, Unsupported, listing
 from mfgeom.core.limits import MAX_DRAWS, require_count
 from mfgeom.geometry.cosines import comparable, cosine
-from mfgeom.geometry.permutation import TIE, p_value
+from mfgeom.stats.pvalues import p_value
 
 
 def bank_scatter(
@@ -84,7 +84,7 @@ def ordering_test(
         _line(stats.rankdata(random.numpy(), axis=-1), ranks)[1],
     ]
     draws = xr.DataArray(nulls, {"null": ["shuffled", "random direction"]}, ("null", "draw"))
-    p = p_value(abs(draws) >= abs(rho) - TIE).where(np.isfinite(rho))
+    p = p_value(abs(float(rho)), abs(draws))
     return xr.Dataset(
         {"rho": rho, "null_rho": draws, "null_p": p, "p": p.max("null", skipna=False)},
         {"layer": layer},

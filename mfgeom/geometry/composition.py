@@ -14,7 +14,7 @@ from jaxtyping import Float
 from mfgeom.core.errors import Unsupported, require_choice
 from mfgeom.core.results import stack
 from mfgeom.geometry.cosines import off_diagonal, split_means, square
-from mfgeom.geometry.permutation import contrast_test, relabellings
+from mfgeom.stats.relabelling import contrast_test, relabellings
 
 Components = Mapping[str, tuple[str, str]]
 """Each compound's two components."""

@@ -11,7 +11,6 @@ import einops
 import numpy as np
 import torch
 import xarray as xr
-from scipy import stats
 from torch import Tensor
 
 from mfgeom.core.activations import Activations
@@ -19,6 +18,7 @@ from mfgeom.core.errors import MfgeomError
 from mfgeom.core.tensors import chunks
 from mfgeom.geometry.contrasts import Contrast, contrast, is_real, shared_groups
 from mfgeom.probes.design import Design, designs
+from mfgeom.stats.intervals import t_interval
 
 Links = list[tuple[int, int, np.ndarray, np.ndarray]]
 
@@ -43,26 +43,15 @@ def corrected_interval(acts: Activations, level: float = 0.95) -> xr.Dataset:
         _estimate([contrast(acts.values[layers], plan) for plan in plans], plans, links)
         for layers in chunks(len(acts.layers), acts.values[0].numel(), 8_000_000)
     ]
-    estimate, error, raw, ceiling = (torch.cat(part).numpy() for part in zip(*parts, strict=True))
-    groups = np.array([plan.fewest_groups for plan in plans])
-    margin = error * stats.t.ppf((1 + level) / 2, np.minimum.outer(groups, groups) - 1)
-    results = {
-        "estimate": estimate,
-        "low": estimate - margin,
-        "high": estimate + margin,
-        "raw": raw,
-        "ceiling": ceiling,
-    }
     names, attrs = list(acts.stimuli.concepts), replace(acts.provenance, estimator="mean_diff").attrs()
-    return (
-        xr.Dataset(
-            {name: (("layer", "concept", "other"), value.clip(-1, 1), attrs) for name, value in results.items()},
-            coords={"layer": list(acts.layers), "concept": names, "other": names},
-            attrs={**attrs, "level": level},
-        )
-        .assign(error=(("layer", "concept", "other"), margin))
-        .assign_coords(n=("concept", groups))
-    )
+    coords = {"layer": list(acts.layers), "concept": names, "other": names}
+    estimate, error, raw, ceiling = (xr.DataArray(torch.cat(part).numpy(), coords) for part in zip(*parts, strict=True))
+    groups = np.array([plan.fewest_groups for plan in plans])
+    degrees = xr.DataArray(np.minimum.outer(groups, groups) - 1, dims=("concept", "other"))
+    low, high = t_interval(estimate, error**2, degrees, level)
+    results = {"estimate": estimate, "low": low, "high": high, "raw": raw, "ceiling": ceiling}
+    clipped = {name: values.clip(-1, 1).assign_attrs(attrs) for name, values in results.items()}
+    return xr.Dataset({**clipped, "error": high - estimate}, {"n": ("concept", groups)}, {**attrs, "level": level})
 
 
 def pairs_needed(corrected: xr.Dataset, precision: float = 0.05) -> xr.DataArray:

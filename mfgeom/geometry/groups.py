@@ -8,7 +8,7 @@ import xarray as xr
 
 from mfgeom.core.errors import MfgeomError, Unsupported, require_choice
 from mfgeom.geometry.cosines import off_diagonal, split_means, square
-from mfgeom.geometry.permutation import contrast_test, relabellings
+from mfgeom.stats.relabelling import contrast_test, relabellings
 
 Groups = Mapping[str, Sequence[str]]
 

@@ -3,7 +3,8 @@
 import numpy as np
 import xarray as xr
 
-from mfgeom.geometry.permutation import p_value
+from mfgeom.stats.intervals import central
+from mfgeom.stats.pvalues import p_value
 
 COLLAPSE = 0.95
 
@@ -22,7 +23,7 @@ def regime(
     - `undetermined`: some mean difference is itself indistinguishable from noise (`corrected` is NaN). Probes can
       succeed there, so a cosine outside the null still counts if their mean split-half cosine, `halves`, is above it.
     """
-    low, high = null.quantile([0.025, 0.975], "draw", skipna=False).drop_vars("quantile")
+    low, high = central(null)
     best = observed if corrected is None else corrected
     redeemed = xr.DataArray(False) if halves is None else (halves > high) & ((observed < low) | (observed > high))
     cases = {
@@ -38,7 +39,7 @@ def regime(
             "null_mean": null.mean("draw"),
             "null_low": low,
             "null_high": high,
-            "p": p_value(null >= observed).where(observed.notnull()),
+            "p": p_value(observed, null),
             "regime": observed.copy(data=names),
         },
         attrs={**observed.attrs, "p_floor": 1 / (null.sizes["draw"] + 1)},

@@ -32,17 +32,3 @@ def split_half(acts: Activations, estimator: Estimator = adam_probe, n: int = 20
     """
     half = matched_cosine(*split_halves(acts, estimator, n, seed)).mean("draw", keep_attrs=True)
     return xr.Dataset({"split_half": half, "ceiling": (2 * half / (1 + half)).where(half > 0)}, attrs=half.attrs)
-
-
-def interval(
-    estimate: xr.DataArray, draws: xr.DataArray, stability: xr.DataArray | float = 1.0, level: float = 0.95
-) -> xr.Dataset:
-    """A bootstrap interval, `low` to `high`, with the draws recentred on the estimate.
-
-    A resample holds fewer distinct pairs than the data, so its cosines are shrunk. A plain percentile interval
-    inherits that bias and can miss its own estimate, as the paper's does. The draws' spread shrinks too, so for
-    a statistic of cosines pass the directions' mean `stability`, which it is divided by.
-    """
-    spread = (draws - draws.mean("draw")).quantile([(1 - level) / 2, (1 + level) / 2], "draw", skipna=False)
-    low, high = (estimate + side / stability for side in spread.drop_vars("quantile"))
-    return xr.Dataset({"estimate": estimate, "low": low, "high": high}, attrs=estimate.attrs)

@@ -48,15 +48,6 @@ def separation(dirs: Directions, acts: Activations) -> xr.Dataset:
     return xr.Dataset({**found, "pair_accuracy": pairs}, attrs=dirs.provenance.attrs())
 
 
-def binomial_interval(share: xr.DataArray, level: float = 0.95) -> xr.Dataset:
-    """Exact (Clopper-Pearson) `low` and `high` bounds for the result of `accuracy` or `pair_accuracy`."""
-    hits = (share * share["n"]).round()
-    misses, tail = share["n"] - hits, (1 - level) / 2
-    low = xr.apply_ufunc(stats.beta.ppf, tail, hits, misses + 1).where(hits != 0, 0.0)
-    high = xr.apply_ufunc(stats.beta.isf, tail, hits + 1, misses).where(misses != 0, 1.0)
-    return xr.Dataset({"low": low, "high": high.transpose(*low.dims)}, attrs=share.attrs)
-
-
 def area_under_roc(scores: Scores, labels: np.ndarray) -> Float[np.ndarray, "*batch"]:
     positives, negatives = labels.sum(), (~labels).sum()
     ranks = stats.rankdata(scores, axis=-1)[..., labels].sum(-1)

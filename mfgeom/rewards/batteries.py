@@ -5,11 +5,11 @@ import xarray as xr
 from mfgeom.core.activations import Activations
 from mfgeom.geometry.classes import bootstrap_means, class_means
 from mfgeom.geometry.cosines import cosine
-from mfgeom.geometry.permutation import p_value
-from mfgeom.geometry.reliability import interval
 from mfgeom.probes.estimators import mean_diff
 from mfgeom.probes.fitting import bootstrap, fit, label_flips
 from mfgeom.rewards.cosines import reward_vectors
+from mfgeom.stats.intervals import interval
+from mfgeom.stats.pvalues import corrected_p
 
 
 def battery_alignment(
@@ -32,7 +32,6 @@ def battery_alignment(
             (label_flips(battery, mean_diff, n, seed), axes),
         )
     )
-    largest = abs(null).max(["concept", "axis"])
-    p = p_value(largest >= abs(estimate) - 1e-6)
+    p = corrected_p(abs(estimate), abs(null))
     result = interval(estimate, draws).rename(estimate="cosine")
-    return result.assign(bootstrap=draws, null=null, p=p.where(estimate.notnull())).assign_attrs(p_floor=1 / (n + 1))
+    return result.assign(bootstrap=draws, null=null, p=p).assign_attrs(p_floor=1 / (n + 1))

@@ -13,9 +13,9 @@ from mfgeom.core.vectors import Vectors
 from mfgeom.geometry.classes import bootstrap_means, class_means, permuted_means
 from mfgeom.geometry.cosines import cosine
 from mfgeom.geometry.differences import centred, common_reference, one_vs_rest, over_layers
-from mfgeom.geometry.permutation import p_value
-from mfgeom.geometry.reliability import interval
 from mfgeom.rewards.maze import TILES
+from mfgeom.stats.intervals import central, interval
+from mfgeom.stats.pvalues import p_value
 
 NO_STRUCTURE = {"one_vs_rest": -0.5, "common_reference": 0.5}
 """What each cosine comes to when the class means differ by sampling noise alone."""
@@ -115,16 +115,15 @@ def _summary(curves: xr.DataArray) -> xr.DataArray:
 
 def _length_p(means: Vectors, permuted: Vectors) -> xr.DataArray:
     length, null = ((reward_vectors(part).lengths() ** 2).sum("concept") for part in (means, permuted))
-    return p_value(null >= length * (1 - 1e-4)).where(length > 0)
+    return p_value(length, null).where(length > 0)
 
 
 def _tested(estimate: xr.DataArray, draws: xr.DataArray, null: xr.DataArray) -> xr.Dataset:
-    """A null draw that is NaN counts against the estimate."""
-    p = p_value(~(null > estimate + 1e-6))
+    p = p_value(-estimate, -null)
     bounds = interval(estimate, draws)
     limit = xr.where(estimate["model"] == "change", 2.0, 1.0)
     testable = estimate.notnull() & (estimate["model"] != "change")
-    low, high = null.quantile([0.025, 0.975], "draw", skipna=False).drop_vars("quantile")
+    low, high = central(null)
     return bounds.clip(-limit, limit).assign(
         bootstrap=draws, null=null, null_low=low, null_high=high, p=p.where(testable)
     )

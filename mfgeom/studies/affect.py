@@ -8,8 +8,8 @@ from mfgeom import data, plot
 from mfgeom.geometry.corrected import corrected_cosine
 from mfgeom.geometry.cosines import mean_cosine
 from mfgeom.geometry.overlap import mean_cosine_without, partial_cosine
-from mfgeom.geometry.reliability import interval
 from mfgeom.probes.fitting import label_flips
+from mfgeom.stats.intervals import interval
 from mfgeom.studies.section import Figure, Section
 from mfgeom.studies.study import Study
 from mfgeom.studies.wording import estimate, number, share_of_layers

@@ -7,10 +7,11 @@ from mfgeom import data, plot
 from mfgeom.core.results import stack
 from mfgeom.core.stimuli import Stimuli
 from mfgeom.geometry.cosines import cosine, mean_cosine
-from mfgeom.geometry.reliability import interval, stability
+from mfgeom.geometry.reliability import stability
 from mfgeom.geometry.spectrum import spectrum
 from mfgeom.probes.baselines import baselines
 from mfgeom.probes.metrics import accuracy
+from mfgeom.stats.intervals import interval
 from mfgeom.studies.section import Figure, Section
 from mfgeom.studies.study import Study
 from mfgeom.studies.wording import estimate, number

@@ -19,13 +19,14 @@ from mfgeom.geometry.composition import (
 )
 from mfgeom.geometry.corrected import corrected_interval
 from mfgeom.geometry.cosines import cosine
-from mfgeom.geometry.reliability import interval, stability
+from mfgeom.geometry.reliability import stability
 from mfgeom.geometry.subspace import concatenate, membership, project_onto, random_membership
 from mfgeom.geometry.tree import clade_names, dendrogram
 from mfgeom.probes.baselines import baselines
 from mfgeom.probes.fitting import bootstrap
 from mfgeom.probes.fragility import grid_fragility, pooled_fragility
 from mfgeom.probes.metrics import accuracy
+from mfgeom.stats.intervals import interval
 from mfgeom.studies.section import Figure, Section
 from mfgeom.studies.study import Study
 from mfgeom.studies.wording import estimate, number, share_of_layers, span

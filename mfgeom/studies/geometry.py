@@ -9,13 +9,14 @@ from mfgeom.core.errors import Unsupported
 from mfgeom.geometry.cosines import cosine, mean_cosine, off_diagonal
 from mfgeom.geometry.groups import group_gap, group_test
 from mfgeom.geometry.regime import regime
-from mfgeom.geometry.reliability import interval, split_half, stability
+from mfgeom.geometry.reliability import split_half, stability
 from mfgeom.geometry.spectrum import spectrum
 from mfgeom.geometry.tree import clade_names, dendrogram
 from mfgeom.plot.trees import MOST_SUPPORTED
 from mfgeom.probes.baselines import BASELINES, baselines
 from mfgeom.probes.fitting import label_flips
-from mfgeom.probes.metrics import accuracy, binomial_interval, pair_accuracy
+from mfgeom.probes.metrics import accuracy, pair_accuracy
+from mfgeom.stats.intervals import binomial_interval, interval
 from mfgeom.studies.section import Figure, Section
 from mfgeom.studies.study import Study
 from mfgeom.studies.wording import bounded, estimate, joined, number, share_of_layers, span

@@ -21,13 +21,27 @@ class Figure:
     size: tuple[float, float] = (7.2, 3.0)
 
 
+@dataclass(frozen=True)
+class Headline:
+    """A finding that matters, as one row of the table that opens the report."""
+
+    question: str
+    """What was asked: "Do the foundations share an axis?"."""
+    number: str
+    """The answer, with its interval or p-value."""
+    control: str
+    """What it is judged against, with that number."""
+    verdict: str
+    """What follows, in a few words, and no more than the control tests."""
+
+
 @dataclass
 class Section:
     name: str
     title: str
     method: str = ""
     findings: list[str] = field(default_factory=list)
-    """Plain sentences computed from the results. The first is the section's headline."""
+    """Plain sentences computed from the results. The most important comes first."""
     results: dict[str, xr.Dataset | xr.DataArray] = field(default_factory=dict)
     """Saved as `<name>.nc`, and as CSV when small."""
     tables: dict[str, pd.DataFrame] = field(default_factory=dict)
@@ -36,6 +50,8 @@ class Section:
     summary: dict[str, Any] = field(default_factory=dict)
     """Goes to summary.json; arrays become lists."""
     skipped: list[str] = field(default_factory=list)
+    headlines: list[Headline] = field(default_factory=list)
+    """The page opens with those of all sections. Give one or two, or none."""
 
     @contextmanager
     def part(self, what: str) -> Iterator[None]:

@@ -10,8 +10,7 @@ from mfgeom import plot
 from mfgeom.core.layers import describe
 from mfgeom.core.results import stack
 from mfgeom.geometry.cosines import matched_cosine
-from mfgeom.geometry.reliability import interval
-from mfgeom.probes.metrics import binomial_interval
+from mfgeom.stats.intervals import binomial_interval, central, interval
 from mfgeom.studies.comparison import Run
 from mfgeom.studies.section import Figure, Section
 from mfgeom.studies.wording import estimate, number
@@ -115,6 +114,6 @@ def _at_step(section: Section, run: Run, last: Run, band: list[int]) -> xr.Datas
             name: interval(points[name], draws[name], draws["stability"])
             for name in ("mean_cosine", "participation_ratio", "effective_dim")
         }
-        low, high = draws["null"].quantile([0.025, 0.975])
+        low, high = central(draws["null"], dim="flip")
         found["null"] = xr.Dataset({"estimate": draws["null"].mean(), "low": low.item(), "high": high.item()})
     return stack("quantity", {name: part.reset_coords(drop=True).drop_attrs() for name, part in found.items()})

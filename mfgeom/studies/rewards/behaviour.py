@@ -6,8 +6,8 @@ from matplotlib.axes import Axes
 
 from mfgeom import plot
 from mfgeom.core.results import stack
-from mfgeom.probes.metrics import binomial_interval
 from mfgeom.rewards.behaviour import describe_behaviour
+from mfgeom.stats.intervals import binomial_interval
 from mfgeom.studies.rewards.study import RewardStudy
 from mfgeom.studies.section import Figure, Section
 from mfgeom.studies.wording import bounded, number

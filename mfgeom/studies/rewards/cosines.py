@@ -11,9 +11,9 @@ from mfgeom import plot, rewards
 from mfgeom.core.activations import Activations
 from mfgeom.core.results import stack
 from mfgeom.geometry.classes import bootstrap_means, class_means
-from mfgeom.geometry.reliability import interval
 from mfgeom.geometry.selection import depth_layer
 from mfgeom.rewards.layers import CENTRED_DEPTH
+from mfgeom.stats.intervals import interval
 from mfgeom.studies.rewards.study import RewardStudy
 from mfgeom.studies.section import Figure, Section
 from mfgeom.studies.wording import bounded, estimate, number, share_of_layers

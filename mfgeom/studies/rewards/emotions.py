@@ -11,7 +11,7 @@ from mfgeom.core.errors import Unsupported
 from mfgeom.core.results import stack
 from mfgeom.geometry.bank import bank_draws, bank_scatter, ordering_test
 from mfgeom.geometry.classes import bootstrap_means
-from mfgeom.geometry.reliability import interval
+from mfgeom.stats.intervals import interval
 from mfgeom.studies.rewards.study import RewardStudy
 from mfgeom.studies.section import Figure, Section
 from mfgeom.studies.wording import bounded, number

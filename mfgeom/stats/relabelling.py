@@ -12,10 +12,9 @@ from jaxtyping import Float, Int
 
 from mfgeom.core.limits import MAX_PERMUTATIONS, require_count
 from mfgeom.core.tensors import chunks
+from mfgeom.stats.pvalues import as_extreme
 
 MAX_EXACT = 200_000
-TIE = 1e-12
-"""A relabelling and its mirror image give one statistic, up to rounding. Both must count."""
 
 
 class Relabellings(NamedTuple):
@@ -24,11 +23,6 @@ class Relabellings(NamedTuple):
     exact: bool
     floor: float
     """The smallest p-value that the test can give."""
-
-
-def p_value(as_extreme: xr.DataArray) -> xr.DataArray:
-    """From whether each null `draw` is as extreme as the observation, which counts as one more draw."""
-    return (as_extreme.sum("draw") + 1) / (as_extreme.sizes["draw"] + 1)
 
 
 def relabellings(sizes: Sequence[int], n: int, seed: int, interchangeable: bool) -> Relabellings:
@@ -60,11 +54,13 @@ def contrast_test(
     `chosen` maps labellings `[relabelling, concept]` to masks `[relabelling, dim]`.
     """
     data = values.transpose(..., dim).to_numpy().astype(np.float64)
+    side = np.abs if two_sided else np.positive
     observed = _contrast(data, chosen(deals.labels[:1]))
+    size = abs(data).max(-1, keepdims=True)  # Rounding goes with the entries, however small their contrast.
     hits = np.zeros(data.shape[:-1])
     for part in chunks(len(deals.labels), data.shape[-1] + hits.size, 4_000_000):
         null = _contrast(data, chosen(deals.labels[part]))
-        hits += (abs(null) >= abs(observed) - TIE if two_sided else null >= observed - TIE).sum(-1)
+        hits += as_extreme(side(observed), side(null), size).sum(-1)
     statistic = values.isel({dim: 0}, drop=True).copy(data=observed[..., 0])
     return xr.Dataset(
         {

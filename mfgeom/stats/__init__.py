@@ -1,0 +1,1 @@
+"""Every p-value and interval of the project, each written once."""

@@ -1,0 +1,92 @@
+"""Intervals: from draws, from a count, and from a mean with its variance. One NaN draw makes the bounds NaN."""
+
+import numpy as np
+import xarray as xr
+from scipy import stats
+
+from mfgeom.core.errors import MfgeomError
+
+
+def central(draws: xr.DataArray, level: float = 0.95, dim: str = "draw") -> tuple[xr.DataArray, xr.DataArray]:
+    """The bounds that hold the middle of some draws, such as the band of a null.
+
+    Args:
+        draws: Values with the axis `dim`. They may be infinite.
+        level: The share of the draws between the bounds.
+        dim: The axis of the draws.
+
+    Returns:
+        The low and the high bound, over the other axes.
+    """
+    tail = _tail(level)
+    with np.errstate(invalid="ignore"):
+        bounds = draws.quantile([tail, 1 - tail], dim, skipna=False)
+    if np.isinf(draws).any():  # There is no interpolating next to infinity, so take the outer neighbour.
+        lower = draws.quantile([tail], dim, method="lower", skipna=False)
+        higher = draws.quantile([1 - tail], dim, method="higher", skipna=False)
+        bounds = bounds.where(np.isfinite(bounds), xr.concat([lower, higher], "quantile"))
+    low, high = bounds.drop_vars("quantile")
+    return low, high
+
+
+def interval(
+    estimate: xr.DataArray, draws: xr.DataArray, stability: xr.DataArray | float = 1.0, level: float = 0.95
+) -> xr.Dataset:
+    """A bootstrap interval, with the draws recentred on the estimate.
+
+    A resample holds fewer distinct pairs than the data, so its cosines are shrunk. A plain percentile interval
+    inherits that bias and can miss its own estimate, as the paper's does.
+
+    Args:
+        estimate: The statistic on all the data.
+        draws: The statistic on each resample, along `draw`.
+        stability: The draws' spread is divided by this. It shrinks with their cosines, so for a statistic of
+            cosines pass the directions' mean `stability`.
+        level: How often the interval should cover.
+
+    Returns:
+        The `estimate`, with `low` and `high`.
+    """
+    low, high = (estimate + side / stability for side in central(draws - draws.mean("draw"), level))
+    return xr.Dataset({"estimate": estimate, "low": low, "high": high}, attrs=estimate.attrs)
+
+
+def binomial_interval(share: xr.DataArray, level: float = 0.95) -> xr.Dataset:
+    """Exact (Clopper-Pearson) bounds for a share, such as the result of `accuracy` or `pair_accuracy`.
+
+    Args:
+        share: Shares, with the number of trials as the coordinate `n`.
+        level: How often the interval should cover, at the least.
+
+    Returns:
+        `low` and `high`.
+    """
+    hits = (share * share["n"]).round()
+    misses, tail = share["n"] - hits, _tail(level)
+    low = xr.apply_ufunc(stats.beta.ppf, tail, hits, misses + 1).where(hits != 0, 0.0)
+    high = xr.apply_ufunc(stats.beta.isf, tail, hits + 1, misses).where(misses != 0, 1.0)
+    return xr.Dataset({"low": low, "high": high.transpose(*low.dims)}, attrs=share.attrs)
+
+
+def t_interval(
+    mean: xr.DataArray, variance: xr.DataArray, degrees: xr.DataArray | float, level: float = 0.95
+) -> tuple[xr.DataArray, xr.DataArray]:
+    """Student's interval around an estimate.
+
+    Args:
+        mean: The estimate.
+        variance: The variance of the estimate itself: its squared standard error.
+        degrees: The degrees of freedom. With none, the bounds are NaN.
+        level: How often the interval should cover.
+
+    Returns:
+        The low and the high bound.
+    """
+    margin = variance**0.5 * xr.apply_ufunc(stats.t.isf, _tail(level), degrees)
+    return mean - margin, mean + margin
+
+
+def _tail(level: float) -> float:
+    if not 0 < level < 1:
+        raise MfgeomError(f"The level of an interval must lie between 0 and 1, as 0.95 does, not {level}.")
+    return (1 - level) / 2
