@@ -52,7 +52,7 @@ class Wanted:
         return has_column(names, self.text, TEXTS)
 
     def is_header(self, names: set[str]) -> bool:
-        return self._labelled(names) or self._pair(names) is not None
+        return self._labelled(names) or self.pair(names) is not None
 
     def resolve(self, table: Table) -> dict[str, str]:
         """The column of each role: `text` and `label` or `positive` and `negative`, and any others."""
@@ -72,7 +72,7 @@ class Wanted:
 
     def _main_roles(self, table: Table) -> dict[str, tuple[str, ...]]:
         names = set(map(key, table.frame.columns))
-        pair = self._pair(names)
+        pair = self.pair(names)
         as_pairs, as_labels = bool(self.positive or self.negative), bool(self.text or self.label)
         if as_pairs and as_labels:
             raise MfgeomError("Name either `text` and `label`, or `positive` and `negative`, but not both.")
@@ -95,7 +95,7 @@ class Wanted:
     def _labelled(self, names: set[str]) -> bool:
         return self.has_text(names) and has_column(names, self.label, LABELS)
 
-    def _pair(self, names: set[str]) -> tuple[str, str] | None:
+    def pair(self, names: set[str]) -> tuple[str, str] | None:
         """A pair of usual names, either way round if the user named one of the two."""
         first, second = (name and key(name) for name in (self.positive, self.negative))
         partners = {**PAIRS, **{negative: positive for positive, negative in PAIRS.items()}}

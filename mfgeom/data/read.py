@@ -6,7 +6,6 @@
 4. Rows are held out, unless the source says which (`holdout`).
 """
 
-import re
 from dataclasses import replace
 from typing import Any
 
@@ -24,7 +23,6 @@ from mfgeom.data.sources import Reader, named_parts
 from mfgeom.data.table import Column, Table, is_blank, stack
 
 _CLASS_FILE = "file_name"
-_WHOLE_NUMBER = re.compile(r"(0|-?[1-9][0-9]{0,14})(\.0+|(\.[0-9]+)?[eE]\+0[0-9])?")
 
 
 def read_stimuli(
@@ -129,19 +127,11 @@ def _rows(table: Table, roles: dict[str, str], texts: list[str], verbatim: bool)
     rows["concept"] = table.names(roles["concept"], verbatim) if "concept" in roles else DEFAULT_CONCEPT
     require_within("concepts", rows["concept"].nunique(), MAX_CONCEPTS, "Check the concept column.")
     if "group" in roles:
-        rows["group"] = _groups(table, roles["group"])
+        rows["group"] = table.ids(roles["group"])
     if "split" in roles:
         rows["split"] = read_splits(table, roles["split"])
         _require_whole_groups(rows, table)
     return rows
-
-
-def _groups(table: Table, column: str) -> pd.Series:
-    """Integers if every id is one, so that `3` and `3.0` are one group but `007` and `7` are two."""
-    ids = table.strings(column).map(str.strip)
-    if all(_WHOLE_NUMBER.fullmatch(name) and float(name).is_integer() for name in ids.unique()):
-        return ids.map(lambda name: int(float(name)))
-    return ids
 
 
 def _require_whole_groups(rows: pd.DataFrame, table: Table) -> None:

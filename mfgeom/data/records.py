@@ -10,6 +10,7 @@ import pandas as pd
 
 from mfgeom.core.errors import MfgeomError, excerpt, listing
 from mfgeom.core.limits import MAX_ROWS
+from mfgeom.data.chats import holds_messages
 from mfgeom.data.labels import are_splits
 from mfgeom.data.table import Table, numbered, stack
 
@@ -22,9 +23,13 @@ def read_json(text: str, name: str) -> Table:
     only = values[0][1] if len(values) == 1 else None
     if isinstance(only, list):
         return _array(only, name)
-    if isinstance(only, dict) and any(isinstance(value, list | dict) for value in only.values()):
+    if isinstance(only, dict) and any(isinstance(v, list | dict) for v in only.values()) and not _is_chat(only):
         return read_object(only, name)
     return _records(values, name, "line")
+
+
+def _is_chat(record: dict[str, Any]) -> bool:
+    return any(map(holds_messages, record.values()))
 
 
 def read_object(document: dict[Any, Any], name: str) -> Table:

@@ -5,16 +5,12 @@ import pandas as pd
 
 from mfgeom.core.errors import MfgeomError, listing
 from mfgeom.core.limits import MAX_CONCEPTS, require_within
+from mfgeom.data.chats import join
 from mfgeom.data.labels import choose_positive, is_negative
 from mfgeom.data.table import Table, counted, require_rows
 
 SIDES = ["positive", "negative"]
 SLOT = "{suffix}"
-
-
-def join(first: str, second: str, verbatim: bool) -> str:
-    """Two parts of a text, with a space between them unless whitespace is there already."""
-    return first + ("" if verbatim or first[-1].isspace() or second[0].isspace() else " ") + second
 
 
 def after_prompts(rows: pd.DataFrame, columns: list[str], table: Table, verbatim: bool) -> pd.DataFrame:

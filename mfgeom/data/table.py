@@ -16,7 +16,8 @@ Column = str | bool | None
 """A column's name; None to look for the usual names; False to use no column."""
 
 _SPREADSHEET_ERROR = re.compile(r"#(N/A|ERROR!|DIV/0!|NAME\?|NULL!|NUM!|REF!|VALUE!)")
-_SURROGATE = re.compile("[\ud800-\udfff]")
+SURROGATE = re.compile("[\ud800-\udfff]")
+_WHOLE_NUMBER = re.compile(r"(0|-?[1-9][0-9]{0,14})(\.0+|(\.[0-9]+)?[eE]\+0[0-9])?")
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f\ufffd]")
 
 
@@ -51,6 +52,11 @@ class Table:
     def rows(self, keep: Any) -> "Table":
         """Some of the rows. Notes made on them reach this table too."""
         return replace(self, frame=self.frame[keep])
+
+    def with_column(self, column: str, cells: Any) -> "Table":
+        frame = self.frame.copy()
+        frame[column] = cells
+        return replace(self, frame=frame)
 
     def without_empty_rows(self) -> "Table":
         empty = self.frame
@@ -101,7 +107,7 @@ class Table:
         plain = cells.map(lambda cell: isinstance(cell, str | int | float | np.number | np.bool_))
         self.refuse(~plain, cells, "is not text or a number. Put plain text there.")
         self.refuse(
-            cells.map(lambda cell: bool(_SURROGATE.search(str(cell)))),
+            cells.map(lambda cell: bool(SURROGATE.search(str(cell)))),
             cells,
             "holds half of a character, as a cut-off emoji leaves. Remove it.",
         )
@@ -110,10 +116,15 @@ class Table:
         self.refuse(broken, strings, "is a spreadsheet error. Mend the formula or remove the row.")
         return strings
 
-    def texts(self, column: str, verbatim: bool = False) -> pd.Series:
-        """Strings without what editors and web pages add unseen, and a model would read."""
+    def texts(self, column: str, verbatim: bool | None = False) -> pd.Series:
+        """Strings without what editors and web pages add unseen, and a model would read.
+
+        With `verbatim` they stay as written, and with None not even their oddities are noted.
+        """
         written = self.strings(column)
-        texts = written if verbatim else written.map(_tidy)
+        if verbatim is None:
+            return written
+        texts = written if verbatim else written.map(tidy)
         self.note(texts != written, "Tidied the spaces, line ends or accents of {}; `verbatim` keeps them")
         self.note(texts.map(lambda text: "\n" in text), "Kept the line breaks inside {}")
         unprintable = texts.map(lambda text: bool(_CONTROL.search(text)))
@@ -125,12 +136,19 @@ class Table:
         written = self.strings(column)
         if verbatim:
             return written
-        names = written.map({name: _tidy(name).strip() for name in written.unique()})
+        names = written.map({name: tidy(name).strip() for name in written.unique()})
         counts = names.value_counts()
         commonest = {name.casefold(): name for _, name in sorted(zip(counts, counts.index, strict=True))}
         merged = names.map(lambda name: commonest[name.casefold()])
         self.note(merged != names, "Ignored the letter case of {}", "name")
         return merged
+
+    def ids(self, column: str) -> pd.Series:
+        """Integers if every id is one, so that `3` and `3.0` are one id but `007` and `7` are two."""
+        ids = self.strings(column).map(str.strip)
+        if all(_WHOLE_NUMBER.fullmatch(name) and float(name).is_integer() for name in ids.unique()):
+            return ids.map(lambda name: int(float(name)))
+        return ids
 
     def others(self, used: Iterable[object], reserved: Iterable[str]) -> pd.DataFrame:
         """The unused columns, with plain names. One that has a reserved name gains the prefix `source_`."""
@@ -164,5 +182,5 @@ def _written(cell: object) -> str:
     return str(int(cell)) if isinstance(cell, float) and cell.is_integer() else str(cell)
 
 
-def _tidy(text: str) -> str:
+def tidy(text: str) -> str:
     return unicodedata.normalize("NFC", text).replace("\xa0", " ").replace("\r\n", "\n").strip(" \t")

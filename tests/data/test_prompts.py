@@ -47,8 +47,8 @@ def test_a_faulty_prompt_is_refused_by_row(write, rows, message):
 
 def test_spaces_after_separators_cannot_swallow_a_continuations_space(write):
     assert read_prompts(write('prompt, continuation\nQ:, " yes"\n'))["continuation"][0] == " yes"
-    with pytest.raises(MfgeomError, match=r"row 2 .*lost a leading space"):
-        read_prompts(write("prompt, continuation\nQ:,  yes\n"))
+    frame = read_prompts(write("concept, prompt, continuation\nc, Q:,  yes\nc, Q:, no\nc, It ends, .\n"))
+    assert frame[["prompt", "continuation"]].values.tolist() == [["Q:", " yes"], ["Q:", " no"], ["It ends", "."]]
 
 
 def test_a_frame_is_checked_like_a_file():
