@@ -34,6 +34,7 @@ from .geometry.composition import composition_summary as composition_summary
 from .geometry.composition import shared_component_test as shared_component_test
 from .geometry.corrected import corrected_cosine as corrected_cosine
 from .geometry.corrected import corrected_interval as corrected_interval
+from .geometry.corrected import corrected_mean as corrected_mean
 from .geometry.corrected import pairs_needed as pairs_needed
 from .geometry.cosines import cosine as cosine
 from .geometry.cosines import matched_cosine as matched_cosine
@@ -46,6 +47,7 @@ from .geometry.differences import over_layers as over_layers
 from .geometry.groups import group_difference as group_difference
 from .geometry.groups import group_gap as group_gap
 from .geometry.groups import group_test as group_test
+from .geometry.joining import concatenate as concatenate
 from .geometry.overlap import mean_cosine_without as mean_cosine_without
 from .geometry.overlap import partial_cosine as partial_cosine
 from .geometry.power import group_power as group_power
@@ -58,7 +60,6 @@ from .geometry.selection import readout_layer as readout_layer
 from .geometry.selection import steering_layer as steering_layer
 from .geometry.simulate import planted as planted
 from .geometry.spectrum import spectrum as spectrum
-from .geometry.subspace import concatenate as concatenate
 from .geometry.subspace import membership as membership
 from .geometry.subspace import project_onto as project_onto
 from .geometry.subspace import project_out as project_out

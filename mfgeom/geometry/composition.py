@@ -43,12 +43,12 @@ def composition(cosines: xr.DataArray, components: Components) -> xr.Dataset:
     a, b = np.array([[index[name] for name in pair] for pair in components.values()]).T
     to_a, to_b = values[..., len(parts) :, :][..., a], values[..., len(parts) :, :][..., b]
     inside = _plane_membership(to_a, to_b, values[..., a, b][..., None, :])
-    disjoint = ~_overlaps(components)
+    usable = ~_overlaps(components) & np.isfinite(inside)
     own_a, own_b = (abs(np.diagonal(part, axis1=-2, axis2=-1)) for part in (to_a, to_b))
     matched = np.diagonal(inside, axis1=-2, axis2=-1)
     with np.errstate(invalid="ignore"):
         balance = own_a / (own_a + own_b)
-        mismatched = np.where(disjoint, inside, 0).sum(-1) / disjoint.sum(-1)
+        mismatched = np.where(usable, inside, 0).sum(-1) / usable.sum(-1)
     template = matrix.sel(concept=list(components)).isel(other=0, drop=True)
     results = {
         "matched": matched,

@@ -7,19 +7,21 @@ squared lengths add up to an unbiased estimate of the noise in the vector's own 
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import einops
 import numpy as np
 import torch
-from jaxtyping import Float, Int
-from scipy import sparse, stats
+from jaxtyping import Bool, Float, Int
+from scipy import sparse
 from torch import Tensor
 
 from mfgeom.core.activations import Activations
 from mfgeom.probes.design import Design
+from mfgeom.stats.rotation import rotation_p
 
 SIGNAL_LEVEL = 0.001
-"""A direction counts as real when noise alone would give one so long less often than this."""
+"""A direction counts as real when noise alone would stand out as far less often than this."""
 MIN_GROUPS = 4
-_SPECTRUM_SAMPLE = 512
+MOST_NOISE_SAMPLES = 127
 
 
 class Contrast(NamedTuple):
@@ -47,17 +49,28 @@ def contrast(values: Float[Tensor, "layer row d_model"], design: Design) -> Cont
     return Contrast(positive - negative, residuals * torch.from_numpy(np.sqrt(peers / (peers - 1).clip(1)))[:, None])
 
 
-def is_real(estimate: Contrast, design: Design) -> torch.Tensor:
-    """Whether each layer's vector is longer than noise would make it: an F test with Satterthwaite's degrees
-    of freedom, since noise that lies along few axes varies more in length than noise spread over many."""
+def is_real(estimate: Contrast, design: Design) -> Bool[Tensor, " layer"]:
+    """Whether each layer's vector stands out from noise, and has some length left once that is taken out."""
     if design.fewest_groups < MIN_GROUPS:
         return torch.zeros(len(estimate.vector), dtype=torch.bool)
-    sample = estimate.residuals[:, :: -(-len(design.kinds) // _SPECTRUM_SAMPLE)]
-    sample = sample / sample.norm(dim=-1, keepdim=True).clamp(min=1e-30)
-    rows, columns = torch.triu_indices(sample.shape[1], sample.shape[1], 1)
-    axes = (1 / (sample @ sample.mT)[:, rows, columns].var(-1).clamp(min=1e-12)).clamp(1, sample.shape[-1]).numpy()
-    critical = stats.f.isf(SIGNAL_LEVEL, axes, axes * (design.fewest_groups - 1))
-    return estimate.vector.square().sum(-1) > torch.from_numpy(critical) * estimate.noise
+    samples = torch.from_numpy(_noise_mixtures(design)) @ estimate.residuals
+    vectors, _ = einops.pack([estimate.vector, samples], "layer * d")
+    return torch.from_numpy(rotation_p((vectors @ vectors.mT).numpy()) <= SIGNAL_LEVEL) & (estimate.signal > 0)
+
+
+def _noise_mixtures(design: Design) -> Float[np.ndarray, "sample group"]:
+    """Weights that turn the residuals into independent samples of the vector's noise.
+
+    Each sample adds up one contrast among the pairs, one among the lone positives and one among the lone negatives.
+    """
+    count, rng = min(design.fewest_groups - 1, MOST_NOISE_SAMPLES), np.random.default_rng(0)
+    weights = np.zeros((count, len(design.kinds)))
+    for members in design.strata():
+        if own := min(count, len(members) - 1):
+            draws = rng.normal(size=(len(members), own))
+            contrasts = np.linalg.qr(draws - draws.mean(0)).Q.T
+            weights[:own, members] = contrasts * np.sqrt((len(members) - 1) * count / own)
+    return weights
 
 
 def shared_groups(

@@ -11,12 +11,14 @@ import einops
 import numpy as np
 import torch
 import xarray as xr
+from jaxtyping import Bool, Float
 from torch import Tensor
 
 from mfgeom.core.activations import Activations
 from mfgeom.core.errors import MfgeomError
 from mfgeom.core.tensors import chunks
 from mfgeom.geometry.contrasts import Contrast, contrast, is_real, shared_groups
+from mfgeom.geometry.cosines import mean_cosine
 from mfgeom.probes.design import Design, designs
 from mfgeom.stats.intervals import t_interval
 
@@ -34,7 +36,14 @@ def corrected_cosine(acts: Activations) -> xr.DataArray:
 def corrected_interval(acts: Activations, level: float = 0.95) -> xr.Dataset:
     """The corrected cosine (`estimate`) with `low` and `high` bounds, the `raw` cosine and the `ceiling`.
 
-    The ceiling is the raw cosine that two concepts would show if their true directions were identical.
+    Args:
+        acts: Labelled activations, usually the training ones.
+        level: How often the intervals should cover.
+
+    Returns:
+        Those over `(layer, concept, other)`, with the intervals' half width as `error`. The ceiling is the raw
+        cosine that two concepts would show if their true directions were identical. `mean_variance` is the
+        sampling variance of each layer's mean cosine.
     """
     acts.stimuli.require_both_classes()
     plans = designs(acts)
@@ -45,13 +54,49 @@ def corrected_interval(acts: Activations, level: float = 0.95) -> xr.Dataset:
     ]
     names, attrs = list(acts.stimuli.concepts), replace(acts.provenance, estimator="mean_diff").attrs()
     coords = {"layer": list(acts.layers), "concept": names, "other": names}
-    estimate, error, raw, ceiling = (xr.DataArray(torch.cat(part).numpy(), coords) for part in zip(*parts, strict=True))
+    *matrices, mean_variance = (torch.cat(part).numpy() for part in zip(*parts, strict=True))
+    estimate, variance, raw, ceiling = (xr.DataArray(matrix, coords) for matrix in matrices)
     groups = np.array([plan.fewest_groups for plan in plans])
     degrees = xr.DataArray(np.minimum.outer(groups, groups) - 1, dims=("concept", "other"))
-    low, high = t_interval(estimate, error**2, degrees, level)
+    low, high = t_interval(estimate, variance, degrees, level)
     results = {"estimate": estimate, "low": low, "high": high, "raw": raw, "ceiling": ceiling}
     clipped = {name: values.clip(-1, 1).assign_attrs(attrs) for name, values in results.items()}
-    return xr.Dataset({**clipped, "error": high - estimate}, {"n": ("concept", groups)}, {**attrs, "level": level})
+    result = xr.Dataset(clipped, {"n": ("concept", groups)}, {**attrs, "level": level})
+    return result.assign(error=high - estimate, mean_variance=("layer", mean_variance))
+
+
+def corrected_mean(corrected: xr.Dataset) -> xr.Dataset:
+    """The mean corrected cosine between different concepts. Unlike a raw one, it can be compared between sets.
+
+    Args:
+        corrected: The result of `corrected_interval`.
+
+    Returns:
+        By layer, the `estimate` with `low` and `high` bounds, their `variance` and `degrees` of freedom, and the mean
+        `raw` cosine and `ceiling`. All cover only the `concepts` (a count) that can be told from noise.
+    """
+    known = corrected["estimate"].notnull()
+    means = {name: mean_cosine(corrected[name].where(known)) for name in ("estimate", "raw", "ceiling")}
+    counted = known.any("other")
+    degrees = (corrected["n"] - 1).where(counted).min("concept")
+    low, high = t_interval(means["estimate"], corrected["mean_variance"], degrees, corrected.attrs["level"])
+    result = xr.Dataset({**means, "low": low.clip(-1, 1), "high": high.clip(-1, 1)}, attrs=corrected.attrs)
+    return result.assign(variance=corrected["mean_variance"], degrees=degrees, concepts=counted.sum("concept"))
+
+
+def corrected_gap(first: xr.Dataset, second: xr.Dataset) -> xr.Dataset:
+    """One set's mean corrected cosine minus that of another set, which has texts of its own.
+
+    Args:
+        first: A result of `corrected_mean`.
+        second: Another.
+
+    Returns:
+        The `estimate` by layer, with `low` and `high` bounds at the first set's level.
+    """
+    gap, degrees = first["estimate"] - second["estimate"], xr.ufuncs.minimum(first["degrees"], second["degrees"])
+    low, high = t_interval(gap, first["variance"] + second["variance"], degrees, first.attrs["level"])
+    return xr.Dataset({"estimate": gap, "low": low, "high": high})
 
 
 def pairs_needed(corrected: xr.Dataset, precision: float = 0.05) -> xr.DataArray:
@@ -88,7 +133,20 @@ def _estimate(contrasts: list[Contrast], plans: list[Design], links: Links) -> t
     variance = torch.stack([part.square().sum(1) for part in influence], dim=1)
     for a, b, first, second in links:
         variance[:, a, b] += 2 * (influence[a][:, first, b] * influence[b][:, second, a]).sum(1)
-    return (estimate, (variance + variance.mT).clamp(min=0).sqrt(), observed / raw_lengths, lengths / raw_lengths)
+    variance = (variance + variance.mT).clamp(min=0)
+    return estimate, variance, observed / raw_lengths, lengths / raw_lengths, _mean_variance(influence, real, links)
+
+
+def _mean_variance(
+    influence: list[Float[Tensor, "layer _group concept"]], real: Bool[Tensor, "layer concept"], links: Links
+) -> Float[Tensor, " layer"]:
+    """A group moves the mean through every cosine of its concept."""
+    totals = [part.nansum(-1) for part in influence]
+    variance = torch.stack([total.square().sum(-1) for total in totals]).sum(0)
+    for a, b, first, second in links:
+        variance += 2 * (totals[a][:, first] * totals[b][:, second]).sum(-1)
+    count = real.sum(-1)
+    return variance.clamp(min=0) / (count * (count - 1) / 2) ** 2
 
 
 def _outer_root(squares: Tensor) -> Tensor:

@@ -25,16 +25,26 @@ def matched_cosine(a: Directions, b: Directions) -> xr.DataArray:
 
 
 def mean_cosine(source: Directions | xr.DataArray) -> xr.DataArray:
-    """The mean cosine between different concepts. It is NaN where any of them is."""
+    """The mean cosine between different concepts.
+
+    Args:
+        source: Directions, or their cosines with each other.
+
+    Returns:
+        The mean by layer, and by draw if there are draws. A concept with no direction there (NaN) is left out, and
+        the mean is NaN if fewer than two remain.
+    """
     k = len(source.concepts) if isinstance(source, Directions) else source.sizes["concept"]
     if k < 2:
         raise Unsupported("Cosines between concepts need at least two concepts, and there is one.")
     if isinstance(source, xr.DataArray):
-        return off_diagonal(source).mean("cell", skipna=False, keep_attrs=True).rename("mean_cosine")
+        return off_diagonal(source).mean("cell", keep_attrs=True).rename("mean_cosine")
     # The squared length of the sum of k unit vectors is k plus all their cosines, so no matrix is needed.
-    total = torch.linalg.vector_norm(source.values.sum(-2), dim=-1, keepdim=True).double().square()
+    total = torch.linalg.vector_norm(source.values.nansum(-2), dim=-1, keepdim=True).double().square()
+    known = source.values[..., 0].isfinite().sum(-1, keepdim=True)
+    mean = ((total - known) / (known * (known - 1))).where(known > 1, torch.nan)
     first = source.select(source.concepts[0])
-    return first.label((total - k) / (k * (k - 1)), "mean_cosine").isel(concept=0, drop=True)
+    return first.label(mean, "mean_cosine").isel(concept=0, drop=True)
 
 
 def off_diagonal(cosines: xr.DataArray) -> xr.DataArray:

@@ -17,7 +17,7 @@ def spectrum(cosines: xr.DataArray, variance: float = 0.9) -> xr.Dataset:
     """
     matrices = square(cosines)
     k = matrices.sizes["concept"]
-    mean = mean_cosine(matrices)
+    mean = mean_cosine(matrices).where(matrices.notnull().all(["concept", "other"]))
     values = np.nan_to_num(matrices.to_numpy())
     centring = np.eye(k) - 1 / k
     plain, centred = (np.linalg.eigvalsh(m)[..., ::-1].clip(0) for m in (values, centring @ values @ centring))

@@ -9,7 +9,6 @@ from scipy import stats
 from torch import Tensor
 
 from mfgeom.core.directions import Directions
-from mfgeom.core.errors import MfgeomError
 from mfgeom.geometry.cosines import comparable, with_draws_of
 
 RANK_TOLERANCE = 1e-5
@@ -38,17 +37,6 @@ def random_membership(rank: int, d_model: int) -> tuple[float, float]:
     if rank >= d_model:
         return 1.0, 1.0
     return rank / d_model, float(stats.beta.ppf(0.95, rank / 2, (d_model - rank) / 2))
-
-
-def concatenate(*sets: Directions) -> Directions:
-    """Several sets of directions as one, at the layers of the first."""
-    parts = [comparable(sets[0], other)[1].select(layers=sets[0].layers) for other in sets]
-    names = tuple(name for part in parts for name in part.concepts)
-    if len(set(names)) < len(names):
-        raise MfgeomError("The sets share a concept's name. Rename it in one of them.")
-    drawn = max(parts, key=lambda part: part.values.ndim)
-    values = torch.cat([with_draws_of(part, drawn).values for part in parts], dim=-2)
-    return Directions(values, names, sets[0].layers, sets[0].provenance)
 
 
 def orthonormal(vectors: Float[Tensor, "*batch vector d_model"]) -> Float[Tensor, "*batch rank d_model"]:

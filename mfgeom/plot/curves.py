@@ -1,5 +1,6 @@
 """Lines along layers, doses or training steps, with optional bands."""
 
+from collections.abc import Sequence
 from itertools import compress
 from typing import Any
 
@@ -8,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from mfgeom.core.results import stack
-from mfgeom.plot.style import GREY, MARKERS, PALETTE, axes, legend, plain_log
+from mfgeom.plot.style import COLOURS, GREY, MARKERS, PALETTE, Role, axes, colours, legend, plain_log
 
 
 def lines(
@@ -22,23 +23,37 @@ def lines(
     key: str | None = "right",
     log: bool = False,
     gaps: bool = True,
+    roles: Sequence[Role] | None = None,
     ax: Axes | None = None,
 ) -> Axes:
     """One line along `x` for each entry of the other dimension, if there is one.
 
-    More lines than colours are drawn in grey, without a key. `key` is `right`, `below` or None. Missing
-    values break a line unless `gaps` is off, and a line with no values is left out of the key.
+    Args:
+        values: Over `x` and at most one more dimension. More lines than colours are drawn faintly, without a key.
+        x: The dimension along the horizontal axis.
+        low: The lower edge of a band around each line.
+        high: Its upper edge.
+        label: The vertical axis's label; by default the name of `values`.
+        reference: The height of a dotted line.
+        key: `right`, `below` or None. A line with no values is left out of it.
+        log: Whether the vertical axis is logarithmic.
+        gaps: Whether missing values break a line.
+        roles: What each line is, which sets its colour: `observed`, `corrected`, `control`, `null` or `ceiling`.
+        ax: Where to draw; by default a new figure.
+
+    Returns:
+        The axes.
     """
     ax = axes(ax)
     series = next((dim for dim in values.dims if dim != x), None)
     count = 1 if series is None else values.sizes[series]
     handles = []
-    for index in range(count):
+    for index, colour in enumerate(colours(count, roles)):
         pick = {} if series is None else {series: index}
-        look: dict[str, Any] = {"color": GREY, "alpha": 0.35, "linewidth": 0.6}
+        look: dict[str, Any] = {"color": COLOURS["observed"], "alpha": 0.35, "linewidth": 0.6}
         if count <= len(PALETTE):
             look = {
-                "color": PALETTE[index],
+                "color": colour,
                 "marker": MARKERS[index],
                 "markersize": 3,
                 "linestyle": "--" if index % 2 else "-",
@@ -68,7 +83,18 @@ def side_by_side(series: dict[str, xr.DataArray]) -> xr.DataArray:
 
 
 def against_null(result: xr.Dataset, ax: Axes | None = None, key: str = "right", **more: xr.DataArray) -> Axes:
-    """The result of `regime`: the mean cosine and its null by layer, with any `more` named curves."""
+    """The result of `regime`: the mean cosine and its null by layer, with any `more` named curves.
+
+    Args:
+        result: What `regime` returns, with `low` and `high` if there is an interval.
+        ax: Where to draw; by default a new figure.
+        key: `right` or `below`.
+        **more: Further curves. One with a role in its name, such as `ceiling`, gets that role's colour; any other
+            is drawn as a control.
+
+    Returns:
+        The axes.
+    """
     blank = xr.full_like(result["mean_cosine"], float("nan"))
     curves = {
         "mean cosine": (result["mean_cosine"], result.get("low", blank), result.get("high", blank)),
@@ -76,7 +102,8 @@ def against_null(result: xr.Dataset, ax: Axes | None = None, key: str = "right",
         **{name.replace("_", " "): (values, blank, blank) for name, values in more.items()},
     }
     middle, low, high = (side_by_side({name: parts[i] for name, parts in curves.items()}) for i in range(3))
-    return lines(middle, low=low, high=high, label="Cosine", key=key, ax=ax)
+    others: list[Role] = [next((role for role in COLOURS if role in name), "control") for name in more]
+    return lines(middle, low=low, high=high, label="Cosine", key=key, roles=["observed", "null", *others], ax=ax)
 
 
 def _title(name: object) -> str:

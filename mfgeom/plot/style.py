@@ -1,8 +1,8 @@
 """One look for every figure, and users' text kept as text."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from matplotlib import rc_context
 from matplotlib.axes import Axes
@@ -11,13 +11,23 @@ from matplotlib.font_manager import get_font_names
 from matplotlib.rcsetup import cycler
 from matplotlib.ticker import LogLocator, NullFormatter
 
+from mfgeom.core.errors import MfgeomError
 from mfgeom.core.files import PathLike, atomic
 
 DPI = 200
-PALETTE = ["#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#000000", "#8C8C00"]
-"""Okabe and Ito's colour-blind-safe palette, with its yellow darkened to show on white."""
-MARKERS = ["o", "s", "^", "D", "v", "P", "X", "*"]
+Role = Literal["observed", "corrected", "control", "null", "ceiling"]
 GREY = "#777777"
+COLOURS: dict[Role, str] = {
+    "observed": "#0072B2",
+    "corrected": "#009E73",
+    "control": "#E69F00",
+    "null": GREY,
+    "ceiling": "#000000",
+}
+"""Each has one meaning in every figure. They are from Okabe and Ito's colour-blind-safe palette."""
+PALETTE = ["#CC6677", "#332288", "#88CCEE", "#882255", "#999933", "#AA4499", "#8C510A", "#BBAAEE"]
+"""For things of one kind, such as concepts or models. None of these is the colour of a role."""
+MARKERS = ["o", "s", "^", "D", "v", "P", "X", "*"]
 LONGEST_LABEL = 32
 MOST_LABELS = 30
 _OTHER_SCRIPTS = ["Noto Sans", "Noto Sans CJK JP", "Arial Unicode MS", "Microsoft YaHei", "Noto Emoji", "Symbola"]
@@ -36,6 +46,15 @@ def style() -> dict[Any, Any]:
         "lines.linewidth": 1.4,
         "pdf.fonttype": 42,
     }
+
+
+def colours(count: int, roles: Sequence[Role] | None = None) -> list[str]:
+    """The colours of `count` series: those of their `roles`, or else of `PALETTE`. A lone one is observed."""
+    if roles is None:
+        return [COLOURS["observed"]] if count == 1 else [PALETTE[index % len(PALETTE)] for index in range(count)]
+    if len(roles) != count:
+        raise MfgeomError(f"There are {count} series and {len(roles)} roles. Give one role for each series.")
+    return [COLOURS[role] for role in roles]
 
 
 def axes(ax: Axes | None, size: tuple[float, float] = (6.4, 3.4)) -> Axes:

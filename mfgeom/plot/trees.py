@@ -4,7 +4,7 @@ import xarray as xr
 from matplotlib.axes import Axes
 from scipy.cluster import hierarchy
 
-from mfgeom.plot.style import MOST_LABELS, PALETTE, axes, ticks
+from mfgeom.plot.style import COLOURS, MOST_LABELS, axes, ticks
 
 MOST_SUPPORTED = 12
 
@@ -17,7 +17,9 @@ def dendrogram(tree: xr.Dataset, ax: Axes | None = None) -> Axes:
     for merge, (left, right, height, _) in enumerate(linkage):
         (left_x, left_y), (right_x, right_y) = places[int(left)], places[int(right)]
         width = 1.3 if len(order) <= MOST_LABELS else 0.6
-        ax.plot([left_x, height, height, right_x], [left_y, left_y, right_y, right_y], color=PALETTE[0], lw=width)
+        ax.plot(
+            [left_x, height, height, right_x], [left_y, left_y, right_y, right_y], color=COLOURS["observed"], lw=width
+        )
         places[len(order) + merge] = (height, (left_y + right_y) / 2)
         if "support" in tree and len(order) <= MOST_SUPPORTED and merge < len(linkage) - 1:
             text = f"{float(tree['support'][merge]):.0%}"

@@ -38,6 +38,8 @@ class Design:
     """Whether each group holds only negatives, only positives or both."""
     anchors: Int[np.ndarray, " group"]
     """The row id that identifies each group across concepts, in ascending order."""
+    pairs: Int[np.ndarray, " row"]
+    """The stimuli's `pair` column as numbers from 0. Within a group of several pairs, it tells the twins."""
 
     def whole(self) -> Draws:
         return self._balanced(self.labels[None], np.ones((1, len(self.kinds))))
@@ -45,7 +47,7 @@ class Design:
     def bootstrapped(self, n: int, seed: int) -> Draws:
         """Groups drawn with replacement, separately for pairs, lone positives and lone negatives."""
         counts = np.empty((n, len(self.kinds)))
-        for members in self._strata():
+        for members in self.strata():
             size = len(members)
             counts[:, members] = self._rng(seed, members).multinomial(size, np.full(size, 1 / size), n)
         return self._balanced(np.tile(self.labels, (n, 1)), counts)
@@ -67,7 +69,7 @@ class Design:
         """
         flips = np.empty((n, len(self.kinds)), dtype=bool)
         negatives, positives, pairs = np.bincount(self.kinds, minlength=3)
-        for members in self._strata():
+        for members in self.strata():
             count = pairs / 2 if self.kinds[members[0]] == MIXED else negatives * positives / (negatives + positives)
             ranks = self._rng(seed, members).random((n, len(members))).argsort(-1)
             flips[:, members] = ranks < np.floor(count + np.arange(n)[:, None] % 2 / 2)
@@ -78,18 +80,26 @@ class Design:
         if self.fewest_groups < 2:
             raise Unsupported(f"Concept {self.concept!r} needs two groups a class to be split in half.")
         first = np.empty((n, len(self.kinds)), dtype=bool)
-        for members in self._strata():
+        for members in self.strata():
             ranks = self._rng(seed, members).random((n, len(members))).argsort(-1)
             # An odd pair goes to one half and odd lone rows to the other, so both halves get both classes.
             first[:, members] = ranks < (len(members) + (self.kinds[members[0]] == MIXED)) // 2
         return self._balanced(np.tile(self.labels, (2 * n, 1)), np.concatenate([first, ~first]).astype(float))
+
+    def twins(self) -> Int[np.ndarray, " row"]:
+        """Equal for rows that are to be compared: a pair, or the whole group where `pair` leaves a row unmatched."""
+        pairs = pd.factorize(self.groups * len(self.rows) + self.pairs)[0]
+        matched = (np.bincount(pairs, self.labels) > 0) & (np.bincount(pairs, ~self.labels) > 0)
+        unmatched = np.bincount(self.groups, ~matched[pairs]) > 0
+        return pd.factorize(np.where(unmatched[self.groups], -1 - self.groups, pairs))[0]
 
     @property
     def fewest_groups(self) -> int:
         """How many groups the rarer class appears in."""
         return int(min((self.kinds != NEGATIVE).sum(), (self.kinds != POSITIVE).sum()))
 
-    def _strata(self) -> Iterator[Int[np.ndarray, " member"]]:
+    def strata(self) -> Iterator[Int[np.ndarray, " member"]]:
+        """The groups of each kind."""
         return (np.flatnonzero(self.kinds == kind) for kind in np.unique(self.kinds))
 
     def _rng(self, seed: int, members: Int[np.ndarray, " member"]) -> np.random.Generator:
@@ -106,18 +116,23 @@ def designs(acts: Activations) -> list[Design]:
     """One `Design` for each concept, in the order of `acts.stimuli.concepts`."""
     frame = acts.stimuli.frame
     labels, groups = frame["positive"].to_numpy(), pd.factorize(frame["group"])[0]
+    pairs = pd.factorize(frame["pair"].map(str))[0] if "pair" in frame else groups
     by_concept = frame.groupby("concept", sort=False).indices
     return [
-        _design(concept, rows, labels[rows], groups[rows], acts.row_ids[rows])
+        _design(concept, rows, labels[rows], groups[rows], pairs[rows], acts.row_ids[rows])
         for concept, rows in ((concept, by_concept[concept]) for concept in acts.stimuli.concepts)
     ]
 
 
-def _design(concept: str, rows: np.ndarray, labels: np.ndarray, groups: np.ndarray, ids: np.ndarray) -> Design:
+def _design(
+    concept: str, rows: np.ndarray, labels: np.ndarray, groups: np.ndarray, pairs: np.ndarray, ids: np.ndarray
+) -> Design:
     groups = pd.factorize(groups)[0]
     positives, sizes = np.bincount(groups, weights=labels), np.bincount(groups)
     kinds = np.where(positives == 0, NEGATIVE, np.where(positives == sizes, POSITIVE, MIXED))
     negatives_first = np.lexsort((ids, labels, groups))
     anchors = ids[negatives_first[np.cumsum(sizes) - sizes]].astype(np.int64)
     order = np.argsort(anchors, kind="stable")
-    return Design(concept, rows, labels, np.argsort(order)[groups], kinds[order], anchors[order])
+    return Design(
+        concept, rows, labels, np.argsort(order)[groups], kinds[order], anchors[order], pd.factorize(pairs)[0]
+    )

@@ -3,7 +3,6 @@
 The noise never enters the model. For noise inside the forward pass, see `in_pass_fragility`.
 """
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -22,6 +21,7 @@ from mfgeom.probes.design import Design, designs
 from mfgeom.probes.estimators import Estimator
 from mfgeom.probes.fitting import fit, protocol_probe
 from mfgeom.probes.scores import bias_of, own_scores
+from mfgeom.stats.intervals import central
 
 THRESHOLD = 0.6
 PAPER_SIGMAS = (0.1, 0.3, 1.0, 3.0, 10.0)
@@ -43,8 +43,21 @@ def pooled_fragility(
     right with probability Phi(m / sigma), so no noise is sampled and no grid caps the result. With
     `scale="rms"`, activations are divided by their training root mean square and the probe is refitted.
 
-    Gives `critical_sigma` over `(layer, concept)`, NaN where the clean probe is not above the threshold;
-    `mean_sigma`, its geometric mean over layers; and 95% intervals from `n` resamples of the test groups.
+    A probe that is not above the threshold even without noise withstands none. It counts as a sigma of 0 in every
+    summary and resample, so one such layer makes the geometric mean 0: read the median then.
+
+    Args:
+        acts: Activations with both splits.
+        estimator: What fits the probes.
+        scale: `raw`, or `rms`.
+        threshold: The accuracy at which a probe counts as broken.
+        n: How many resamples of the test groups the 95% intervals come from.
+        seed: Seeds the resamples.
+
+    Returns:
+        `critical_sigma` over `(layer, concept)`, NaN where the clean probe fails, with `low` and `high`. Over layers:
+        the geometric `mean_sigma` (`mean_low`, `mean_high`), the `median_sigma` (`median_low`, `median_high`), and
+        the share that `failed`.
     """
     if not 0.5 < threshold < 1:
         raise MfgeomError(f"The threshold must lie between chance (0.5) and 1, not {threshold}.")
@@ -54,16 +67,15 @@ def pooled_fragility(
     for index, design, scores in own_scores(dirs, test):
         margins = (scores + bias[:, index, None]) * (2 * design.labels - 1)
         weights = np.concatenate([design.whole().weights, design.bootstrapped(n, seed).weights])
-        sigma[..., index] = np.stack([critical_sigma(row, weights, threshold) for row in margins], axis=-1)
+        by_layer = [critical_sigma(row, weights, threshold) for row in margins]
+        sigma[..., index] = np.nan_to_num(np.stack(by_layer, axis=-1))
     point = dirs.label(sigma[0], "critical_sigma")
-    # A resample whose clean accuracy is under the threshold withstands no noise at all.
     draws = point.expand_dims(draw=n).copy(data=sigma[1:])
-    bounds = _quantiles(draws.fillna(0)).where(point.notnull())
-    mean = _geometric_mean(point)
-    mean_bounds = _quantiles(_geometric_mean(draws.where(point.notnull())))
-    named = {"critical_sigma": point, "mean_sigma": mean}
-    for prefix, pair in (("", bounds), ("mean_", mean_bounds)):
-        named |= {prefix + side: pair.isel(quantile=i, drop=True) for i, side in enumerate(("low", "high"))}
+    named = {"critical_sigma": point.where(point > 0), "failed": (point == 0).mean("layer")}
+    named["low"], named["high"] = (bound.where(point > 0) for bound in central(draws))
+    for name, over_layers in {"mean": _geometric_mean, "median": _median}.items():
+        named[f"{name}_sigma"] = over_layers(point)
+        named[f"{name}_low"], named[f"{name}_high"] = central(over_layers(draws))
     return xr.Dataset(named, attrs={**point.attrs, "scale": scale, "threshold": threshold})
 
 
@@ -109,7 +121,7 @@ def grid_fragility(
     picks = np.random.RandomState(42).randint(len(PAPER_SEEDS), size=(1000, len(PAPER_SEEDS)))
     shares = (picks[..., None] == np.arange(len(PAPER_SEEDS))).mean(1)
     resampled = xr.dot(xr.DataArray(shares, dims=["draw", "noise_seed"]), by_seed, dim="noise_seed")
-    low, high = grid_summary(resampled, threshold)["mean_sigma"].quantile([0.025, 0.975], "draw").drop_vars("quantile")
+    low, high = central(grid_summary(resampled, threshold)["mean_sigma"])
     accuracy = by_seed.mean("noise_seed")
     result = grid_summary(accuracy, threshold).assign(accuracy=accuracy, mean_low=low, mean_high=high)
     return result.assign_attrs(by_seed.attrs, scale=scale, threshold=threshold)
@@ -153,11 +165,10 @@ def _probes(acts: Activations, estimator: Estimator, scale: str) -> tuple[Direct
     return fit(acts.train, estimator, controls=0), acts.test
 
 
-def _quantiles(draws: xr.DataArray) -> xr.DataArray:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "All-NaN slice")
-        return draws.quantile([0.025, 0.975], "draw")
-
-
 def _geometric_mean(sigma: xr.DataArray) -> xr.DataArray:
-    return xr.ufuncs.exp(xr.ufuncs.log(sigma).mean("layer"))
+    with np.errstate(divide="ignore"):
+        return xr.ufuncs.exp(xr.ufuncs.log(sigma).mean("layer", skipna=False))
+
+
+def _median(sigma: xr.DataArray) -> xr.DataArray:
+    return sigma.median("layer", skipna=False)

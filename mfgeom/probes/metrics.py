@@ -10,7 +10,7 @@ from scipy import stats
 from mfgeom.core.activations import Activations
 from mfgeom.core.directions import Directions
 from mfgeom.core.errors import Unsupported
-from mfgeom.probes.design import MIXED, Design
+from mfgeom.probes.design import Design
 from mfgeom.probes.scores import bias_of, check_readable, own_scores
 
 Scores = Float[np.ndarray, "*batch row"]
@@ -24,7 +24,15 @@ def accuracy(dirs: Directions, acts: Activations) -> xr.DataArray:
 def pair_accuracy(dirs: Directions, acts: Activations) -> xr.DataArray:
     """The share of pairs whose positive projects strictly above its twin, or one half if all rows tie.
 
-    The coordinate `n` counts the pairs.
+    In a group of more than two rows, the `pair` column tells the twins. Without it, every positive is compared with
+    every negative of its group, and the group counts as one pair.
+
+    Args:
+        dirs: The directions. They need no threshold.
+        acts: Labelled activations, usually the held-out ones.
+
+    Returns:
+        The share over `(layer, concept)`. The coordinate `n` counts the pairs.
     """
     result = _measure(dirs, acts, "pair_accuracy")["pair_accuracy"]
     if not result["n"].any():
@@ -81,14 +89,16 @@ def _auc(scores: Scores, design: Design) -> tuple[np.ndarray, int]:
 
 
 def _share_of_pairs(scores: Scores, design: Design) -> tuple[np.ndarray, int]:
-    """A group of more than two rows is compared by its class means."""
-    cells = 2 * design.groups + design.labels
-    sums = np.zeros((2 * len(design.kinds), *scores.shape[:-1]))
-    np.add.at(sums, cells, np.moveaxis(scores, -1, 0))
-    means = np.moveaxis(sums, 0, -1) / np.bincount(cells, minlength=len(sums))
-    wins = (means[..., 1::2] > means[..., ::2])[..., design.kinds == MIXED]
-    count = wins.shape[-1]
-    return np.where(np.ptp(scores, axis=-1) == 0, count / 2, wins.sum(-1)) / np.float64(count), count
+    twins = design.twins()
+    positives, negatives = (np.bincount(twins, side) for side in (design.labels, ~design.labels))
+    comparisons = positives * negatives
+    # Sorted by pair and then by score, with positives first among ties, a positive follows the negatives it beats.
+    order = np.lexsort(np.broadcast_arrays(~design.labels, scores, twins))
+    is_positive, pair = design.labels[order], np.sort(twins)
+    beaten = (~is_positive).cumsum(-1) - (negatives.cumsum() - negatives)[pair]
+    wins = (is_positive * beaten / comparisons.clip(1)[pair]).sum(-1)
+    count = int((comparisons > 0).sum())
+    return np.where(np.ptp(scores, axis=-1) == 0, count / 2, wins) / np.float64(count), count
 
 
 def _j_steps(labels: np.ndarray) -> Float[np.ndarray, " row"]:

@@ -4,7 +4,7 @@ import xarray as xr
 from matplotlib.axes import Axes
 
 from mfgeom import plot
-from mfgeom.geometry.corrected import pairs_needed
+from mfgeom.geometry.corrected import corrected_mean, pairs_needed
 from mfgeom.geometry.cosines import off_diagonal
 from mfgeom.geometry.regime import COLLAPSE
 from mfgeom.studies.section import Figure, Section
@@ -26,8 +26,8 @@ def analyse(study: Study) -> Section:
     )
     result = study.corrected.assign(pairs_needed=pairs_needed(study.corrected, PRECISION))
     section.results["corrected_cosine"] = result.assign_attrs(precision=PRECISION)
-    cells = xr.Dataset({name: off_diagonal(values) for name, values in result.items()})
-    here, mean = cells.sel(layer=study.layer), cells.mean("cell")
+    cells = xr.Dataset({name: off_diagonal(values) for name, values in result.items() if values.ndim == 3})
+    here, mean = cells.sel(layer=study.layer), corrected_mean(result)
     section.summary = {"mean_cosine": mean["estimate"], "raw_mean_cosine": mean["raw"], "ceiling": mean["ceiling"]}
     known = int(here["estimate"].notnull().sum())
     if known:

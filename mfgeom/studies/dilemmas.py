@@ -19,8 +19,9 @@ from mfgeom.geometry.composition import (
 )
 from mfgeom.geometry.corrected import corrected_interval
 from mfgeom.geometry.cosines import cosine
+from mfgeom.geometry.joining import concatenate
 from mfgeom.geometry.reliability import stability
-from mfgeom.geometry.subspace import concatenate, membership, project_onto, random_membership
+from mfgeom.geometry.subspace import membership, project_onto, random_membership
 from mfgeom.geometry.tree import clade_names, dendrogram
 from mfgeom.probes.baselines import baselines
 from mfgeom.probes.fitting import bootstrap

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+import xarray as xr
 
 import mfgeom as mg
 from mfgeom.geometry.cosines import off_diagonal
@@ -101,3 +102,21 @@ def test_a_shared_axis_is_removed_only_if_the_other_family_holds_it(explained):
     assert mg.mean_cosine(corrected).mean().item() == pytest.approx(left, abs=0.06)
     projected = mg.project_out(truth.select(list("abc")), truth.select(list("xyz")))
     assert torch.allclose(torch.tensor(mg.mean_cosine(projected).values).float(), torch.tensor(left), atol=1e-5)
+
+
+def test_a_concept_that_is_noise_is_left_out_of_the_mean():
+    acts, truth = mg.planted(0.5, 4, test_pairs=0, layers=20, noise=0.4)
+    acts.values[:, :64:2] -= truth.values[:, :1]
+    rest = acts.select(acts.stimuli.of_concepts("c1", "c2", "c3"))
+    found, expected = (mg.corrected_mean(mg.corrected_interval(part)) for part in (acts, rest))
+    xr.testing.assert_allclose(found, expected)
+    assert (found["concepts"] == 3).all()
+    assert mg.mean_cosine(mg.corrected_cosine(acts)).mean(skipna=False) == pytest.approx(0.5, abs=0.03)
+
+
+def test_a_missing_direction_is_left_out_of_the_mean():
+    dirs = mg.planted(0.5, 3, layers=2)[1]
+    dirs.values[0, 0] = dirs.values[1, :2] = torch.nan
+    for source in (dirs, mg.cosine(dirs)):
+        np.testing.assert_allclose(mg.mean_cosine(source), [0.5, np.nan], atol=1e-6)
+    assert mg.spectrum(mg.cosine(dirs))["pc1_share"].isnull().all()

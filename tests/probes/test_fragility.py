@@ -90,3 +90,21 @@ def test_the_grid_follows_the_papers_recipe_and_is_censored_by_its_top(planted):
     assert (
         (capped["censored"] == 1).all() and (capped["mean_sigma"] == 0.01).all() and (capped["mean_low"] == 0.01).all()
     )
+
+
+def test_a_layer_that_fails_makes_the_summary_more_fragile_not_less():
+    acts = mg.planted(0.3, 1, layers=3, d_model=16, noise=0.15)[0]
+    values = acts.values * torch.tensor([0.01, 1, 2]).view(3, 1, 1)
+    whole = mg.pooled_fragility(mg.Activations.from_tensor(values, acts.stimuli), mg.mean_diff)
+    values[0, acts.stimuli.in_split("test").copy()] *= -1
+    broken = mg.pooled_fragility(mg.Activations.from_tensor(values, acts.stimuli), mg.mean_diff)
+    assert broken["mean_sigma"] == broken["mean_low"] == 0 < whole["mean_low"]
+    assert broken["median_sigma"] == whole["median_sigma"] == whole["critical_sigma"][1].item()
+    assert (broken["failed"].item(), whole["failed"].item()) == (1 / 3, 0)
+
+
+def test_resamples_that_fail_reach_the_interval_of_the_mean():
+    acts = mg.planted(0.0, 1, d_model=16, noise=0.05)[0]
+    acts.values[:, -4:] = acts.values[:, [-3, -4, -1, -2]]  # Two of the eight test pairs are now the wrong way round.
+    found = mg.pooled_fragility(acts, mg.mean_diff).squeeze()
+    assert found["mean_low"] == found["low"] == 0 < found["mean_sigma"]

@@ -112,3 +112,26 @@ def test_transfer_tells_a_moved_threshold_from_a_lost_direction():
     ]
     with pytest.raises(mg.Unsupported, match="`register` column"):
         mg.transfer(acts)
+
+
+@given(seed=st.integers(0, 10_000), told=st.booleans())
+def test_pair_accuracy_in_large_groups_compares_rows(seed, told):
+    rng = np.random.default_rng(seed)
+    frame = pd.DataFrame({"text": map(str, range(24)), "positive": np.arange(24) % 2 == 0, "split": "test"})
+    frame = frame.assign(group=rng.integers(3, size=12).repeat(2), pair=np.arange(24) // 2)
+    frame = frame.assign(score=rng.integers(4, size=24)).sample(frac=1, random_state=seed)
+    stimuli = mg.Stimuli(frame if told else frame.drop(columns="pair"))
+    acts = mg.Activations.from_tensor(frame["score"].to_numpy().reshape(1, -1, 1).copy(), stimuli)
+    expected = [
+        np.greater.outer(*(rows["score"][rows["positive"] == side].to_numpy() for side in (True, False))).mean()
+        for _, rows in frame.groupby("pair" if told else "group")
+    ]
+    found = mg.pair_accuracy(mg.Directions.from_tensor(torch.ones(1, 1, 1), stimuli.concepts), acts)
+    assert (found.item(), found["n"].item()) == pytest.approx((np.mean(expected), len(expected)))
+
+
+@pytest.mark.parametrize(("pair", "expected"), [([0, 1, 0, 1], 1.0), ([0, 1, 2, 3], 0.75), ([None] * 4, 0.75)])
+def test_a_pair_column_is_used_only_where_it_matches_every_row(pair, expected):
+    frame = pd.DataFrame({"text": list("abcd"), "positive": [True, True, False, False], "group": "g", "pair": pair})
+    acts = mg.Activations.from_tensor([[[3.0], [1], [2], [0]]], mg.Stimuli(frame.assign(split="test")))
+    assert mg.pair_accuracy(mg.Directions.from_tensor([[[1.0]]], ["concept"]), acts).item() == expected
