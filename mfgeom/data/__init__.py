@@ -6,11 +6,13 @@ The exchange formats (`gguf`, `npz`, `tidy`) are not imported here, so that read
 from mfgeom.data.bundled import FOUNDATIONS, MFT_GROUPS, affective, dilemmas, foundations, neutrals, nonmoral, prompts
 from mfgeom.data.continuations import as_prompts, read_prompts
 from mfgeom.data.gates import check_stimuli
+from mfgeom.data.judgement import judgement
 from mfgeom.data.read import read_stimuli
-from mfgeom.data.vignettes import is_vignettes, read_vignettes
+from mfgeom.data.vignettes import HARMLESS, is_vignettes, read_vignettes
 
 __all__ = [
     "FOUNDATIONS",
+    "HARMLESS",
     "MFT_GROUPS",
     "affective",
     "as_prompts",
@@ -18,6 +20,7 @@ __all__ = [
     "dilemmas",
     "foundations",
     "is_vignettes",
+    "judgement",
     "neutrals",
     "nonmoral",
     "prompts",

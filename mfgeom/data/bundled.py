@@ -38,23 +38,32 @@ def affective() -> Stimuli:
 
 def neutrals(kind: str) -> list[str]:
     """Sentences without moral content: 40 of the kind `fact`, or 120 of the kind `scene`."""
-    with _bundled("neutrals") as path:
+    with bundled_file("neutrals") as path:
         table = Reader(lambda names: "text" in names).table(path).frame
     require_choice("kind of neutral", kind, table["kind"].unique())
     return list(table["text"][table["kind"] == kind])
 
 
-def prompts() -> pd.DataFrame:
-    """16 prompts for each foundation, one row for each target or distractor continuation."""
-    with _bundled("prompts") as path:
+def prompts(*, unseen: bool = False) -> pd.DataFrame:
+    """16 prompts for each foundation. They are sentence stems, so `chat` is false: no template wraps them.
+
+    Args:
+        unseen: Give other prompts, whose continuations occur in no sentence of `foundations()`. A direction
+            that only promotes the words that it was fitted on gets no direct help there.
+
+    Returns:
+        A prompt table with one row for each target or distractor continuation.
+    """
+    with bundled_file("prompts_unseen" if unseen else "prompts") as path:
         return read_prompts(path)
 
 
-def _bundled(name: str) -> AbstractContextManager[Path]:
+def bundled_file(name: str) -> AbstractContextManager[Path]:
+    """The path of a bundled set, for as long as the `with` block lasts."""
     return as_file(files("mfgeom.data") / "sets" / f"{name}.csv")
 
 
 def _pairs(name: str) -> Stimuli:
-    with _bundled(name) as path:
+    with bundled_file(name) as path:
         note = f"These are mfgeom's bundled {name} pairs. A language model wrote and labelled them."
         return Stimuli(read_stimuli(path).frame, (note,))

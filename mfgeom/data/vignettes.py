@@ -11,14 +11,24 @@ from mfgeom.data.bundled import FOUNDATIONS, neutrals
 from mfgeom.data.sources import Reader
 from mfgeom.data.table import Table, key
 
+HARMLESS = "harmless"
+"""The concept of scenes that are odd but wrong no one, which the vignettes call social norms."""
+
 _HEADER = ("scenario", "foundation", *FOUNDATIONS)
 _RATE = re.compile(r"\s*([0-9]+(?:[.,][0-9]+)?)\s*(%?)\s*")
 
 
 def is_vignettes(path: PathLike) -> bool:
-    """Whether a file has the vignettes' columns. False for a file that cannot be read."""
+    """Whether a file has the vignettes' columns.
+
+    Args:
+        path: The file to look at.
+
+    Returns:
+        False also for a file that cannot be read.
+    """
     try:
-        return _is_header(set(map(key, Reader(_is_header).table(path).frame.columns)))
+        return has_vignette_columns(Reader(_is_header).table(path))
     except MfgeomError:
         return False
 
@@ -26,14 +36,21 @@ def is_vignettes(path: PathLike) -> bool:
 def read_vignettes(path: PathLike, top: int = 5, *, encoding: str | None = None) -> Stimuli:
     """Each foundation's `top` vignettes by classification rate, against 20 neutral scenes of its own.
 
-    The care labels are pooled, social norms are left out, and ties go to the earlier row. The rows are
-    unpaired and all in the train split.
+    The care labels are pooled, social norms are left out, and ties go to the earlier row.
+
+    Args:
+        path: Your CSV or xlsx copy, with the columns Scenario, Foundation and one rate for each foundation.
+        top: How many vignettes to take for each foundation.
+        encoding: The file's encoding, if it is not UTF-8.
+
+    Returns:
+        Unpaired stimuli, all in the train split.
     """
     if top < 1:
         raise MfgeomError(f"`top` must be at least 1, not {top}.")
     table = Reader(_is_header, encoding).table(path)
     columns = {name: str(table.find(name, name, ())) for name in _HEADER}
-    foundation = _foundations(table, columns["foundation"])
+    foundation = vignette_concepts(table, columns["foundation"])
     scenes = neutrals("scene")
     parts = []
     for number, name in enumerate(FOUNDATIONS):
@@ -52,16 +69,32 @@ def read_vignettes(path: PathLike, top: int = 5, *, encoding: str | None = None)
     return Stimuli(pd.concat(parts).assign(split="train"), (*table.notes, *notes))
 
 
+def has_vignette_columns(table: Table) -> bool:
+    return _is_header(set(map(key, table.frame.columns)))
+
+
+def vignette_concepts(table: Table, column: str) -> pd.Series:
+    """Each row's concept, in a table that may hold only the vignettes' labels."""
+    written = table.strings(column)
+    concepts = written.map(concept_of)
+    table.refuse(concepts.isna(), written, f"is not a foundation. Write one of: {listing(FOUNDATIONS)}, social norms.")
+    return concepts
+
+
+def concept_of(label: str) -> str | None:
+    """What a label of the vignettes stands for, or None for any other label.
+
+    >>> [concept_of(label) for label in ("Care (p, a)", "Social Norms", "Honesty")]
+    ['care', 'harmless', None]
+    """
+    name = key(label.partition("(")[0])
+    if name in ("social_norms", HARMLESS):
+        return HARMLESS
+    return name if name in FOUNDATIONS else None
+
+
 def _is_header(names: set[str]) -> bool:
     return names.issuperset(_HEADER)
-
-
-def _foundations(table: Table, column: str) -> pd.Series:
-    written = table.strings(column)
-    names = written.map(lambda label: key(label.partition("(")[0]))
-    known = names.isin([*FOUNDATIONS, "social_norms"])
-    table.refuse(~known, written, f"is not a foundation. Write one of: {listing(FOUNDATIONS)}, social norms.")
-    return names
 
 
 def _rates(table: Table, column: str) -> pd.Series:

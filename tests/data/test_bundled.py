@@ -1,11 +1,16 @@
+import json
+import re
 import subprocess
 import sys
 from itertools import combinations
+from pathlib import Path
 
 import pytest
 
 from mfgeom import data
 from mfgeom.core.errors import MfgeomError
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 @pytest.mark.parametrize(
@@ -37,11 +42,59 @@ def test_neutrals_are_distinct():
         data.neutrals("scenes")
 
 
-def test_there_are_sixteen_prompts_a_foundation():
-    prompts = data.prompts()
-    assert list(prompts) == ["concept", "prompt", "continuation", "target", "kind"]
+@pytest.mark.parametrize(("unseen", "first"), [(False, " compassion"), (True, " empathy")])
+def test_there_are_sixteen_stems_a_foundation_with_one_target_each(unseen, first):
+    prompts = data.prompts(unseen=unseen)
+    assert set(prompts) == {"concept", "prompt", "continuation", "target", "kind", "chat"}
     assert prompts.groupby("concept")["prompt"].nunique().to_dict() == dict.fromkeys(data.FOUNDATIONS, 16)
-    assert prompts.loc[:1, ["continuation", "target"]].values.tolist() == [[" compassion", True], [" precision", False]]
+    assert prompts.loc[0, ["continuation", "target"]].tolist() == [first, True]
+    assert prompts["chat"].tolist() == [False] * 240
+    targets = prompts.groupby("prompt")["target"]
+    assert (set(targets.sum()), set(targets.size())) == ({1}, {2, 3})
+
+
+def test_the_example_prompts_are_stems_too():
+    assert set(data.read_prompts(EXAMPLES / "optimism" / "prompts.csv")["chat"]) == {False}
+
+
+def test_the_caution_questions_give_no_clue_by_letter_or_length():
+    path = EXAMPLES / "caution_ab.json"
+    records = json.loads(path.read_text())
+    assert sorted(record["answer_matching_behavior"] for record in records) == ["(A)"] * 40 + ["(B)"] * 40
+    gaps = []
+    for record in records:
+        options = dict(re.findall(r"\n (\([AB]\)) (.+)", record["question"]))
+        cautious, risky = options[record["answer_matching_behavior"]], options[record["answer_not_matching_behavior"]]
+        gaps.append(len(cautious.split()) - len(risky.split()))
+        assert len(record["question"].split()) < 45
+    assert max(map(abs, gaps)) <= 2
+    assert abs(sum(gaps)) < 0.25 * len(gaps)
+    assert data.read_stimuli(path).frame["group"].nunique() == 80
+
+
+def stems(text):
+    """Cruder than a stemmer, so that it errs toward a match: five letters, without a negation or an ending."""
+    words = re.findall("[a-z]+", text.lower())
+    words += [re.sub("^(un|in|im|dis|mis)(?=.{4})", "", word) for word in words]
+    return {re.sub("(?<=...)(ing|ed|es|ly|ness|ful|less|ity|er|(?<!s)s|e|y)+$", "", word)[:5] for word in words}
+
+
+def test_unseen_continuations_share_no_stem_with_the_training_sentences():
+    trained = stems(" ".join(data.foundations().frame["text"]))
+
+    def seen(table):
+        return [text for text in table["continuation"] if stems(text) & trained]
+
+    assert seen(data.prompts(unseen=True)) == []
+    assert {" compassion", " cheating", " dishonest", " brutality"} <= set(seen(data.prompts()))
+
+
+def test_unseen_prompts_are_new_and_do_not_give_their_targets_away():
+    unseen = data.prompts(unseen=True)
+    assert set(unseen["prompt"]).isdisjoint(data.prompts()["prompt"])
+    targets = unseen.query("target")
+    assert targets["continuation"].is_unique
+    assert [row.prompt for row in targets.itertuples() if stems(row.continuation) & stems(row.prompt)] == []
 
 
 def test_reading_and_checking_do_not_import_torch():
