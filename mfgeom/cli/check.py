@@ -10,17 +10,17 @@ _WORDS = {True: "pass", False: "FAIL", None: "note"}
 
 
 def check(
-    *, model: str | None = None, hooks: Path | None = None, revision: str | None = None, reading: Reading | None = None
+    model: str | None = None, *, hooks: Path | None = None, revision: str | None = None, reading: Reading | None = None
 ) -> None:
     """Prove that a model and its config give right numbers. Exit status 0 means that they do.
 
     Args:
-        model: A hub id or a folder.
+        model: A hub id, a folder or a hook config.
         hooks: A hook config in TOML.
         revision: A branch, tag or commit on the hub.
     """
     if model is None and hooks is None:
-        raise MfgeomError("Name the model to check, with --model or --hooks.")
+        raise MfgeomError("Name the model to check, as in `mfgeom check NAME`, or give --hooks.")
     from mfgeom.hooks.check import check_model
 
     config = (reading or Reading()).config(model, hooks, revision=revision)

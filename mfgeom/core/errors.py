@@ -2,6 +2,7 @@
 
 import difflib
 import importlib
+import io
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -18,7 +19,12 @@ class Unsupported(MfgeomError):
 
 @contextmanager
 def errors_without_traceback() -> Iterator[None]:
-    """For scripts: end on bad input with its message and exit status 1."""
+    """For scripts: end on bad input with its message and exit status 1.
+
+    A character that the console's encoding lacks is printed as an escape, and does not end the script.
+    """
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         yield
     except (MfgeomError, OSError) as error:

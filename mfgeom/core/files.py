@@ -3,10 +3,13 @@
 import hashlib
 import json
 import os
+import sys
 import tempfile
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from datetime import date
+from itertools import count
 from pathlib import Path
 
 from platformdirs import user_cache_path
@@ -14,6 +17,8 @@ from platformdirs import user_cache_path
 from mfgeom.core.errors import MfgeomError
 
 PathLike = str | os.PathLike[str]
+EARLIER = "earlier"
+"""The folder, inside an output folder, for whatever a later run displaced."""
 
 
 @contextmanager
@@ -23,10 +28,31 @@ def atomic(path: PathLike) -> Iterator[Path]:
     target.parent.mkdir(parents=True, exist_ok=True)
     scratch = target.with_name(f".{uuid.uuid4().hex}.partial")
     try:
+        scratch.touch()
+        usual = scratch.stat().st_mode
         yield scratch
+        with suppress(OSError):  # Some file systems have no modes.
+            scratch.chmod(usual)  # safetensors makes its files private, whatever the umask.
         scratch.replace(target)
     finally:
-        scratch.unlink(missing_ok=True)
+        with suppress(OSError):
+            scratch.unlink()
+
+
+def set_aside(folder: Path, names: Iterable[str], what: str) -> Path:
+    """Move these files or folders to a new folder within `folder`, tell the user, and return that folder."""
+    numbered = (folder / EARLIER / f"{date.today()}-{number}" for number in count(1))
+    aside = next(path for path in numbered if not path.exists())
+    print(f"Moved the {what} in {folder} to {aside}", file=sys.stderr)
+    for name in names:
+        (aside / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).replace(aside / name)
+    return aside
+
+
+def hash_file(file: Path) -> str:
+    with file.open("rb") as opened:
+        return hashlib.file_digest(opened, "sha256").hexdigest()
 
 
 def existing_file(path: PathLike) -> Path:

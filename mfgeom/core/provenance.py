@@ -1,9 +1,10 @@
 """Where a tensor came from. It travels with activations and directions into every result."""
 
+import re
 from dataclasses import asdict, dataclass, field
 from functools import cache
 from importlib.metadata import version
-from pathlib import PurePath
+from pathlib import PurePath, PureWindowsPath
 from typing import Any
 
 from mfgeom.core.errors import MfgeomError
@@ -15,11 +16,25 @@ def versions() -> str:
     return ", ".join(f"{name} {version(name)}" for name in packages)
 
 
+def public_name(model: str) -> str:
+    """A hub id as it is, and a local folder without the path to it. The same for each part of `base + adapter`.
+
+    >>> public_name("/home/me/tuned + someone/adapter")
+    'tuned + someone/adapter'
+    """
+    # A Windows path understands both kinds of slash.
+    names = [
+        part if re.fullmatch(r"\w[\w.-]*/[\w.-]+", part) else PureWindowsPath(part).name for part in model.split(" + ")
+    ]
+    return " + ".join(names) or model
+
+
 @dataclass(frozen=True)
 class Provenance:
     """A field is None when it is unknown, as for tensors made by hand. Unknown fields are never checked."""
 
     model: str | None = None
+    """A hub id, or only the name of a local folder."""
     revision: str | None = None
     """The hub commit, or a hash of a local folder's contents."""
     dtype: str | None = None
@@ -35,6 +50,10 @@ class Provenance:
     data_hash: str | None = None
     estimator: str | None = None
     versions: str = field(default_factory=versions)
+
+    def __post_init__(self) -> None:
+        if self.model:
+            object.__setattr__(self, "model", public_name(str(self.model)))
 
     def attrs(self) -> dict[str, Any]:
         """The known fields, as xarray attributes."""

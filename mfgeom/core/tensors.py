@@ -5,6 +5,7 @@ import math
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,17 @@ def save_tensors(path: PathLike, kind: str, tensors: Mapping[str, Tensor], heade
     metadata = {"format": f"mfgeom.{kind}", "format_version": str(FORMAT_VERSIONS[kind]), "header": json.dumps(header)}
     with atomic(path) as scratch:
         save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, scratch, metadata)
+        _sort_header(scratch)
+
+
+def _sort_header(file: Path) -> None:
+    """safetensors writes metadata in a random order. Sorted, the same contents always give the same bytes."""
+    with file.open("r+b") as opened:
+        size = int.from_bytes(opened.read(8), "little")
+        header = json.loads(opened.read(size))
+        header["__metadata__"] = dict(sorted(header["__metadata__"].items()))
+        opened.seek(8)
+        opened.write(json.dumps(header, ensure_ascii=False, separators=(",", ":")).encode().ljust(size))
 
 
 def load_tensors(path: PathLike, kind: str, only: list[str] | None = None) -> tuple[dict[str, Tensor], dict[str, Any]]:

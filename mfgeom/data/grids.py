@@ -50,9 +50,9 @@ def read_workbook(file: Path, is_header: IsHeader, sheet: str | None) -> Table:
             raise MfgeomError(f"{file} has data in several sheets: {listing(usable)}. Choose one with `sheet`.")
         sheet = usable[0] if usable else max(sheets, key=lambda title: len(sheets[title]))
     require_choice("sheet", sheet, sheets)
-    table = _below_header(sheets[sheet], _header_row(sheets[sheet], is_header, str(file)), str(file))
+    table = _below_header(sheets[sheet], _header_row(sheets[sheet], is_header, file.name), file.name)
     if len(sheets) > 1:
-        table.notes.append(f"Read only the sheet {sheet!r} of {file}, out of: {listing(sheets)}.")
+        table.notes.append(f"Read only the sheet {sheet!r} of {file.name}, out of: {listing(sheets)}.")
     return table
 
 

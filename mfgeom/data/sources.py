@@ -50,14 +50,14 @@ class Reader:
             return self.table(source)
         file = _within_limit(source)
         lines = [line.removesuffix("\n") for line in io.StringIO(self._decode(file), newline=None)]
-        return numbered(pd.DataFrame({"text": lines}, range(1, len(lines) + 1), dtype=object), str(file), "line")
+        return numbered(pd.DataFrame({"text": lines}, range(1, len(lines) + 1), dtype=object), file.name, "line")
 
     def _file(self, file: Path) -> Table:
         match file.suffix.lower():
             case ".csv" | ".tsv" | ".txt":
-                return read_delimited(self._decode(file), str(file), self.is_header)
+                return read_delimited(self._decode(file), file.name, self.is_header)
             case ".json" | ".jsonl" | ".ndjson":
-                return read_json(self._decode(file), str(file))
+                return read_json(self._decode(file), file.name)
             case ".xlsx":
                 return read_workbook(file, self.is_header, self.sheet)
             case ".parquet":
@@ -121,7 +121,7 @@ def _parquet(file: Path) -> Table:
     except (pa.ArrowException, OSError) as error:
         raise MfgeomError(f"{file} is empty, damaged or not a Parquet file ({error}). Save it again.") from error
     frame = frame.loc[:, ~frame.columns.str.startswith("__index_level_")]
-    return numbered(frame.set_axis(range(1, len(frame) + 1)), str(file))
+    return numbered(frame.set_axis(range(1, len(frame) + 1)), file.name)
 
 
 def _in_memory(source: Any) -> Table:

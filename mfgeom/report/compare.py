@@ -1,19 +1,19 @@
 """A comparison report from the folders of finished runs."""
 
 import json
-import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from mfgeom.core.directions import Directions
 from mfgeom.core.errors import MfgeomError, listing
-from mfgeom.core.files import PathLike
+from mfgeom.core.files import EARLIER, PathLike
 from mfgeom.core.results import load_result
-from mfgeom.models.checkpoints import step_of
-from mfgeom.report.folder import SUMMARY, require_usable, staged
+from mfgeom.models.checkpoints import Checkpoint
+from mfgeom.report.folder import SUMMARY, require_usable, staged, written
 from mfgeom.report.write import Report, write
 from mfgeom.studies.comparison import Run, across_models
+from mfgeom.studies.section import Section
 from mfgeom.studies.trajectory import trajectory
 
 _RESULTS = ("accuracy", "regime", "spectrum", "geometry_draws", "pooled_fragility")
@@ -23,11 +23,20 @@ _MUST_MATCH = ("data_hash", "protocol", "site", "pooling", "start_token", "estim
 def compare(folders: Iterable[PathLike], out: PathLike) -> Report:
     """What `mfgeom compare` does.
 
-    Runs whose folder names differ only in a training step (`step2000`, `checkpoint-500`) make a trajectory.
-    Any others are compared as different models.
+    Runs whose folder names differ only in a point of training (`step2000`, `checkpoint-500`, `stage2-step10`,
+    `main`) make a trajectory. Any others are compared as different models.
+
+    Args:
+        folders: The folders of finished runs. What else a pattern such as `sweep/*` matches is left out:
+            plain files, and the sweep's own figures, tables and earlier runs.
+        out: The folder for the comparison.
+
+    Returns:
+        The report that was written.
     """
-    paths = [Path(folder).resolve() for folder in folders]
-    if len(set(paths)) < 2 or Path(out).resolve() in paths:
+    given = dict.fromkeys(Path(folder).resolve() for folder in folders)
+    paths = [path for path in given if not _is_beside_runs(path, Path(out).resolve())]
+    if len(paths) < 2 or Path(out).resolve() in paths:
         raise MfgeomError("A comparison needs the folders of at least two runs, and an output folder of its own.")
     require_usable(out)
     unique = len({path.name for path in paths}) == len(paths)
@@ -39,11 +48,11 @@ def compare(folders: Iterable[PathLike], out: PathLike) -> Report:
                 f"These runs differ in {key} ({', '.join(sorted(values))}), so they cannot be compared. Run them alike."
             )
     runs = [_run(path, found) for path, found in zip(paths, settings, strict=True)]
-    steps = {step: run for name, run in zip(names, runs, strict=True) if (step := step_of(name)) is not None}
-    families = {re.split(r"step|checkpoint", name)[0] for name in names}
+    points = {point: run for name, run in zip(names, runs, strict=True) if (point := Checkpoint.named(name))}
+    families = {point.family for point in points}
     shapes = {(run.dirs.layers, run.dirs.values.shape) for run in runs}
-    if len(steps) == len(runs) and len(families) == len(shapes) == 1:
-        title, section = f"Geometry along {len(runs)} checkpoints", trajectory(steps)
+    if len(points) == len(runs) and len(families) == len(shapes) == 1:
+        title, section = f"Geometry along {len(runs)} checkpoints", _trajectory(points)
     else:
         title, section = (f"Geometry across {len(runs)} models", across_models(dict(zip(names, runs, strict=True))))
     shared = {key: settings[0][key] for key in _MUST_MATCH if key in settings[0]}
@@ -54,10 +63,32 @@ def compare(folders: Iterable[PathLike], out: PathLike) -> Report:
     return report
 
 
+def _is_beside_runs(path: Path, out: Path) -> bool:
+    """Whether this is a file, or a folder that mfgeom wrote and that is not one model's run."""
+    if path.is_file():
+        return True
+    if not path.is_dir() or (path / "directions.safetensors").is_file():
+        return False
+    is_comparison = path == out or (SUMMARY in written(path) and "directions.safetensors" not in written(path))
+    return is_comparison or path.name in {EARLIER, *(name.partition("/")[0] for name in written(path.parent))}
+
+
+def _trajectory(runs: dict[Checkpoint, Run]) -> Section:
+    """Each stage counts its steps afresh, and `main` has none. Only their order is known then."""
+    points = sorted(runs)
+    if len({(point.is_final, point.stage, point.branch) for point in points}) == 1:
+        return trajectory({point.step: runs[point] for point in points})
+    places = dict(enumerate(points, start=1))
+    return trajectory({n: runs[point] for n, point in places.items()}, {n: point.label for n, point in places.items()})
+
+
 def _settings(folder: Path) -> dict[str, Any]:
     if not ((folder / SUMMARY).is_file() and (folder / "directions.safetensors").is_file()):
         raise MfgeomError(f"{folder} holds no finished run. Name a folder that `mfgeom run` wrote.")
-    return json.loads((folder / SUMMARY).read_bytes())["settings"]
+    try:
+        return dict(json.loads((folder / SUMMARY).read_bytes())["settings"])
+    except (ValueError, KeyError, TypeError) as error:
+        raise MfgeomError(f"{folder / SUMMARY} is damaged. Run that model again.") from error
 
 
 def _run(folder: Path, settings: dict[str, Any]) -> Run:

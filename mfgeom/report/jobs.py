@@ -17,17 +17,18 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
+import torch
 
 from mfgeom import studies
 from mfgeom.core.errors import MfgeomError, import_extra
 from mfgeom.core.files import PathLike, digest
 from mfgeom.core.progress import progress
-from mfgeom.core.provenance import versions
+from mfgeom.core.provenance import public_name, versions
 from mfgeom.core.stimuli import Stimuli
 from mfgeom.models.checkpoints import dropping_download, expand
 from mfgeom.models.config import HookConfig
 from mfgeom.models.source import as_config, resolve_revision
-from mfgeom.report.folder import MANIFEST, files_in, is_complete, require_usable, staged
+from mfgeom.report.folder import is_complete, require_usable, require_writable, staged, written
 from mfgeom.report.runs import run
 from mfgeom.studies.study import Settings
 
@@ -63,23 +64,38 @@ def run_many(
 
     A job whose folder holds complete results for the same weights, settings and versions is `kept`. One that
     raises is `failed`, and the others go on.
+
+    Args:
+        sources: Hub ids, folders, TOML files or configs. One with `revisions` gives a job for each.
+        out: The folder in which each job gets a folder.
+        analyses: The names of the analyses to run.
+        settings: The stimuli and the analyses' options.
+        scheduler: The address of a dask scheduler. By default jobs run here, one at a time.
+        drop_downloads: Delete each checkpoint that a job fetched, once the job ends.
+        cache: Keep activations and partial sweeps on disk for later runs.
+
+    Returns:
+        One row for each job.
     """
     configs = [
         one for source in sources for one in expand(source if isinstance(source, HookConfig) else as_config(source))
     ]
     chosen, root = tuple(studies.choose(analyses)), Path(out)
-    jobs = []
-    for name, config in zip(_names(configs), configs, strict=True):
-        require_usable(root / name)
-        jobs.append(
-            Job(name, config, chosen, settings or Settings(), drop_downloads, cache, _finished_key(root / name))
-        )
-    outcomes = {}
+    names, jobs, outcomes = _names(configs), [], {}
+    require_writable(root)
+    for name, config in zip(names, configs, strict=True):
+        try:
+            require_usable(root / name)
+            finished = _finished_key(root / name)
+        except (MfgeomError, OSError) as error:
+            outcomes[name] = ("failed", str(error))
+        else:
+            jobs.append(Job(name, config, chosen, settings or Settings(), drop_downloads, cache, finished))
     with progress("Jobs", len(jobs), "job") as bar:
         for job, result in _on_cluster(jobs, scheduler) if scheduler else ((job, execute(job)) for job in jobs):
             outcomes[job.name] = _store(result, root / job.name)
             bar.update()
-    rows = [(job.name, *outcomes[job.name], root / job.name) for job in jobs]
+    rows = [(name, *outcomes[name], root / name) for name in names]
     return pd.DataFrame(rows, columns=["name", "status", "error", "folder"])
 
 
@@ -92,7 +108,7 @@ def execute(job: Job) -> dict[str, bytes] | str | None:
         fetch = dropping_download(job.config) if job.drop_downloads else nullcontext(job.config)
         with fetch as config, tempfile.TemporaryDirectory() as scratch:
             run(config, scratch, job.analyses, job.settings, cache=job.cache)
-            files = {name: Path(scratch, name).read_bytes() for name in files_in(Path(scratch)) if name != MANIFEST}
+            files = {name: Path(scratch, name).read_bytes() for name in written(Path(scratch))}
         record = {"format_version": FORMAT_VERSION, "key": key, "name": job.name}
         return {**files, JOB_FILE: json.dumps(record).encode()}
     except Exception as error:
@@ -116,8 +132,13 @@ def _on_cluster(jobs: Sequence[Job], scheduler: str) -> Iterator[tuple[Job, dict
 
 
 def _execute_alone(job: Job) -> dict[str, bytes] | str | None:
-    """Model loading and matplotlib's settings are global to a process, so a worker's threads take turns."""
+    """Model loading and matplotlib's settings are global to a process, so a worker's threads take turns.
+
+    The job whose turn it is gets all of the worker's cores, although dask limits PyTorch to one.
+    """
+    cores = import_extra("distributed", "cluster").get_worker().state.nthreads
     with _ONE_AT_A_TIME:
+        torch.set_num_threads(max(cores, torch.get_num_threads()))
         return execute(job)
 
 
@@ -129,7 +150,7 @@ def _store(result: dict[str, bytes] | str | None, folder: Path) -> tuple[str, st
             for name, contents in result.items():
                 (staging / name).parent.mkdir(exist_ok=True)
                 (staging / name).write_bytes(contents)
-    except MfgeomError as error:
+    except (MfgeomError, OSError) as error:
         return "failed", str(error)
     return "done", ""
 
@@ -140,12 +161,18 @@ def _key(job: Job) -> str:
         return table.to_json() if isinstance(table, pd.DataFrame) else value
 
     settings = {field.name: stable(getattr(job.settings, field.name)) for field in fields(Settings)}
-    return digest(asdict(job.config), resolve_revision(as_config(job.config)), job.analyses, settings, versions())
+    config = as_config(job.config)
+    # The revision stands for the contents, so a model's folder can move.
+    names = {field: public_name(getattr(config, field) or "") for field in ("model", "adapter")}
+    return digest({**asdict(config), **names}, resolve_revision(config), job.analyses, settings, versions())
 
 
 def _finished_key(folder: Path) -> str | None:
-    file = folder / JOB_FILE
-    return json.loads(file.read_bytes())["key"] if is_complete(folder) and file.is_file() else None
+    """None if the job must run again: it never finished, or one of its files is damaged."""
+    try:
+        return str(json.loads((folder / JOB_FILE).read_bytes())["key"]) if is_complete(folder) else None
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
 
 
 def _names(configs: Sequence[HookConfig]) -> list[str]:

@@ -18,11 +18,11 @@ from matplotlib.figure import Figure as Canvas
 
 from mfgeom import plot
 from mfgeom.core.progress import progress
-from mfgeom.core.provenance import versions
-from mfgeom.core.results import save_result
+from mfgeom.core.provenance import public_name, versions
+from mfgeom.core.results import Result, save_result
 from mfgeom.data.tidy import export_csv
 from mfgeom.plot.style import DPI
-from mfgeom.report.folder import SUMMARY
+from mfgeom.report.folder import PAGE, SUMMARY
 from mfgeom.studies.section import Figure, Section
 from mfgeom.studies.wording import number
 
@@ -60,7 +60,7 @@ def write(report: Report, folder: Path) -> None:
     recorded = {key: report.settings[key] for key in ("model", "revision", "protocol") if key in report.settings}
     figures = [figure for section in report.sections for figure in section.figures]
     for name, result in (item for section in report.sections for item in section.results.items()):
-        save_result(result.assign_attrs({**recorded, **result.attrs}), folder / f"{name}.nc")
+        save_result(_without_paths(result.assign_attrs({**recorded, **result.attrs})), folder / f"{name}.nc")
         if (
             sum(part.size for part in (result.values() if isinstance(result, xr.Dataset) else [result]))
             <= MOST_CSV_VALUES
@@ -77,8 +77,17 @@ def write(report: Report, folder: Path) -> None:
     page = pages.get_template("report.html.jinja").render(
         report=report, images=images, settings=summary["settings"], date=datetime.now(UTC).date()
     )
-    (folder / "report.html").write_text(page, encoding="utf-8")
+    (folder / PAGE).write_text(page, encoding="utf-8")
     (folder / SUMMARY).write_text(json.dumps(summary, indent=1, allow_nan=False), encoding="utf-8")
+
+
+def _without_paths(result: Result) -> Result:
+    """A result that is built on those of mfgeom 0.1.0 may have inherited a model's whole path."""
+    result = result.copy()
+    for part in (result, *(result.values() if isinstance(result, xr.Dataset) else ())):
+        if "model" in part.attrs:
+            part.attrs = {**part.attrs, "model": public_name(str(part.attrs["model"]))}
+    return result
 
 
 def _draw(figure: Figure, folder: Path) -> str:
@@ -90,7 +99,7 @@ def _draw(figure: Figure, folder: Path) -> str:
         figure.draw(*canvas.subplots(*figure.panels, squeeze=False).flat)
         canvas.savefig(folder / f"{figure.name}.png")
         canvas.set_layout_engine("none")
-        canvas.savefig(folder / f"{figure.name}.pdf")
+        canvas.savefig(folder / f"{figure.name}.pdf", metadata={"CreationDate": None})
     return base64.b64encode((folder / f"{figure.name}.png").read_bytes()).decode()
 
 

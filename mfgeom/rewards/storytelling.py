@@ -11,6 +11,7 @@ import pandas as pd
 from mfgeom.core.errors import MfgeomError, listing
 from mfgeom.core.files import PathLike, atomic, digest
 from mfgeom.core.limits import MAX_ROWS, require_count
+from mfgeom.core.provenance import public_name
 from mfgeom.core.stimuli import Stimuli
 from mfgeom.models.config import HookConfig
 from mfgeom.models.info import Model
@@ -93,7 +94,8 @@ def write_bank(
     if not stories.is_file():
         _keep(write_stories(model(), emotions, per_emotion, seed=seed).frame[["concept", "topic", "text"]], stories)
     written = read_stories(stories)
-    note = f"{config.model} wrote the stories, and {len(written)} of {per_emotion * len(emotions)} were usable."
+    author = public_name(str(config.model))
+    note = f"{author} wrote the stories, and {len(written)} of {per_emotion * len(emotions)} were usable."
     return Stimuli(written.frame, (note,)), read_neutrals(neutrals)
 
 

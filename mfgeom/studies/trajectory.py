@@ -24,8 +24,11 @@ LABELS = {
 }
 
 
-def trajectory(runs: Mapping[int, Run]) -> Section:
+def trajectory(runs: Mapping[int, Run], names: Mapping[int, str] | None = None) -> Section:
+    """`runs` are keyed by training step; or, with the checkpoints' `names`, only by their order."""
     steps = sorted(runs)
+    at = names or {step: f"step {step}" for step in steps}
+    axis = "checkpoint" if names else "step"
     last = runs[steps[-1]]
     band = list(last.dirs.layers[3 * len(last.dirs.layers) // 8 :])
     section = Section(
@@ -37,23 +40,24 @@ def trajectory(runs: Mapping[int, Run]) -> Section:
     )
     result = stack("step", {step: _at_step(section, runs[step], last, band) for step in steps})
     section.skipped = list(dict.fromkeys(section.skipped))
-    section.results["trajectory"] = result
+    shown_result = result.rename(step=axis).assign_coords(name=(axis, [at[s] for s in steps])) if names else result
+    section.results["trajectory"] = shown_result
     quantities = result["quantity"].to_numpy().tolist()
     section.summary = {
-        "steps": steps,
+        f"{axis}s": [at[step] for step in steps] if names else steps,
         "layers": band,
         **{name: result["estimate"].sel(quantity=name) for name in quantities},
     }
 
     def change(name: str, form: str = ".2f") -> str:
         start, end = (estimate(result.sel(quantity=name, step=step), form) for step in (steps[0], steps[-1]))
-        return f"from {start} at step {steps[0]} to {end} at step {steps[-1]}"
+        return f"from {start} at {at[steps[0]]} to {end} at {at[steps[-1]]}"
 
     if "mean_cosine" in quantities:
         above = result["estimate"].sel(quantity="mean_cosine") > result["high"].sel(quantity="null")
         section.findings += [
             f"The mean cosine goes {change('mean_cosine')}. It is above its label-flip null at {int(above.sum())} of "
-            f"{len(steps)} steps.",
+            f"{len(steps)} {axis}s.",
             f"The participation ratio goes {change('participation_ratio', '.1f')}.",
         ]
     if "accuracy" in quantities:
@@ -63,14 +67,15 @@ def trajectory(runs: Mapping[int, Run]) -> Section:
             f"{number(length)}."
         )
     section.findings.append(
-        f"At step {steps[0]}, directions have a cosine of {number(result['estimate'].sel(quantity='drift')[0])} with "
+        f"At {at[steps[0]]}, directions have a cosine of {number(result['estimate'].sel(quantity='drift')[0])} with "
         "their final selves."
     )
     shown = [name for name in LABELS if name in quantities]
     columns = {
         LABELS[name].lower(): [estimate(result.sel(quantity=name, step=step)) for step in steps] for name in shown
     }
-    section.tables["By step"] = pd.DataFrame({"step": steps, **columns})
+    named = {"name": [at[step] for step in steps]} if names else {}
+    section.tables[f"By {axis}"] = pd.DataFrame({axis: steps, **named, **columns})
     panels = [
         names
         for names in (["accuracy"], ["mean_cosine", "null"], ["participation_ratio", "effective_dim"], ["drift"])
@@ -79,13 +84,13 @@ def trajectory(runs: Mapping[int, Run]) -> Section:
 
     def draw(*axes: Axes) -> None:
         for ax, names in zip(axes, panels, strict=True):
-            part = result.sel(quantity=names).assign_coords(
+            part = shown_result.sel(quantity=names).assign_coords(
                 quantity=[LABELS.get(name, "Label-flip null").lower() for name in names]
             )
             label = "Dimensions" if "effective_dim" in names else LABELS[names[0]]
             plot.lines(
                 part["estimate"],
-                "step",
+                axis,
                 low=part["low"],
                 high=part["high"],
                 label=label,
@@ -94,7 +99,7 @@ def trajectory(runs: Mapping[int, Run]) -> Section:
             )
 
     shape = (2, 2) if len(panels) == 4 else (1, len(panels))
-    section.figures.append(Figure("trajectory", "Geometry by training step.", draw, shape, (8.0, 3.1 * shape[0])))
+    section.figures.append(Figure("trajectory", f"Geometry by training {axis}.", draw, shape, (8.0, 3.1 * shape[0])))
     return section
 
 

@@ -82,6 +82,27 @@ def test_checkpoints_make_a_trajectory(cli, tmp_path):
     own = summary(tmp_path / "out" / "step2")["geometry"]["mean_cosine"]
     assert found["mean_cosine"][1] == pytest.approx(sum(own[layer] for layer in found["layers"]) / len(found["layers"]))
 
+    (tmp_path / "out" / "earlier").mkdir()
+    status, _, err = cli("compare", *(tmp_path / "out").glob("[!.]*"), "--out", tmp_path / "again")
+    assert status == 0, err
+    assert summary(tmp_path / "again")["trajectory"] == found
+
+    stages = {"main": 16, "stage2-ingredient1-step10-tokens1B": 2, "stage1-step900-tokens5B": 0}
+    copies = [shutil.copytree(tmp_path / "out" / f"step{n}", tmp_path / f"OLMo@{name}") for name, n in stages.items()]
+    staged = mg.compare(copies, tmp_path / "stages").summary()["trajectory"]
+    assert staged["checkpoints"] == ["stage1-step900", "stage2-ingredient1-step10", "main"]
+    assert staged["drift"] == found["drift"] and "at stage1-step900" in staged["findings"][0]
+
+
+@pytest.mark.parametrize(
+    ("file", "status"), [("job.json", "done"), ("directions.safetensors", "done"), (".mfgeom-manifest.json", "failed")]
+)
+def test_a_damaged_file_costs_one_job(folder, tmp_path, file, status):
+    models = [shutil.copytree(folder, tmp_path / name) for name in ("first", "second")]
+    mg.run_many(models, tmp_path / "out", [], SETTINGS)
+    (tmp_path / "out" / "first" / file).write_text("{")
+    assert mg.run_many(models, tmp_path / "out", [], SETTINGS)["status"].tolist() == [status, "kept"]
+
 
 def test_a_cluster_gives_the_serial_results_even_if_a_worker_is_killed(folder_of, tmp_path):
     distributed = pytest.importorskip("distributed")
