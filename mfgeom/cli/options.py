@@ -23,7 +23,7 @@ class Reading:
     dtype: str | None = None
     """float32 (default), bfloat16 or float16."""
     device: str | None = None
-    """cpu, cuda, cuda:N or mps. Default: the best one present."""
+    """cpu, cuda, cuda:N or mps. Default: cuda if present, else cpu."""
 
     def config(self, model: str | None, hooks: Path | None, **more: Any) -> Any:
         """Options override the file, and `model` replaces the file's model and revision."""

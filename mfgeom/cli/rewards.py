@@ -178,7 +178,7 @@ def rewards(
 def _checkpoints(reading: Reading, naive: str | None, trained: str | None) -> tuple[Any, Any]:
     from mfgeom.models.source import as_config
 
-    checkpoint = None if trained is None else as_config(reading.config(trained, None))
+    checkpoint = None if trained is None else as_config(reading.config(trained, None), base=naive)
     if naive is not None or checkpoint is None:
         return reading.config(naive or DEFAULT_MODEL, None), checkpoint
     if checkpoint.adapter is None:

@@ -12,6 +12,7 @@ from mfgeom.core.directions import Directions
 from mfgeom.core.errors import MfgeomError
 from mfgeom.core.tensors import chunks
 from mfgeom.models.config import HookConfig
+from mfgeom.models.fingerprint import brought_to_memory
 from mfgeom.models.info import Model, ModelInfo, info_of
 from mfgeom.models.tokens import tokenizer_of
 
@@ -73,8 +74,15 @@ def lens_overlap(lens: xr.Dataset) -> xr.DataArray:
 
 
 def _unembedding(info: ModelInfo) -> Float[Tensor, "vocabulary d_model"]:
-    head = info.model.unembed
-    return (head.W_U.T if info.is_bridge or info.is_hooked_transformer else head.weight).detach()
+    """The matrix itself, even if it is offloaded, with the update of an adapter that is not merged."""
+    if info.is_hooked_transformer:
+        return info.model.unembed.W_U.T.detach()
+    head = info.model.unembed.original_component if info.is_bridge else info.model.unembed
+    if hasattr(head, "base_layer"):
+        raise MfgeomError('The lens cannot read an unembedding under this kind of adapter. Use dtype = "float32".')
+    with brought_to_memory(head):
+        weights = head.weight.detach()
+        return weights.float() + head.update_up @ head.update_down if hasattr(head, "update_up") else weights
 
 
 def _through_norm(info: ModelInfo, vectors: Float[Tensor, "concept d_model"]) -> Float[Tensor, "concept d_model"]:
@@ -86,13 +94,14 @@ def _through_norm(info: ModelInfo, vectors: Float[Tensor, "concept d_model"]) ->
     norm = getattr(info.model, "ln_final", None)
     if norm is None:
         raise MfgeomError("mfgeom cannot find this model's final norm. Use the raw lens (scaled=False).")
-    weight = _unembedding(info)
+    like = next(norm.parameters(), next(info.model.parameters()))
+    device = "cpu" if like.is_meta else like.device  # An offloaded norm moves its input itself.
 
     def odd(stream: Tensor) -> Tensor:
         # At this length the norm's epsilon does not count.
         both = 100 * stream.shape[-1] ** 0.5 * torch.stack([stream, -stream])
         with torch.inference_mode():
-            plus, minus = norm(both.to(weight)).to("cpu", torch.float32)
+            plus, minus = norm(both.to(device, like.dtype)).to("cpu", torch.float32)
         return (plus - minus) / 2
 
     centres = not odd(torch.ones(1, vectors.shape[-1]) / vectors.shape[-1] ** 0.5).abs().max() > 1e-3

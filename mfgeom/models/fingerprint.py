@@ -23,17 +23,19 @@ def fingerprint(module: nn.Module) -> str:
     """
     total = xxhash.xxh3_128()
     tied: dict[int, bytes] = {}
-    # A bridge's own tree of modules leaves out whatever TransformerLens has no name for.
-    for part in vars(module).get("original_model", module).modules():
-        if any(weight.is_meta for weight in _own_weights(part)):
-            with brought_to_memory(part):
-                total.update(b"".join(_hash(weight) for weight in _own_weights(part)))
+    for weight, is_resident in _walk(module):
+        if not is_resident:
+            total.update(_hash(weight))
             continue
-        for weight in _own_weights(part):
-            if id(weight) not in tied:
-                tied[id(weight)] = _hash(weight)
-            total.update(tied[id(weight)])
+        if id(weight) not in tied:
+            tied[id(weight)] = _hash(weight)
+        total.update(tied[id(weight)])
     return total.hexdigest()
+
+
+def weights_of(module: nn.Module) -> Iterator[Tensor]:
+    """Every weight in turn. An offloaded one is in memory only until the next is asked for."""
+    return (weight for weight, _ in _walk(module))
 
 
 def brought_to_memory(module: nn.Module) -> AbstractContextManager[Any]:
@@ -50,6 +52,15 @@ def brought_to_memory(module: nn.Module) -> AbstractContextManager[Any]:
     from accelerate.utils import align_module_device
 
     return align_module_device(module)
+
+
+def _walk(module: nn.Module) -> Iterator[tuple[Tensor, bool]]:
+    """Each weight, and whether it stays in memory."""
+    # A bridge's own tree of modules leaves out whatever TransformerLens has no name for.
+    for part in vars(module).get("original_model", module).modules():
+        is_resident = not any(weight.is_meta for weight in _own_weights(part))
+        with nullcontext() if is_resident else brought_to_memory(part):
+            yield from ((weight, is_resident) for weight in _own_weights(part))
 
 
 def _own_weights(module: nn.Module) -> Iterator[Tensor]:

@@ -12,6 +12,7 @@ from transformer_lens import HookedTransformer, HookedTransformerConfig
 from transformer_lens import loading_from_pretrained as loading
 
 from mfgeom.core.errors import MfgeomError
+from mfgeom.models.adapters import MERGE_IT, adapter_layers
 from mfgeom.models.config import HookConfig
 from mfgeom.models.source import resolve_device
 
@@ -22,6 +23,10 @@ _NAMED_ONLY = ("gemma2", "olmo2")
 def to_hooked_transformer(module: Any, tokenizer: Any, config: HookConfig) -> Any:
     if config.device_map is not None:
         raise MfgeomError(f"device_map is not supported with HookedTransformer. {_UPGRADE}")
+    if adapter_layers(module):
+        raise MfgeomError(f"HookedTransformer can take only a merged adapter. {MERGE_IT} {_UPGRADE}")
+    if getattr(module, "is_quantized", False) or any(weight.is_meta for weight in module.parameters()):
+        raise MfgeomError(f"HookedTransformer cannot take a quantised or offloaded model. {_UPGRADE}")
     device = resolve_device(config)
     try:
         with tempfile.TemporaryDirectory() as folder:

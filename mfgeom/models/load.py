@@ -1,28 +1,44 @@
-"""`load_model`: from a name, a folder or a config to a plain TransformerLens model with raw weights."""
+"""`load_model`: from a name, a folder, a config or a loaded model to a plain TransformerLens model."""
 
 import copy
 from typing import Any
 
 from torch import nn
 
-from mfgeom.core.errors import MfgeomError
+from mfgeom.core.errors import MfgeomError, listing
 from mfgeom.core.files import PathLike
 from mfgeom.models.config import HookConfig
 from mfgeom.models.info import Model, info_of, is_legacy
-from mfgeom.models.pretrained import load_pretrained
+from mfgeom.models.origin import revision_of
+from mfgeom.models.pretrained import load_pretrained, take_pretrained
 from mfgeom.models.source import as_config, resolve_revision
 
+_FOR_LOADING = {"revision", "revisions", "adapter", "dtype", "device", "device_map", "download_folder", "module"}
 
-def load_model(source: PathLike | HookConfig | nn.Module, **settings: Any) -> Model:
-    """Load a hub id, a folder (a PEFT adapter's too), a TOML file or a `HookConfig`.
 
-    `settings` override the config's fields, as in `load_model(name, dtype="bfloat16")`. The model remembers
-    its config, and `capture` and `steering` use it unless given another. Given a TransformerLens model of
-    your own, this returns the same object, ready for mfgeom's hooks.
+def load_model(source: PathLike | HookConfig | nn.Module, *, tokenizer: Any = None, **settings: Any) -> Model:
+    """Load a model, or prepare one that you have loaded, for mfgeom's hooks.
+
+    The model remembers its config, and `capture` and `steering` use it unless given another.
+
+    Args:
+        source: A hub id, a folder (a PEFT adapter's too), a TOML file or a `HookConfig`. Or a Transformers or
+            PEFT model, quantised or not, which stays as it is and shares its weights with the result. Or a
+            TransformerLens model, which is itself returned.
+        tokenizer: The tokenizer of a loaded Transformers model.
+        **settings: Overrides of the config's fields, as in `load_model(name, dtype="bfloat16")`.
+
+    Returns:
+        A `TransformerBridge`; or under TransformerLens 3.9, a `HookedTransformer` with raw weights.
     """
+    if isinstance(source, nn.Module) and not hasattr(source, "hook_dict"):
+        return _from_transformers(source, tokenizer, settings)
+    if tokenizer is not None:
+        raise MfgeomError("`tokenizer` goes only with a loaded Transformers model. Others bring their own.")
     if isinstance(source, nn.Module):
         info = info_of(source)
         info.config = info.config.replace(**settings)
+        info.revision = info.revision or revision_of(source)
         return source
     config = as_config(as_config(source).replace(**settings))
     revision = resolve_revision(config)
@@ -34,9 +50,7 @@ def load_model(source: PathLike | HookConfig | nn.Module, **settings: Any) -> Mo
     else:
         module, tokenizer = load_pretrained(config)
         model = wrap(module, tokenizer, config)
-    info = info_of(model)
-    info.config, info.revision, info.native_tokenizer = config, revision, tokenizer
-    return model
+    return _described(model, config, revision, tokenizer)
 
 
 def wrap(module: Any, tokenizer: Any, config: HookConfig) -> Model:
@@ -45,16 +59,25 @@ def wrap(module: Any, tokenizer: Any, config: HookConfig) -> Model:
         from mfgeom.models.legacy import to_hooked_transformer
 
         return to_hooked_transformer(module, copy.deepcopy(tokenizer), config)
-    from transformer_lens.model_bridge import TransformerBridge
+    from mfgeom.models.boot import to_bridge
 
-    # With no source to reload from, TransformerLens keeps this tokenizer, and so its revision and template.
-    tokenizer = copy.deepcopy(tokenizer)
-    tokenizer.name_or_path = tokenizer.init_kwargs["name_or_path"] = ""
-    try:
-        bridge = TransformerBridge.boot_transformers(str(module.name_or_path), hf_model=module, tokenizer=tokenizer)
-    except ValueError as error:
+    return to_bridge(module, tokenizer, config)
+
+
+def _from_transformers(source: Any, tokenizer: Any, settings: dict[str, Any]) -> Model:
+    module = take_pretrained(source, tokenizer)
+    actual = {"dtype": str(module.dtype).removeprefix("torch."), "device": str(module.device)}
+    if fixed := [name for name in _FOR_LOADING & settings.keys() if settings[name] != actual.get(name)]:
         raise MfgeomError(
-            f"TransformerLens does not know the architecture of {config.model!r} ({str(error)[:200]}). "
-            "Describe it with a [module] table; see hooks/README.md."
-        ) from error
-    return bridge.eval()
+            f"The model is loaded already, so {listing(sorted(fixed))} cannot apply. Change the model itself, "
+            "or pass its name instead."
+        )
+    config = HookConfig(model=str(module.name_or_path) or type(module).__name__).replace(**{**actual, **settings})
+    revision = revision_of(module)
+    return _described(wrap(module, tokenizer, config), config, revision, copy.deepcopy(tokenizer))
+
+
+def _described(model: Model, config: HookConfig, revision: str, tokenizer: Any) -> Model:
+    info = info_of(model)
+    info.config, info.revision, info.native_tokenizer = config, revision, tokenizer
+    return model

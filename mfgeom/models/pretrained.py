@@ -1,44 +1,59 @@
 """Loading the Hugging Face model that a config names, with the checks that make it safe to trust."""
 
+import gc
+import os
+import shutil
+import uuid
+import weakref
+from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import psutil
 import torch
 
-from mfgeom.core.errors import MfgeomError, import_extra, listing
+from mfgeom.core.errors import MfgeomError, listing
+from mfgeom.core.files import cache_folder
+from mfgeom.models.borrow import borrow
 from mfgeom.models.config import HookConfig
-from mfgeom.models.source import resolve_device
+from mfgeom.models.info import is_legacy
+from mfgeom.models.source import hub_commit, resolve_device
 
 
 def load_pretrained(config: HookConfig) -> tuple[Any, Any]:
-    """The model in evaluation mode on its device, with any adapter merged, and its tokenizer."""
+    """The model in evaluation mode on its device, with any adapter applied, and its tokenizer."""
     from safetensors import SafetensorError
-    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+    from transformers import AutoConfig, AutoTokenizer
 
     source = {
-        "revision": config.revision,
+        # Given a branch, Transformers may take another branch's converted weights. Given a commit, it cannot.
+        "revision": hub_commit(str(config.model), config.revision, "config.json", config.download_folder),
         "trust_remote_code": config.trust_remote_code,
         "cache_dir": config.download_folder,
     }
     dtype = getattr(torch, config.dtype)
+    offloaded = cache_folder() / f"offload-{uuid.uuid4().hex}"
     try:
         architecture = AutoConfig.from_pretrained(config.model, **source)
-        _require_causal(architecture, config)
-        _require_room(architecture, config, dtype)
+        loader = _loader(architecture, config)
+        _require_room(loader, architecture, config, dtype)
         tokenizer = AutoTokenizer.from_pretrained(config.model, **source)
-        model, report = AutoModelForCausalLM.from_pretrained(
-            config.model,
-            dtype=dtype,
-            device_map=config.device_map or {"": str(resolve_device(config))},
-            use_safetensors=None if config.allow_pickle else True,
-            attn_implementation="eager",
-            output_loading_info=True,
-            **source,
-        )
+        # Otherwise Transformers asks the hub to convert .bin weights, which opens a pull request there.
+        with patch.dict(os.environ, DISABLE_SAFETENSORS_CONVERSION="1"):
+            model, report = loader.from_pretrained(
+                config.model,
+                dtype=dtype,
+                use_safetensors=None if config.allow_pickle else True,
+                attn_implementation="eager",
+                output_loading_info=True,
+                **_placement(config, offloaded),
+                **source,
+            )
     except MfgeomError:
         raise
     except (OSError, ValueError, RuntimeError, SafetensorError) as error:
         raise MfgeomError(f"The model {config.model!r} could not be loaded: {_explain(error)}") from error
+    weakref.finalize(model, shutil.rmtree, offloaded, ignore_errors=True)
     if report["missing_keys"]:
         raise MfgeomError(
             f"The checkpoint {config.model!r} lacks weights that would be left random: "
@@ -47,9 +62,45 @@ def load_pretrained(config: HookConfig) -> tuple[Any, Any]:
     if not tokenizer.encode("a", add_special_tokens=False):
         raise MfgeomError(f"The model {config.model!r} has no tokenizer files. Save its tokenizer beside it.")
     if config.adapter:
-        model = _merge_adapter(model, config)
+        from mfgeom.models.adapters import with_adapter
+
+        model = with_adapter(model, config)
     model.config.architectures = [type(model).__name__]
     return model.eval(), tokenizer
+
+
+def take_pretrained(given: Any, tokenizer: Any) -> Any:
+    """As `load_pretrained`, from the user's own Transformers or PEFT model, which is left as it is."""
+    from transformers import PreTrainedModel
+
+    from mfgeom.models.adapters import keep_apart
+
+    given = getattr(given, "_orig_mod", given)  # What `torch.compile` wrapped.
+    inner = given.get_base_model() if hasattr(given, "get_base_model") else given
+    if not isinstance(inner, PreTrainedModel):
+        raise MfgeomError(
+            f"Expected a Transformers or TransformerLens model, not a {type(given).__name__}. "
+            "Describe a module of your own with a [module] table; see hooks/README.md."
+        )
+    _loader(inner.config, HookConfig(model=type(inner).__name__, trust_remote_code=inner.is_remote_code()))
+    if inner.get_output_embeddings() is None:
+        raise MfgeomError(f"A {type(inner).__name__} gives no next-token logits. Load it with AutoModelForCausalLM.")
+    if any(type(part).__module__.startswith("transformer_lens.") for part in inner.modules()):
+        raise MfgeomError("TransformerLens has rewritten this model already. Pass its TransformerBridge instead.")
+    if tokenizer is None:
+        raise MfgeomError("A loaded Transformers model needs its tokenizer: `mg.load_model(model, tokenizer=...)`.")
+    model = keep_apart(borrow(given))
+    model.config.architectures = [type(model).__name__]
+    return model.eval()
+
+
+def _placement(config: HookConfig, offloaded: Path) -> dict[str, Any]:
+    if config.device_map is None:
+        return {"device_map": {"": str(resolve_device(config))}}
+    placement = {"device_map": config.device_map, "offload_folder": str(offloaded)}
+    if isinstance(config.device_map, str) and torch.backends.mps.is_available() and config.device != "mps":
+        return {**placement, "max_memory": {"cpu": psutil.virtual_memory().available}}  # Or it would pick MPS.
+    return placement
 
 
 def _explain(error: Exception) -> str:
@@ -61,51 +112,48 @@ def _explain(error: Exception) -> str:
     return text
 
 
-def _require_causal(architecture: Any, config: HookConfig) -> None:
-    from transformers.models.auto.modeling_auto import (
-        MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
-        MODEL_FOR_MASKED_LM_MAPPING_NAMES,
-    )
+def _loader(architecture: Any, config: HookConfig) -> Any:
+    """The class that loads this architecture with a next-token head. A text-and-vision model is loaded whole."""
+    from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+    from transformers.models.auto import modeling_auto as known
 
     kind = architecture.model_type
-    is_encoder = kind in MODEL_FOR_MASKED_LM_MAPPING_NAMES or getattr(architecture, "is_encoder_decoder", False)
-    if is_encoder or not (kind in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or config.trust_remote_code):
-        raise MfgeomError(
-            f"The model {config.model!r} ({kind}) is not a causal language model. mfgeom needs a decoder-only "
-            "model; encoder-only and encoder-decoder models are not supported."
-        )
+    is_encoder = kind in known.MODEL_FOR_MASKED_LM_MAPPING_NAMES or getattr(architecture, "is_encoder_decoder", False)
+    if not is_encoder:
+        if kind in known.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+            return AutoModelForCausalLM
+        if kind in known.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
+            return AutoModelForImageTextToText
+        if config.trust_remote_code:
+            return AutoModelForCausalLM
+    raise MfgeomError(
+        f"The model {config.model!r} ({kind}) is not a causal language model. mfgeom needs a decoder-only "
+        "model; encoder-only and encoder-decoder models are not supported."
+    )
 
 
-def _require_room(architecture: Any, config: HookConfig, dtype: torch.dtype) -> None:
+def _require_room(loader: Any, architecture: Any, config: HookConfig, dtype: torch.dtype) -> None:
     """Refuse before downloading anything large. With a device map, placement is accelerate's to decide."""
-    from transformers import AutoModelForCausalLM
-
     device = resolve_device(config)
     if config.device_map is not None or getattr(architecture, "quantization_config", None):
         return
     with torch.device("meta"):
-        shell = AutoModelForCausalLM.from_config(architecture, trust_remote_code=config.trust_remote_code)
+        shell = loader.from_config(architecture, trust_remote_code=config.trust_remote_code)
     needed = sum(weight.numel() for weight in shell.parameters()) * dtype.itemsize
-    free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available
-    if needed > free:
+    if needed > _free_bytes(device):
+        gc.collect()  # A model that is no longer used holds reference cycles, and so its memory.
+    if needed > (free := _free_bytes(device)):
+        halve = 'dtype = "bfloat16" halves that. ' if dtype.itemsize > 2 else ""
+        spread = "" if is_legacy() else 'device_map = "auto" offloads what does not fit, and is slower. '
         raise MfgeomError(
             f"The model {config.model!r} is too large for memory: it needs {needed / 1e9:.1f} GB in "
-            f'{config.dtype}, and {free / 1e9:.1f} GB is free on {device}. Set dtype = "bfloat16" or '
-            'device_map = "auto", or use a smaller model.'
+            f"{config.dtype}, and {free / 1e9:.1f} GB is free on {device}. {halve}{spread}Or use a smaller model."
         )
 
 
-def _merge_adapter(model: Any, config: HookConfig) -> Any:
-    from transformers.utils import has_file
-
-    if not (config.allow_pickle or has_file(config.adapter, "adapter_model.safetensors")):
-        raise MfgeomError(
-            f"The adapter {config.adapter!r} has no adapter_model.safetensors. If it has pickled (.bin) weights "
-            "and you trust them, set `allow_pickle = true`."
-        )
-    peft = import_extra("peft", "peft")
-    try:
-        return peft.PeftModel.from_pretrained(model, config.adapter).merge_and_unload()
-    except (ValueError, RuntimeError) as error:
-        cause = " ".join(str(error).split())[:300]
-        raise MfgeomError(f"The adapter {config.adapter!r} does not fit {config.model!r}: {cause}") from error
+def _free_bytes(device: torch.device) -> int:
+    """CUDA counts as used the blocks that PyTorch keeps for reuse."""
+    if device.type != "cuda":
+        return int(psutil.virtual_memory().available)
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached

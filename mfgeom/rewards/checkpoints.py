@@ -39,7 +39,11 @@ def _describe(config: HookConfig) -> tuple[Any, Any]:
     if config.module is not None:
         raise MfgeomError("The maze needs a Hugging Face model, and this config describes a custom module.")
     resolve_revision(config)
-    source = {"revision": config.revision, "trust_remote_code": config.trust_remote_code}
+    source = {
+        "revision": config.revision,
+        "trust_remote_code": config.trust_remote_code,
+        "cache_dir": config.download_folder,
+    }
     try:
         architecture = AutoConfig.from_pretrained(config.model, **source).get_text_config()
         return architecture, AutoTokenizer.from_pretrained(config.model, **source)

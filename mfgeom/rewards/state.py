@@ -10,7 +10,9 @@ import torch
 from torch import Tensor
 
 from mfgeom.core.errors import MfgeomError, listing
+from mfgeom.core.files import set_aside
 from mfgeom.core.tensors import load_tensors, save_tensors
+from mfgeom.models.bases import ADAPTER_CONFIG, record_base
 
 STATE = "training.safetensors"
 CHECKPOINT = "checkpoint"
@@ -61,13 +63,17 @@ def has_checkpoint(folder: Path, record: dict[str, Any]) -> bool:
 
 
 def save_checkpoint(folder: Path, record: dict[str, Any], *parts: Any) -> None:
-    """Call `save_pretrained` on each part. The folder appears whole or not at all."""
+    """Call `save_pretrained` on each part. The folder appears whole or not at all, and an earlier one is kept."""
     target = folder / CHECKPOINT
     with tempfile.TemporaryDirectory(dir=folder, prefix=".", suffix=".partial") as scratch:
         new = Path(scratch) / "new"
         for part in parts:
             part.save_pretrained(new)
         (new / _RECORD).write_text(json.dumps(record, indent=1), encoding="utf-8")
+        if (new / ADAPTER_CONFIG).is_file():
+            record_base(new, record["model"])
+        for file in new.glob("*.safetensors"):
+            shutil.copymode(new / _RECORD, file)  # safetensors makes its files private, whatever the umask.
         if target.exists():
-            shutil.move(target, Path(scratch) / "old")
+            set_aside(folder, [CHECKPOINT], "earlier checkpoint")
         new.rename(target)

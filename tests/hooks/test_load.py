@@ -175,17 +175,19 @@ def test_other_mistakes_are_named(folder):
 
 def test_revisions_come_from_the_hubs_listing_in_order_of_step(monkeypatch):
     names = ["main", "stage1-step10000-tokens21B", "stage1-step0-tokens0B", "stage1-step2000-tokens5B"]
+    names += ["stage2-ingredient1-step1000-tokens3B"]
     refs = SimpleNamespace(branches=[SimpleNamespace(name=name) for name in names])
     monkeypatch.setattr(huggingface_hub, "list_repo_refs", lambda model: refs)
     config = mg.HookConfig.read(Path(__file__).parents[2] / "hooks" / "olmo2-1b-early-training.toml")
-    assert [one.revision for one in expand(config)] == [names[2], names[3], names[1]]
+    assert [one.revision for one in expand(config)] == [names[2], names[3], names[1], names[4]]
+    assert [one.revision for one in expand(config.replace(revisions="."))][-2:] == [names[4], "main"]
     with pytest.raises(mg.MfgeomError, match="No branch"):
         expand(config.replace(revisions="epoch"))
 
 
 def test_only_a_jobs_own_download_is_dropped(folder, monkeypatch):
     held = {"someone/old": "model.safetensors"}
-    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda name, file, revision: held.get(name))
+    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda name, *rest: held.get(name))
     for kept in (str(folder), "someone/old"):
         with dropping_download(mg.HookConfig(model=kept)) as config:
             assert config.download_folder is None

@@ -1,0 +1,180 @@
+"""PEFT adapters: merged in float32, and otherwise kept as separate float32 terms.
+
+Half precision loses most of a small update, whether it is added to rounded weights or, as PEFT's own layers do,
+to a rounded output. `Adapted` layers add it inside the matrix product, before anything is rounded.
+"""
+
+from types import MethodType
+from typing import Any
+
+import einops
+import torch
+from jaxtyping import Float
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from mfgeom.core.errors import MfgeomError, import_extra
+from mfgeom.models.bases import ADAPTER_CONFIG
+from mfgeom.models.borrow import borrow
+from mfgeom.models.config import HookConfig
+from mfgeom.models.fingerprint import brought_to_memory
+from mfgeom.models.source import hub_commit
+
+MERGE_IT = 'Load it with dtype = "float32", where it is merged; or merge it in float32 yourself.'
+
+
+class Adapted(nn.Module):
+    """A linear layer plus the low-rank term `update_up @ update_down`."""
+
+    weight: Tensor
+    bias: Tensor | None
+    update_down: Float[Tensor, "rank d_in"]
+    update_up: Float[Tensor, "d_out rank"]
+
+    def forward(self, x: Float[Tensor, "*batch d_in"]) -> Float[Tensor, "*batch d_out"]:
+        rows = x.reshape(-1, x.shape[-1])
+        down, up = (factor.to(x.device, torch.float32) for factor in (self.update_down, self.update_up))
+        update = rows.float() @ down.T @ up.T
+        matrix = self.weight if isinstance(self, Conv1D) else self.weight.T
+        output = torch.addmm(update.to(x.dtype), rows, matrix)
+        return (output if self.bias is None else output + self.bias).reshape(*x.shape[:-1], -1)
+
+
+class AdaptedLinear(Adapted, nn.Linear):  # type: ignore[misc]
+    pass
+
+
+class AdaptedConv1D(Adapted, Conv1D):
+    pass
+
+
+_ADAPTED = {nn.Linear: AdaptedLinear, Conv1D: AdaptedConv1D}
+
+
+def with_adapter(model: Any, config: HookConfig) -> Any:
+    """The Transformers model, changed by the adapter that the config names."""
+    peft = import_extra("peft", "peft")
+    source = _adapter_source(config)
+    try:
+        tuned = peft.PeftModel.from_pretrained(model, config.adapter, **source)
+        if config.dtype == "float32" and not getattr(model, "is_quantized", False):
+            _require_layers(tuned)
+            return tuned.merge_and_unload()
+    except MfgeomError:
+        raise
+    except (ValueError, RuntimeError) as error:
+        cause = " ".join(str(error).split())[:300]
+        raise MfgeomError(f"The adapter {config.adapter!r} does not fit {config.model!r}: {cause}") from error
+    return keep_apart(tuned)
+
+
+def keep_apart(model: Any) -> Any:
+    """The Transformers model within a PEFT one, with plain LoRA as `Adapted` layers. No weight is written to.
+
+    Other layers, such as DoRA's or those on quantised weights, stay PEFT's own.
+    """
+    if hasattr(model, "get_base_model"):
+        _require_layers(model)
+        model = model.get_base_model()
+    for name, layer in list(model.named_modules()):
+        if type(layer).__name__ == "ModulesToSaveWrapper":
+            trained = [layer.modules_to_save[key] for key in _active(layer) if key in layer.modules_to_save]
+            model.set_submodule(name, (trained or [layer.original_module])[0])
+        elif _is_plain_lora(layer):
+            model.set_submodule(name, _from_lora(layer))
+    return model
+
+
+def adapter_layers(model: nn.Module) -> list[Any]:
+    """Every layer that holds an unmerged update."""
+    return [part for part in model.modules() if isinstance(part, Adapted) or hasattr(type(part), "adapter_layer_names")]
+
+
+def adapt_split_layers(bridge: Any) -> list[Any]:
+    """The bridge cuts fused projections apart by their weights alone. Give each piece its share of the update.
+
+    Returns the fused layers that the pieces now stand for.
+    """
+    replaced = []
+    for part in list(bridge.modules()):
+        for splitter, names in (("split_qkv_matrix", ("q", "k", "v")), ("split_gate_up_matrix", ("gate", "in"))):
+            if splitter not in vars(part):
+                continue
+            original, pieces = part.original_component, [getattr(part, name).original_component for name in names]
+            size = sum(piece.weight.numel() for piece in pieces)
+            for fused in adapter_layers(original):
+                if isinstance(fused, Adapted) and fused.weight.numel() == size:
+                    for piece, rows in zip(pieces, _rows_taken(vars(part)[splitter], original, fused), strict=True):
+                        _adapt(piece, fused.update_down, fused.update_up[rows])
+                    replaced.append(fused)
+    return replaced
+
+
+def _rows_taken(split: Any, original: nn.Module, fused: Adapted) -> list[Tensor]:
+    """Which outputs go to each piece. Split a weight whose rows hold their own numbers, and read those."""
+    from accelerate.hooks import remove_hook_from_module
+
+    stand_in = remove_hook_from_module(borrow(original), recurse=True) if fused.weight.is_meta else borrow(original)
+    layer = list(stand_in.modules())[list(original.modules()).index(fused)]
+    numbers = torch.arange(len(fused.update_up), dtype=torch.float32)
+    pattern = "d_out -> d_in d_out" if isinstance(fused, Conv1D) else "d_out -> d_out d_in"
+    layer.weight = nn.Parameter(einops.repeat(numbers, pattern, d_in=fused.update_down.shape[1]).contiguous())
+    return [piece.weight.detach()[:, 0].long() for piece in split(stand_in)]
+
+
+def _adapter_source(config: HookConfig) -> dict[str, Any]:
+    """Where PEFT is to look. A hub adapter is pinned to the commit that is recorded."""
+    from transformers.utils import cached_file
+
+    assert config.adapter is not None
+    commit = hub_commit(config.adapter, None, ADAPTER_CONFIG, config.download_folder)
+    source = {"revision": commit, "cache_dir": config.download_folder} if commit else {}
+    try:
+        cached_file(config.adapter, "adapter_model.safetensors", **source)
+    except OSError as error:
+        if not config.allow_pickle:
+            raise MfgeomError(
+                f"The adapter {config.adapter!r} has no adapter_model.safetensors. If it has pickled (.bin) weights "
+                "and you trust them, set `allow_pickle = true`."
+            ) from error
+    return source
+
+
+def _require_layers(tuned: Any) -> None:
+    settings = tuned.active_peft_config
+    if settings.is_prompt_learning or getattr(settings, "alora_invocation_tokens", None):
+        raise MfgeomError(
+            "This adapter adds to the prompt or waits for a trigger in it. mfgeom needs one that changes the "
+            "model's layers, such as LoRA."
+        )
+
+
+def _active(layer: Any) -> list[str]:
+    return [] if layer.disable_adapters else list(layer.active_adapters)
+
+
+def _is_plain_lora(layer: Any) -> bool:
+    kind = f"{type(layer).__module__}.{type(layer).__name__}"
+    if kind != "peft.tuners.lora.layer.Linear" or type(layer.base_layer) not in _ADAPTED:
+        return False
+    is_plain = not (layer.lora_variant or any(layer.lora_bias.values()) or (layer.merged and layer.disable_adapters))
+    return is_plain and type(layer.base_layer.weight) is nn.Parameter
+
+
+def _from_lora(layer: Any) -> nn.Module:
+    downs, ups = [], []
+    for name in () if layer.merged else (name for name in _active(layer) if name in layer.lora_A):
+        with brought_to_memory(layer.lora_A[name]), brought_to_memory(layer.lora_B[name]):
+            downs.append(layer.lora_A[name].weight.detach().float())
+            ups.append(layer.lora_B[name].weight.detach().float() * layer.scaling[name])
+    return _adapt(layer.base_layer, torch.cat(downs), torch.cat(ups, dim=1)) if downs else layer.base_layer
+
+
+def _adapt(layer: Any, down: Tensor, up: Tensor) -> nn.Module:
+    """The layer stays the same object, since tied weights, device maps and the bridge all point to it."""
+    layer.__class__ = _ADAPTED[type(layer)]
+    layer.register_buffer("update_down", down)
+    layer.register_buffer("update_up", up)
+    if "_old_forward" in vars(layer):  # What a device map's hook calls.
+        layer._old_forward = MethodType(Adapted.forward, layer)
+    return layer
