@@ -7,24 +7,30 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import einops
 import torch
 from jaxtyping import Float
 from torch import Tensor
+from torch.optim.adam import adam
 
 from mfgeom.core.matmul import in_threads, linear, suits_onednn
 from mfgeom.core.tensors import chunks
+from mfgeom.probes.device import on_accelerator
 from mfgeom.probes.estimators import Groups, Labels, Rows, Vectors, Weights
 
+ADAM_DEFAULTS = {"beta1": 0.9, "beta2": 0.999, "weight_decay": 0.0, "eps": 1e-8, "amsgrad": False, "maximize": False}
 CHUNK_PARAMETERS = 250_000
-ONEDNN_PRODUCT = 4_000_000
-"""Under this many multiplications, a call to oneDNN costs more than it saves."""
+ACCELERATOR_PARAMETERS = 16_000_000
+ONEDNN_PRODUCT = 1_000_000
+"""Under this many multiplications a step, training slices one at a time with oneDNN costs more than it saves."""
 SATURATED_LOGIT = 40.0
 """Past this a row's gradient is under 1e-17, nothing beside Adam's 1e-8; unclamped, it goes denormal and slow."""
 
 
+@on_accelerator
 def adam_probe(
     x: Rows,
     labels: Labels,
@@ -35,10 +41,21 @@ def adam_probe(
     steps: int = 50,
     lr: float = 0.01,
 ) -> tuple[Vectors, Float[Tensor, "*batch draw"]]:
-    """A logistic probe trained by full-batch Adam. Returns its weights and bias.
+    """A logistic probe trained by full-batch Adam.
 
-    It starts from zero. With a `seed`, every probe starts from the weights that `torch.manual_seed(seed);
-    nn.Linear(d, 1)` gives, as in the paper; that shared start adds a shared component to all directions.
+    Args:
+        x: Activations. Each leading slice, such as a layer, is fitted separately.
+        labels: Which rows are positive, in each draw.
+        weights: Each row's weight in each draw. Each class's weights sum to one half.
+        groups: Not used.
+        seed: By default, probes start from zero. With a seed, all start from the weights that
+            `torch.manual_seed(seed); nn.Linear(d, 1)` gives, as in the paper; that shared start adds a shared
+            component to all directions.
+        steps: How many steps of Adam to take.
+        lr: The learning rate.
+
+    Returns:
+        The weights and the bias, for each slice and draw.
     """
     inputs, packing = einops.pack([torch.nn.functional.pad(x, (0, 1), value=1.0)], "* row d")
     n_slices, _, width = inputs.shape
@@ -48,7 +65,10 @@ def adam_probe(
     def train(part: tuple[slice, slice]) -> None:
         fitted[part] = _train(inputs[part[0]], labels[part[1]], weights[part[1]], start, steps, lr)
 
-    if suits_onednn(x) and labels.numel() * width >= ONEDNN_PRODUCT:
+    if not x.is_cpu:
+        for draws in chunks(len(labels), n_slices * width, ACCELERATOR_PARAMETERS):
+            train((slice(None), draws))
+    elif suits_onednn(x) and labels.numel() * width >= ONEDNN_PRODUCT:
         # oneDNN has no batched product, so slices go one at a time, each in a thread.
         parts = itertools.product(chunks(n_slices, 1, 1), chunks(len(labels), width, CHUNK_PARAMETERS))
         in_threads(train, list(parts))
@@ -85,17 +105,24 @@ def _train(
 ) -> Float[Tensor, "slice draw width"]:
     probes = start.repeat(len(inputs), len(labels), 1)
     mean, square = torch.zeros_like(probes), torch.zeros_like(probes)
-    columns = inputs.mT.contiguous() if len(labels) > 16 else inputs.mT  # A few draws do not repay the copy.
+    to_logits, to_gradient = _multiplier(inputs.mT, len(labels)), _multiplier(inputs, len(labels))
     targets, count = labels.to(inputs), inputs.new_zeros((), dtype=torch.float32)
+    settings: dict[str, Any] = {"lr": lr, **ADAM_DEFAULTS}
     for _ in range(steps):
-        error = _product(probes, columns).clamp_(min=-SATURATED_LOGIT).sigmoid_().sub_(targets).mul_(weights)
-        gradient = _product(error, inputs)
-        torch._fused_adam_(
-            [probes], [gradient], [mean], [square], [], [count.add_(1)],
-            lr=lr, beta1=0.9, beta2=0.999, weight_decay=0.0, eps=1e-8, amsgrad=False, maximize=False,
-        )  # fmt: skip
+        error = to_logits(probes).clamp_(min=-SATURATED_LOGIT).sigmoid_().sub_(targets).mul_(weights)
+        state = [probes], [to_gradient(error)], [mean], [square]
+        # The kernel is private, but its public wrapper makes a fit 10% to 20% slower.
+        if hasattr(torch, "_fused_adam_"):
+            torch._fused_adam_(*state, [], [count.add_(1)], **settings)
+        else:
+            adam(*state, [], [count], foreach=False, **settings)
     return probes
 
 
-def _product(a: Float[Tensor, "slice m k"], b: Float[Tensor, "slice k n"]) -> Float[Tensor, "slice m n"]:
-    return linear(a, b[0].T) if len(b) == 1 and a.shape[1] * b.numel() >= ONEDNN_PRODUCT // 2 else torch.bmm(a, b)
+def _multiplier(matrices: Float[Tensor, "slice k n"], n_draws: int) -> Callable[[Tensor], Tensor]:
+    """The quickest way to multiply `[slice, draw, k]` by the same matrices many times."""
+    if len(matrices) == 1 and suits_onednn(matrices) and n_draws * matrices.numel() >= ONEDNN_PRODUCT // 2:
+        weight = matrices[0].contiguous().T
+        return lambda left: linear(left, weight)
+    matrices = matrices.contiguous() if n_draws > 16 else matrices  # A few draws do not repay the copy.
+    return lambda left: torch.bmm(left, matrices)

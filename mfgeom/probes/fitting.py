@@ -22,6 +22,8 @@ from mfgeom.probes.estimators import Estimator, mean_diff
 from mfgeom.probes.scores import check_readable
 
 CHUNK_VALUES = 16_000_000
+THREAD_VALUES = 2_000_000
+"""With few threads, smaller chunks are quicker: they stay in the cache, and reuse the memory of the last one."""
 CONTROLS = 20
 """With 20 controls a corrected p-value can reach 1/21, the first floor under 0.05."""
 
@@ -111,14 +113,18 @@ def _fit_concept(
     """Write unit directions to `out`, and return their biases."""
     labels, weights = _as_tensors(draws)
     rows, groups = torch.from_numpy(design.rows), torch.from_numpy(design.groups)
+    whole = _as_tensors(design.whole())
+    # Flips of pairs all have the same weights, and so the same midpoint between the classes.
+    midway = weights[:1] if (weights == weights[0]).all() else weights
     biases = torch.empty(out.shape[:-1])
-    for layers in chunks(len(acts.layers), (len(rows) + len(labels)) * out.shape[-1], CHUNK_VALUES):
+    budget = min(CHUNK_VALUES, THREAD_VALUES * torch.get_num_threads())
+    for layers in chunks(len(acts.layers), (len(rows) + len(labels)) * out.shape[-1], budget):
         x = acts.values[layers].index_select(1, rows)
         result = estimator(x, labels, weights, groups)
-        vectors, bias = result if isinstance(result, tuple) else (result, -((weights @ x) * result).sum(-1))
+        vectors, bias = result if isinstance(result, tuple) else (result, -torch.linalg.vecdot(midway @ x, result))
         length = torch.linalg.vector_norm(vectors, dim=-1)
         # Where the classes do not differ, an estimator can only have amplified rounding error.
-        gap = mean_diff(x, *_as_tensors(design.whole()))[:, 0]
+        gap = mean_diff(x, *whole)[:, 0]
         length[gap.norm(dim=-1) <= 1e-6 * x[:, 0].norm(dim=-1)] = torch.nan
         torch.div(vectors, length[..., None], out=einops.rearrange(out[:, layers], "draw layer d -> layer draw d"))
         biases[:, layers] = (bias / length).T

@@ -1,7 +1,9 @@
 """How well directions separate their classes. Each result is over `(layer, concept)`."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 
+import einops
 import numpy as np
 import xarray as xr
 from jaxtyping import Float
@@ -14,6 +16,7 @@ from mfgeom.probes.design import Design
 from mfgeom.probes.scores import bias_of, check_readable, own_scores
 
 Scores = Float[np.ndarray, "*batch row"]
+CHUNK_SCORES = 100_000
 
 
 def accuracy(dirs: Directions, acts: Activations) -> xr.DataArray:
@@ -34,7 +37,7 @@ def pair_accuracy(dirs: Directions, acts: Activations) -> xr.DataArray:
     Returns:
         The share over `(layer, concept)`. The coordinate `n` counts the pairs.
     """
-    result = _measure(dirs, acts, "pair_accuracy")["pair_accuracy"]
+    result = _measure(dirs, acts, "pair_accuracy")["pair_accuracy"].rename(n_pairs="n")
     if not result["n"].any():
         raise Unsupported("Pair accuracy needs pairs, and no group holds both classes. Use `accuracy` or `auc`.")
     return result
@@ -50,10 +53,15 @@ def separation(dirs: Directions, acts: Activations) -> xr.Dataset:
 
     A high `j_best` beside a low `j_trained` means that the direction transfers and only its threshold does not.
     `j_best` is chosen on these very rows, so it is optimistic on few of them.
+
+    Args:
+        dirs: The directions, with their thresholds.
+        acts: Labelled activations, usually the held-out ones.
+
+    Returns:
+        The five measures over `(layer, concept)`. The coordinates `n` and `n_pairs` count rows and pairs.
     """
-    found = _measure(dirs, acts, *_MEASURES)
-    pairs = found["pair_accuracy"].rename(n="n_pairs")
-    return xr.Dataset({**found, "pair_accuracy": pairs}, attrs=dirs.provenance.attrs())
+    return _measure(dirs, acts, *_MEASURES)
 
 
 def area_under_roc(scores: Scores, labels: np.ndarray) -> Float[np.ndarray, "*batch"]:
@@ -62,22 +70,37 @@ def area_under_roc(scores: Scores, labels: np.ndarray) -> Float[np.ndarray, "*ba
     return np.asarray((ranks - positives * (positives + 1) / 2) / (positives * negatives))
 
 
-def _measure(dirs: Directions, acts: Activations, *names: str) -> dict[str, xr.DataArray]:
+def _measure(dirs: Directions, acts: Activations, *names: str) -> xr.Dataset:
     """Several of `_MEASURES` from one pass over the scores."""
     dirs = check_readable(dirs, acts)
     results = np.full((len(names), *dirs.values.shape[:-1]), np.nan)
     counts = np.zeros((len(names), len(dirs.concepts)), dtype=int)
     biases = {name: bias_of(dirs) for name in names if name in _THRESHOLDED}
-    for index, design, scores in own_scores(dirs, acts):
+    for indices, design, scores in _alike_together(dirs, acts):
+        missing = np.isnan(scores).any(-1)
         for name, result, count in zip(names, results, counts, strict=True):
-            shift = biases[name][..., index, None] if name in biases else 0.0
+            shift = einops.rearrange(biases[name][..., indices], "... -> ... 1") if name in biases else 0.0
             with np.errstate(invalid="ignore", divide="ignore"):
-                result[..., index], count[index] = _MEASURES[name](scores + shift, design)
-        results[..., index][:, np.isnan(scores).any(-1)] = np.nan
-    return {
-        name: dirs.label(result, name).assign_coords(n=("concept", count))
-        for name, result, count in zip(names, results, counts, strict=True)
-    }
+                found, count[indices] = _MEASURES[name](scores + shift, design)
+            result[..., indices] = np.where(missing, np.nan, found)
+    axes = dirs.label(results[0], names[0])
+    variables = {name: (axes.dims, result, axes.attrs) for name, result in zip(names, results, strict=True)}
+    count_names = ["n_pairs" if name == "pair_accuracy" else "n" for name in names]
+    sizes = {name: ("concept", count) for name, count in zip(count_names, counts, strict=True)}
+    return xr.Dataset(variables, axes.coords, axes.attrs).assign_coords(sizes)
+
+
+def _alike_together(dirs: Directions, acts: Activations) -> Iterator[tuple[list[int], Design, Scores]]:
+    """As `own_scores`, but neighbouring concepts whose rows are labelled and paired alike are stacked."""
+    for _, alike in itertools.groupby(own_scores(dirs, acts), key=lambda found: _stack_of(*found)):
+        indices, plans, blocks = zip(*alike, strict=True)
+        yield list(indices), plans[0], np.stack(blocks, axis=-2)
+
+
+def _stack_of(index: int, design: Design, scores: Scores) -> tuple[int, bytes, bytes, bytes]:
+    """Equal for concepts that can be measured together, up to `CHUNK_SCORES` scores at a time."""
+    concepts_that_fit = max(1, CHUNK_SCORES // scores.size)
+    return index // concepts_that_fit, design.labels.tobytes(), design.groups.tobytes(), design.pairs.tobytes()
 
 
 def _share_correct(scores: Scores, design: Design) -> tuple[np.ndarray, int]:

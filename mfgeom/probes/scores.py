@@ -1,12 +1,13 @@
 """Reading activations along directions."""
 
 from collections.abc import Iterator
+from functools import cache
 
 import einops
 import numpy as np
 import torch
 import xarray as xr
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from mfgeom.core.activations import Activations
 from mfgeom.core.directions import Directions
@@ -16,7 +17,15 @@ from mfgeom.probes.design import Design, designs
 
 
 def project(dirs: Directions, acts: Activations) -> xr.DataArray:
-    """Every row's coordinate along every direction, over `(layer, concept, row)`, without the bias."""
+    """Every row's coordinate along every direction, without the bias.
+
+    Args:
+        dirs: The directions.
+        acts: Activations of the same model and site. They need no labels.
+
+    Returns:
+        The coordinates over `(layer, concept, row)`, at the layers that both have.
+    """
     dirs = check_readable(dirs, acts)
     by_layer = [
         dirs.values[..., index, :, :] @ acts.values[acts.layers.index(layer)].T
@@ -40,41 +49,60 @@ def own_scores(
 
     Coordinates that differ by rounding alone, as after an ablation, are made equal, so that no one ranks them.
     """
-    plans = [design for design in designs(acts) if design.concept in dirs.concepts]
+    indices = {concept: index for index, concept in enumerate(dirs.concepts)}
+    plans = [design for design in designs(acts) if design.concept in indices]
     if not plans:
         raise MfgeomError(
             f"The directions ({listing(dirs.concepts)}) and the activations ({listing(acts.stimuli.concepts)}) "
             "have no concept in common. Capture labelled stimuli of the same concepts, or use `project`."
         )
-    layers = torch.tensor([acts.layers.index(layer) for layer in dirs.layers])
-    rounding = _rounding(dirs, acts.values[layers, :9], acts.provenance.dtype)
+    layers = np.array([acts.layers.index(layer) for layer in dirs.layers])
+    squares = acts.values[layers, :9].square()
+    # The median is slow, and is needed only where even the largest squares could explain a spread.
+    ceiling = _rounding(dirs, squares.amax(1), acts.provenance.dtype)
+    rounding = cache(lambda: _rounding(dirs, squares.median(1).values, acts.provenance.dtype))
     for design in plans:
-        index, rows = dirs.concepts.index(design.concept), torch.from_numpy(design.rows)
-        scores = [
-            einops.einsum(
-                dirs.values[..., part, index, :],
-                acts.values[layers[part, None], rows],
-                "... layer d, layer row d -> ... layer row",
-            )
-            for part in chunks(len(layers), len(rows) * acts.values.shape[-1], 500_000)
-        ]
-        along = torch.cat(scores, dim=-2).double().numpy()
-        flat = np.ptp(along, axis=-1) <= rounding[..., index]
-        along[flat] = along[flat][:, :1]
+        index = indices[design.concept]
+        along = _coordinates(dirs.values[..., index, :], acts.values, layers, design.rows)
+        spread = np.ptp(along, axis=-1)
+        if (spread <= ceiling[..., index]).any():
+            flat = spread <= rounding()[..., index]
+            along[flat] = along[flat][:, :1]
         yield index, design, along
 
 
+def _coordinates(
+    vectors: Float[torch.Tensor, "*draw layer d_model"],
+    values: Float[torch.Tensor, "all_layers all_rows d_model"],
+    layers: Int[np.ndarray, " layer"],
+    rows: Int[np.ndarray, " row"],
+) -> Float[np.ndarray, "*draw layer row"]:
+    """Some rows' coordinates. Rows are read in place where they lie together, and else copied a few at a time."""
+    pattern = "... layer d, layer row d -> ... layer row"
+    if _are_consecutive(layers) and _are_consecutive(rows):
+        block = values[layers[0] : layers[-1] + 1, rows[0] : rows[-1] + 1]
+        return einops.einsum(vectors, block, pattern).double().numpy()
+    parts = [
+        einops.einsum(vectors[..., part, :], values[np.ix_(layers[part], rows)], pattern)
+        for part in chunks(len(layers), len(rows) * values.shape[-1], 500_000)
+    ]
+    return torch.cat(parts, dim=-2).double().numpy()
+
+
+def _are_consecutive(numbers: Int[np.ndarray, " n"]) -> bool:
+    return bool((numbers[1:] - numbers[:-1] == 1).all())
+
+
 def _rounding(
-    dirs: Directions, sample: Float[torch.Tensor, "layer row d_model"], dtype: str | None
+    dirs: Directions, squares: Float[torch.Tensor, "layer d_model"], dtype: str | None
 ) -> Float[np.ndarray, "*draw layer concept"]:
-    """How far rounding can spread a coordinate: float32 sums over a typical row, and the model's own precision.
+    """How far rounding can spread a coordinate: float32 sums over a row with these squares, and the model's precision.
 
     On real models an ablated coordinate spreads over a quarter of this, and an intact one over 40 times it or more.
     """
     precision = torch.finfo(getattr(torch, dtype or "float32")).eps
-    typical = sample.square().median(1).values
-    stored = torch.stack([dirs.values[..., index, :, :].square() @ row for index, row in enumerate(typical)], dim=-2)
-    summed = torch.finfo(torch.float32).eps * typical.sum(-1, keepdim=True).sqrt()
+    stored = torch.stack([dirs.values[..., index, :, :].square() @ row for index, row in enumerate(squares)], dim=-2)
+    summed = torch.finfo(torch.float32).eps * squares.sum(-1, keepdim=True).sqrt()
     return (8 * summed + 4 * precision * stored.sqrt()).numpy()
 
 

@@ -9,7 +9,8 @@ from sklearn.decomposition import PCA, TruncatedSVD
 from torch import nn
 
 import mfgeom as mg
-from mfgeom.probes import adam
+from mfgeom.core import matmul
+from mfgeom.probes import adam, device, fitting
 from mfgeom.probes.design import designs
 
 ESTIMATORS = [mg.adam_probe, mg.mean_diff, mg.paired_pca]
@@ -133,3 +134,57 @@ def test_paired_pca_of_many_pairs_equals_a_full_svd(pairs, width, centre):
     expected = torch.linalg.svd(gaps - centre * gaps.mean(0)).Vh[0]
     found = mg.fit(acts, partial(mg.paired_pca, centre=centre), controls=0).values[:, 0]
     assert abs(found[0].double() @ expected) > 1 - 1e-5 and found[1].isnan().all()
+
+
+def test_the_probe_survives_the_loss_of_the_fused_kernel(acts, monkeypatch):
+    fused = mg.fit(acts.train)
+    monkeypatch.delattr(torch, "_fused_adam_")
+    plain = mg.fit(acts.train)
+    torch.testing.assert_close((plain.values, plain.bias), (fused.values, fused.bias), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("onednn", [False, True][: 1 + hasattr(torch.ops.mkldnn, "_linear_pointwise")])
+@pytest.mark.parametrize(("scheme", "name"), [(mg.label_flips, "flipped"), (mg.bootstrap, "bootstrapped")])
+def test_wide_resampled_mean_differences_equal_plain_means(monkeypatch, onednn, scheme, name):
+    monkeypatch.setattr(matmul, "onednn_is_quicker", lambda: onednn)
+    monkeypatch.setattr(fitting, "THREAD_VALUES", 400_000)
+    acts = mg.planted(0.3, 1, d_model=1024, layers=3)[0].train
+    found, draws = scheme(acts, mg.mean_diff, 100, 3), getattr(designs(acts)[0], name)(100, 3)
+    for draw, layer in [(0, 0), (99, 2)]:
+        x, labels, weights = acts.values[layer].double().numpy(), draws.labels[draw], draws.weights[draw]
+        high, low = (np.average(x[side], 0, weights[side]) for side in (labels, ~labels))
+        unit = (high - low) / np.linalg.norm(high - low)
+        np.testing.assert_allclose(found.values[draw, layer, 0], unit, atol=1e-5)
+        assert found.bias[draw, layer, 0].item() == pytest.approx(-unit @ (high + low) / 2, abs=1e-4)
+
+
+@pytest.mark.parametrize("centre", [False, True])
+@pytest.mark.parametrize("scale", [1e-6, 1, 1e6])
+def test_paired_pca_of_flipped_pairs_equals_a_full_svd_at_any_scale(centre, scale):
+    acts = mg.planted(0.0, 1, pairs=150, d_model=200, noise=1.0)[0].train
+    acts.values.mul_(scale)
+    found = mg.label_flips(acts, partial(mg.paired_pca, centre=centre), 2)
+    for vector, labels in zip(found.values[:, 0, 0], designs(acts)[0].flipped(2, 0).labels, strict=True):
+        gaps = (acts.values[0, labels] - acts.values[0, ~labels]).double()
+        assert abs(vector.double() @ torch.linalg.svd(gaps - centre * gaps.mean(0)).Vh[0]) > 1 - 1e-5
+
+
+def test_paired_pca_of_many_equal_differences_is_that_difference():
+    acts, truth = mg.planted(0.0, 1, pairs=150, d_model=200)
+    acts.values[0, 1::2], acts.values[0, ::2] = 0, truth.values[0, 0]
+    assert mg.matched_cosine(mg.fit(acts, mg.paired_pca, controls=0), truth).item() > 1 - 1e-6
+
+
+def test_a_full_accelerator_leaves_the_work_to_the_cpu(monkeypatch):
+    monkeypatch.setattr(device, "probe_device", lambda: torch.device("meta"))
+    tried = []
+
+    @device.on_accelerator
+    def double(x, *, y):
+        tried.append((x.device.type, y.device.type))
+        if not x.is_cpu:
+            raise torch.OutOfMemoryError
+        return x + y
+
+    assert double(torch.ones(1), y=torch.ones(1)).item() == 2
+    assert tried == [("meta", "meta"), ("cpu", "cpu")]

@@ -135,3 +135,20 @@ def test_a_pair_column_is_used_only_where_it_matches_every_row(pair, expected):
     frame = pd.DataFrame({"text": list("abcd"), "positive": [True, True, False, False], "group": "g", "pair": pair})
     acts = mg.Activations.from_tensor([[[3.0], [1], [2], [0]]], mg.Stimuli(frame.assign(split="test")))
     assert mg.pair_accuracy(mg.Directions.from_tensor([[[1.0]]], ["concept"]), acts).item() == expected
+
+
+@pytest.mark.parametrize("shuffled", [False, True])
+def test_concepts_measured_together_equal_scikit_learn_one_by_one(acts, shuffled):
+    held_out = acts.test.select(np.arange(len(acts.test.stimuli)) != 40)  # One concept is unlike the rest.
+    if shuffled:
+        order = torch.randperm(len(held_out.stimuli), generator=torch.Generator().manual_seed(0))
+        held_out = held_out.take(order, mg.Stimuli(held_out.stimuli.frame.iloc[order.numpy()]))
+    draws = mg.label_flips(acts.train, mg.mean_diff, 2).select(concepts=acts.stimuli.concepts[::-1], layers=[1, 2])
+    found, frame = mg.separation(draws, held_out).sel(draw=1, layer=2), held_out.stimuli.frame
+    for index, concept in enumerate(draws.concepts):
+        own = (frame["concept"] == concept).to_numpy()
+        scores = (held_out.values[2] @ draws.values[1, 1, index] + draws.bias[1, 1, index]).numpy()[own]
+        labels, cell = frame["positive"][own], found.sel(concept=concept)
+        assert cell["auc"].item() == pytest.approx(metrics.roc_auc_score(labels, scores))
+        assert cell["accuracy"].item() == pytest.approx(metrics.accuracy_score(labels, scores > 0))
+        assert (cell["n"], cell["n_pairs"]) == (own.sum(), own.sum() // 2)
