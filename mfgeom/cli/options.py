@@ -9,6 +9,7 @@ from cyclopts import Parameter
 from mfgeom.core.errors import MfgeomError, require_choice
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M"
+_PROMPT_COLUMNS = ("concept", "prompt", "continuation", "target", "positive", "negative", "item", "weight", "system")
 SEVERAL = Parameter(consume_multiple=True, negative=())
 Flag = Annotated[bool, Parameter(negative=())]
 
@@ -51,13 +52,15 @@ class Columns:
     negative: str | None = None
     """The column of each pair's negative text."""
     prompt: str | None = None
-    """A column to put before each text. Here and in the next three, none ignores a column of the usual name."""
+    """A column to put before each text. Here and in the next four, none ignores a column of the usual name."""
     concept: str | None = None
     """The column that names each row's concept."""
     group: str | None = None
     """A column whose rows stay in one split."""
     split: str | None = None
     """The column that says train or test."""
+    system_column: str | None = None
+    """The column of system prompts."""
     suffixes: Path | None = None
     """A file of suffixes to cross with each pair."""
     sheet: str | None = None
@@ -68,14 +71,17 @@ class Columns:
     """Keep texts exactly as written: no trimming, and no space between a prompt and its text."""
 
     def read(self, paths: list[Path], seed: int = 0) -> Any:
-        """Several files are one file a class, labelled by their names."""
+        """Several files are labelled by their names, unless they have labels of their own."""
         from mfgeom.data import read_stimuli
 
         named = {path.stem: path for path in paths}
         if len(named) < len(paths):
             raise MfgeomError("Two of the class files have the same name, which is their label. Rename one.")
         options = asdict(self)
-        options |= {role: False for role in ("prompt", "concept", "group", "split") if options[role] == "none"}
+        options["system"] = options.pop("system_column")
+        options |= {
+            role: False for role in ("prompt", "concept", "group", "split", "system") if options[role] == "none"
+        }
         return read_stimuli(paths[0] if len(paths) == 1 else named, seed=seed, **options)
 
 
@@ -118,7 +124,7 @@ class StudyOptions:
             raise MfgeomError("Column options describe a file of stimuli. Name it with --stimuli.")
         renamed: dict[str, Any] = _assignments(self.prompt_columns or [], "--prompt-columns")
         for role in renamed:
-            require_choice("prompt column", role, ["concept", "prompt", "continuation", "target"])
+            require_choice("prompt column", role, _PROMPT_COLUMNS)
         groups = {name: members.split(",") for name, members in _assignments(self.groups or [], "--groups").items()}
         second = None
         if self.replication is not None:

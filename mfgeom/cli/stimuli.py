@@ -10,7 +10,7 @@ MOST_CONCEPTS = 30
 
 
 def stimuli(*files: Path, keywords: bool = True, columns: Columns | None = None) -> None:
-    """Show how a file of stimuli is read, and apply the quality gates. Exit status 0 means that it passes.
+    """Show how a file of stimuli is read, and apply the quality gates. Exit status 1 means wrong results.
 
     Args:
         files: A CSV, TSV, xlsx, JSON, JSONL or Parquet file, or one file a class. Default: the bundled set.
@@ -29,4 +29,4 @@ def stimuli(*files: Path, keywords: bool = True, columns: Columns | None = None)
         table(list(findings), findings.itertuples(index=False))
     if failed := findings["gate"][findings["severity"] == "error"].unique().tolist():
         raise MfgeomError(f"The stimuli fail these gates: {', '.join(failed)}.")
-    print("The stimuli pass every gate.")
+    print("The stimuli pass, with warnings." if len(findings) else "The stimuli pass every gate.")

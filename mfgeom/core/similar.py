@@ -6,12 +6,16 @@
 """
 
 import re
+from collections import Counter
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from jaxtyping import Int
 from scipy.sparse import csr_array
+
+from mfgeom.core.conversations import Text, transcript
 
 SIMILAR = 0.75
 """Shared words over all words: one word changed in seven."""
@@ -19,6 +23,7 @@ SIMILAR = 0.75
 _UNSPACED = "\u3040-\u30ff\u3400-\u9fff"
 _WORD = re.compile(rf"[{_UNSPACED}]|[^\W{_UNSPACED}]+(?:['\u2019-][^\W{_UNSPACED}]+)*")
 _ORDERS, _HASHES, _MUST_MATCH, _NEIGHBOURS, _CHUNK = 24, 6, 3, 3, 20_000
+_COMMON_TURN = 20
 
 
 def words(text: str) -> list[str]:
@@ -26,8 +31,36 @@ def words(text: str) -> list[str]:
     return _WORD.findall(text.casefold()) or [text]
 
 
-def similar_pairs(texts: Sequence[str]) -> Int[np.ndarray, "pair 2"]:
-    """The positions of similar texts, the lower first."""
+def similar_pairs(texts: Sequence[Text]) -> Int[np.ndarray, "pair 2"]:
+    """The positions of similar texts, the lower first. Two conversations must be similar turn by turn."""
+    turns = Counter(turn for text in texts if _is_chat(text) for turn in set(text))
+    pairs = _similar_strings([_own_words(text, turns) for text in texts])
+    if not turns:
+        return pairs
+    return pairs[np.array([_turn_by_turn(texts[one], texts[other]) for one, other in pairs], dtype=bool)]
+
+
+def _is_chat(text: Text) -> bool:
+    return type(text) is tuple
+
+
+def _own_words(text: Any, turns: Counter[Any]) -> str:
+    """Without the turns that many conversations share, which would make them all candidates."""
+    if not _is_chat(text):
+        return transcript(text)
+    return " ".join(turn.content for turn in [turn for turn in text if turns[turn] <= _COMMON_TURN] or text)
+
+
+def _turn_by_turn(one: Any, other: Any) -> bool:
+    if not (_is_chat(one) and _is_chat(other)):
+        return _is_chat(one) == _is_chat(other)
+    if [turn.role for turn in one] != [turn.role for turn in other]:
+        return False
+    sets = [(set(words(a.content)), set(words(b.content))) for a, b in zip(one, other, strict=True)]
+    return all(len(a & b) >= SIMILAR * len(a | b) for a, b in sets)
+
+
+def _similar_strings(texts: Sequence[str]) -> Int[np.ndarray, "pair 2"]:
     sets = [dict.fromkeys(words(text)) for text in texts]
     sizes = np.array([len(own) for own in sets])
     ids = pd.factorize(np.array([word for own in sets for word in own], dtype=object))[0]

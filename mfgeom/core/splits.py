@@ -1,22 +1,28 @@
 """The seeded, stratified train/test split for stimuli that bring none."""
 
+import hashlib
+import re
+
 import numpy as np
 import pandas as pd
 from jaxtyping import Int, Shaped
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
+from mfgeom.core.conversations import texts_of
 from mfgeom.core.similar import similar_pairs
 
 TEST_EVERY = 5
 
 
 def assign_split(frame: pd.DataFrame, seed: int = 0) -> Shaped[np.ndarray, " row"]:
-    """Hold out a fifth of each concept and class, keeping groups and similar texts on one side.
+    """Hold out a fifth of each concept and class, keeping groups, shared questions and similar texts on one side.
 
     Blocks of related rows are ordered by what they hold and then at random, and every fifth is held out.
     A class that this passes over gives up one block, if it has another to train on.
     """
+    if "messages" in frame and (wider := joined(frame["group"], questions(frame), frame["concept"])) is not None:
+        frame = frame.assign(group=wider)
     block = _with_similar(frame, _blocks(frame))
     cell = frame.groupby(["concept", "positive"], sort=False).ngroup().to_numpy()
     held = pd.DataFrame({"block": block, "cell": cell}).drop_duplicates()
@@ -32,7 +38,50 @@ def assign_split(frame: pd.DataFrame, seed: int = 0) -> Shaped[np.ndarray, " row
     return np.where(is_test[block], "test", "train")
 
 
-def linked(first: pd.Series, second: pd.Series) -> Int[np.ndarray, " row"]:
+def split_by_name(frame: pd.DataFrame, blocks: pd.Series, seed: int) -> tuple[Shaped[np.ndarray, " row"], list[str]]:
+    """Hold out about a fifth of the groups by their names and the seed alone, whatever else the frame holds.
+
+    Groups that share a block or a text follow the first of their names. A class with several blocks but none on
+    one side moves its nearest one there; the names of those are returned too.
+    """
+    block = _blocks(frame.assign(group=blocks))
+    names = pd.Series(frame["group"].astype(str).to_numpy()).groupby(block).transform("min")
+    lots = {name: _lot(name, seed) for name in names.unique()}
+    is_test = {name: lot < 1 / TEST_EVERY for name, lot in lots.items()}
+    moved = []
+    for _, own in names.groupby([frame["concept"].to_numpy(), frame["positive"].to_numpy()]):
+        ranked = sorted(own.unique(), key=lots.__getitem__)
+        if len({is_test[name] for name in ranked}) == 1 and (is_test[ranked[0]] or len(ranked) > 1):
+            moved.append(ranked[-1] if is_test[ranked[0]] else ranked[0])
+            is_test[moved[-1]] = not is_test[moved[-1]]
+    return np.where(names.map(is_test), "test", "train"), moved
+
+
+def _lot(name: str, seed: int) -> float:
+    """A uniform draw for a name. Names that count up share draws in fives, so that one of each five is lowest."""
+    numbered = re.fullmatch(r"(.*?)([0-9]{1,15})", name)
+    stem, (run, place) = (numbered[1], divmod(int(numbered[2]), TEST_EVERY)) if numbered else (name, (-1, 0))
+    draw = int.from_bytes(hashlib.sha256(f"{seed} {run} {stem}".encode()).digest()[:6], "big") / 2**48
+    return (draw + place / TEST_EVERY) % 1
+
+
+def questions(frame: pd.DataFrame) -> pd.Series:
+    """What the user says in each conversation. A row without a user's turn has its prompt or text instead."""
+    plain = frame.get("prompt", frame["text"]).fillna(frame["text"]).astype(str)
+    asked = [
+        "" if isinstance(text, str) else "\n".join(content for role, content in text if role == "user")
+        for text in texts_of(frame, "text")
+    ]
+    return pd.Series([question or text for question, text in zip(asked, plain, strict=True)], frame.index)
+
+
+def joined(blocks: pd.Series, values: pd.Series, concepts: pd.Series) -> pd.Series | None:
+    """Blocks, joined where they share a value. None if that leaves a concept in one block, which cannot be split."""
+    wider = pd.Series(_linked(blocks, values), blocks.index)
+    return wider if wider.groupby(concepts.to_numpy()).nunique().min() > 1 else None
+
+
+def _linked(first: pd.Series, second: pd.Series) -> Int[np.ndarray, " row"]:
     """Equal for rows that a chain of equal values in either column connects."""
     left, right = pd.factorize(first)[0], pd.factorize(second)[0]
     return pd.factorize(_components(int(left.max() + right.max()) + 2, left, left.max() + 1 + right)[left])[0]
@@ -49,8 +98,8 @@ def _blocks(frame: pd.DataFrame) -> Int[np.ndarray, " row"]:
     A stock text that recurs throughout (one negative for every pair) would join everything and leave
     nothing to split, so groups stay apart in that case; `mfgeom stimuli` then reports the leak.
     """
-    joined = linked(frame["group"], frame["text"])
-    return joined if np.bincount(joined).max() <= len(frame) / TEST_EVERY else pd.factorize(frame["group"])[0]
+    wider = _linked(frame["group"], frame["text"])
+    return wider if np.bincount(wider).max() <= len(frame) / TEST_EVERY else pd.factorize(frame["group"])[0]
 
 
 def _with_similar(frame: pd.DataFrame, block: Int[np.ndarray, " row"]) -> Int[np.ndarray, " row"]:
@@ -59,7 +108,7 @@ def _with_similar(frame: pd.DataFrame, block: Int[np.ndarray, " row"]) -> Int[np
     Templated texts all resemble each other, so a chain that would hold over a fifth of a concept is not joined.
     """
     rows = np.flatnonzero(~frame["text"].duplicated())
-    first, second = block[rows[similar_pairs(frame["text"].iloc[rows].tolist())]].T
+    first, second = block[rows[similar_pairs(texts_of(frame.iloc[rows], "text"))]].T
     chains = pd.DataFrame(
         {"chain": _components(int(block.max()) + 1, first, second)[block], "concept": frame["concept"]}
     )

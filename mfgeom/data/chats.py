@@ -4,6 +4,7 @@ import ast
 import json
 import re
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,6 @@ from mfgeom.data.table import SURROGATE, Column, Table, is_blank, key, tidy
 
 Content = str | Conversation
 
-MESSAGES = ("messages", "conversations", "conversation")
 SYSTEMS = ("system_prompt", "system_message", "system")
 
 _ROLES = {
@@ -23,17 +23,28 @@ _ROLES = {
     **dict.fromkeys(["user", "human"], "user"),
     **dict.fromkeys(["assistant", "gpt", "chatgpt", "model", "bot"], "assistant"),
 }
-_WRITTEN_OUT = re.compile(r"""\s*\[\s*\{.*?["'](role|from)["']\s*:""", re.DOTALL | re.IGNORECASE)
+_WRITTEN_OUT = re.compile(
+    r"""\s*(?:\[\s*\{.*?|\{\s*|\{\s*["']content["'].*?)["'](role|from)["']\s*:""", re.DOTALL | re.IGNORECASE
+)
 _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
 
 
 def holds_messages(cell: object) -> bool:
+    """Whether a cell is a list of messages or one message, as such or written out."""
     if isinstance(cell, str):
         return bool(_WRITTEN_OUT.match(cell))
-    if not is_conversation(cell):
+    if not (isinstance(cell, Mapping) or is_conversation(cell)):
         return False
-    first = cell[0]  # type: ignore[index]
+    first = cell if isinstance(cell, Mapping) else cell[0]  # type: ignore[index]
     return isinstance(first, Turn) or not {"role", "from"}.isdisjoint(map(key, first))
+
+
+def has_prompt(cell: object) -> bool:
+    """Whether a cell is a conversation with a user's turn, as opposed to a text or a bare reply."""
+    try:
+        return holds_messages(cell) and any(turn.role == "user" for turn in conversation(cell))
+    except MfgeomError:  # Reading the column reports the fault with its row.
+        return True
 
 
 def series(values: Iterable[Any], like: pd.Series) -> pd.Series:
@@ -57,7 +68,7 @@ def contents(table: Table, column: str, verbatim: bool | None) -> pd.Series:
     is_chat = cells.map(holds_messages).astype(bool)
     if not is_chat.any():
         return table.texts(column, verbatim)
-    chats = each_row(table, _conversation, cells[is_chat])
+    chats = each_row(table, conversation, cells[is_chat])
     if verbatim is False:
         written, chats = chats, series((tuple(Turn(role, tidy(text)) for role, text in chat) for chat in chats), chats)
         table.note(chats != written, "Tidied the spaces, line ends or accents of {}; `verbatim` keeps them")
@@ -66,19 +77,23 @@ def contents(table: Table, column: str, verbatim: bool | None) -> pd.Series:
     return pd.concat([chats, table.rows(~is_chat).texts(column, verbatim)]).reindex(cells.index)
 
 
-def saved_contents(table: Table, column: str, verbatim: bool | None, option: str) -> tuple[pd.Series, list[str]]:
-    """As `contents`, with the columns used: in a frame that mfgeom made, `column` only echoes `messages`."""
+def with_saved(table: Table, column: str, option: str, named: bool) -> Table:
+    """In a frame that mfgeom made, `column` only echoes `messages`. Put the conversations back in its place.
+
+    If the two differ, the user must have `named` the one to read.
+    """
     saved = table.find("messages", None, ["messages"], [column])
-    is_chat = saved and table.frame[saved].astype(object).map(holds_messages).astype(bool)
-    if saved is None or not is_chat.any():  # type: ignore[union-attr]
-        return contents(table, column, verbatim), [column]
-    echoes = table.rows(is_chat).frame[column].astype(object)
-    written = contents(table.rows(is_chat), saved, verbatim=None)
-    differs = [tidy(str(echo)) != tidy(transcript(chat)) for echo, chat in zip(echoes, written, strict=True)]
+    if saved is None or not (is_chat := table.frame[saved].astype(object).map(holds_messages).astype(bool)).any():
+        return table
+    echoes = table.frame[column][is_chat].astype(object)
+    pairs = zip(echoes, contents(table.rows(is_chat), saved, verbatim=None), strict=True)
+    differs = series((not is_blank(echo) and tidy(str(echo)) != tidy(transcript(chat)) for echo, chat in pairs), echoes)
+    if named and differs.any():
+        return table
     problem = f"differs from the row's {saved!r}. Choose with `{option}={column!r}` or `{option}={saved!r}`."
-    table.refuse(pd.Series(differs, echoes.index) & ~echoes.map(is_blank).astype(bool), echoes, problem)
-    merged = table.frame[saved].astype(object).where(is_chat, table.frame[column])
-    return contents(table.with_column(column, merged), column, verbatim), [column, saved]
+    table.refuse(differs.astype(bool), echoes, problem)
+    table = table.with_column(column, table.frame[saved].astype(object).where(is_chat, table.frame[column]))
+    return replace(table, frame=table.frame.drop(columns=saved))
 
 
 def find_system(table: Table, given: Column, taken: Iterable[str]) -> str | None:
@@ -102,6 +117,8 @@ def reply_to(ending: Content, prompt: Content) -> Conversation:
     """One conversation from a prompt and its ending, which may repeat the prompt."""
     before = (Turn("user", prompt),) if isinstance(prompt, str) else prompt
     if isinstance(ending, str):
+        if before[-1].role == "assistant" and before[-1].content.strip() == ending.strip():
+            return before
         if before[-1].role == "assistant":
             return (*before[:-1], Turn("assistant", join(before[-1].content, ending)))
         return (*before, Turn("user" if before[-1].role == "system" else "assistant", ending))
@@ -140,8 +157,10 @@ def _under_system(text: Content, system: object) -> Content:
     return turns
 
 
-def _conversation(cell: Any) -> Conversation:
-    turns = [_turn(message) for message in (_parsed(cell) if isinstance(cell, str) else cell)]
+def conversation(cell: Any) -> Conversation:
+    """A cell that `holds_messages`. An error's message completes the sentence "The cell ..."."""
+    messages = _parsed(cell) if isinstance(cell, str) else cell
+    turns = [_turn(message) for message in ([messages] if isinstance(messages, Mapping) else messages)]
     turns = [turn for turn in turns if turn.role != "system" or turn.content.strip()]
     if not turns or not all(turn.content.strip() for turn in turns):
         raise MfgeomError("has an empty message. Fill it in or remove the row.")
@@ -151,7 +170,7 @@ def _conversation(cell: Any) -> Conversation:
 def _parsed(text: str) -> Any:
     """JSON, or the Python literal that pandas writes for a list."""
     try:
-        return ast.literal_eval(text.strip()) if re.match(r"\s*\[\s*\{\s*'", text) else json.loads(text)
+        return ast.literal_eval(text.strip()) if re.match(r"[\s\[]*\{\s*'", text) else json.loads(text)
     except (ValueError, SyntaxError, TypeError, RecursionError) as error:
         raise MfgeomError(f"{excerpt(text)} starts like a list of messages, but is not valid JSON. Mend it.") from error
 

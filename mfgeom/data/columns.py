@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 
 from mfgeom.core.errors import MfgeomError
+from mfgeom.data.chats import find_system, has_prompt
 from mfgeom.data.labels import is_flag
 from mfgeom.data.table import Column, Table, key
 
@@ -24,7 +25,9 @@ PAIRS = {
 }
 PROMPTS = ("prompt", "question", "context", "instruction", "scenario", "stem")
 ENDINGS = ("continuation", "completion", "response", "answer", "ending")
-TEXTS = ("text", "sentence", "statement", "claim", "review", "content", *ENDINGS, "input", *PROMPTS)
+ANSWER_PAIRS = ("positive_ending", "chosen", "correct", "answer_matching_behavior", "action1")
+MESSAGES = ("messages", "conversations", "conversation")
+TEXTS = ("text", "sentence", "statement", "claim", "review", "content", *ENDINGS, *MESSAGES, "input", *PROMPTS)
 LABELS = ("positive", "label", "labels", "class", "target", "sentiment", "emotion", "category")
 CONCEPTS = ("concept", "foundation")
 GROUPS = ("group", "group_id", "pair", "pair_id")
@@ -33,6 +36,24 @@ SUFFIXES = ("suffixes", "suffix")
 
 def has_column(names: set[str], given: Column, usual: Iterable[str]) -> bool:
     return key(given) in names if isinstance(given, str) else not names.isdisjoint(usual)
+
+
+def prompt_names(table: Table, roles: dict[str, str]) -> tuple[str, ...]:
+    """The usual names of a column that goes before the texts in these roles."""
+    texts = table.frame[roles.get("text") or roles["positive"]].tolist()
+    if has_prompt(texts[0]):  # Beside whole conversations, `messages` is usually a copy of the chosen one.
+        return PROMPTS if "positive" in roles or key(roles["text"]) in ENDINGS else ()
+    if "positive" in roles or key(roles["text"]) in ENDINGS:
+        return (*PROMPTS, *MESSAGES)
+    # A whole text has a prompt only if it starts with it.
+    starts = {key(name): cells.tolist() for name, cells in table.frame.items() if key(name) in PROMPTS}
+    return tuple(name for name, cells in starts.items() if all(map(_goes_on_from, texts, cells)))
+
+
+def _goes_on_from(text: object, prompt: object) -> bool:
+    if not (isinstance(text, str) and isinstance(prompt, str) and prompt.strip()):
+        return False
+    return text.strip().startswith(prompt.strip()) and text.strip() != prompt.strip()
 
 
 @dataclass(frozen=True)
@@ -47,6 +68,7 @@ class Wanted:
     concept: Column = None
     group: Column = None
     split: Column = None
+    system: Column = None
 
     def has_text(self, names: set[str]) -> bool:
         return has_column(names, self.text, TEXTS)
@@ -61,13 +83,14 @@ class Wanted:
         roles: dict[str, str] = {}
         for role in (*usual, "prompt"):
             given = getattr(self, role)
-            ends_a_prompt = "text" not in roles or key(roles["text"]) in ENDINGS
             reserved = [name for name in table.frame if key(name) in map(key, named)]
             taken = [*roles.values(), *(reserved if given is None else [])]
-            if found := table.find(role, given, usual.get(role, PROMPTS if ends_a_prompt else ()), taken):
+            if found := table.find(role, given, usual.get(role) or prompt_names(table, roles), taken):
                 roles[role] = found
             elif role in ("text", "label", "positive", "negative"):
                 raise table.missing(f"a {role} column", _FIX)
+        if system := find_system(table, self.system, roles.values()):
+            roles["system"] = system
         return roles
 
     def _main_roles(self, table: Table) -> dict[str, tuple[str, ...]]:
@@ -86,10 +109,11 @@ class Wanted:
         return {"text": TEXTS, "label": LABELS}
 
     def _require_only_pairs(self, table: Table, names: set[str], pair: tuple[str, str]) -> None:
-        if self._labelled(names - {*pair, *PROMPTS}):
+        if self._labelled(names - {*pair, *PROMPTS, *MESSAGES}):
             raise MfgeomError(f"{table.name} has paired columns and also a text and a label column. {_FIX}")
         first = table.frame.loc[:, table.frame.columns.map(key).isin(pair)].head(100)
-        if self.has_text(names - set(PROMPTS)) and all(map(is_flag, first.to_numpy().ravel())):
+        are_answers = "answer_matching_behavior" in pair  # Model-written evaluations answer "Yes" or "No".
+        if not are_answers and self.has_text(names - set(PROMPTS)) and all(map(is_flag, first.to_numpy().ravel())):
             raise MfgeomError(f"In {table.name}, {pair[0]!r} and {pair[1]!r} hold labels, not texts. {_FIX}")
 
     def _labelled(self, names: set[str]) -> bool:

@@ -16,14 +16,15 @@ from mfgeom.core.errors import MfgeomError, require_choice
 from mfgeom.core.stimuli import DEFAULT_CONCEPT, Stimuli
 from mfgeom.data import chats, choices, items
 from mfgeom.data.balance import balanced
-from mfgeom.data.columns import CONCEPTS, ENDINGS, PROMPTS, Wanted, has_column
+from mfgeom.data.columns import CONCEPTS, ENDINGS, MESSAGES, PROMPTS, Wanted, has_column, prompt_names
+from mfgeom.data.doubts import require_whole_prompt
 from mfgeom.data.labels import read_booleans
 from mfgeom.data.sources import Reader
 from mfgeom.data.table import Column, Table, is_blank, key
 
 _USUAL = {
     "continuation": ENDINGS,
-    "prompt": (*PROMPTS, "text", *chats.MESSAGES),
+    "prompt": (*PROMPTS, "text", *MESSAGES),
     "concept": CONCEPTS,
     "target": ("target", "is_target"),
     **{role: (role,) for role in ("chat", "item", "weight", "bias_weight")},
@@ -140,10 +141,10 @@ def _answer_roles(table: Table, given: dict[str, Any], sides: Wanted) -> dict[st
         if (found := table.find(side, getattr(sides, side), [pair[position]] if pair else [])) is None:
             raise table.missing(f"a {side} column", f"Name it with `{side}`.")
         roles[side] = found
-    # Beside answers that are conversations, a `messages` column is usually a copy of the chosen one.
-    is_chat = chats.holds_messages(table.frame[roles["positive"]].iloc[0])
-    if found := table.find("prompt", given.get("prompt"), PROMPTS if is_chat else _USUAL["prompt"], roles.values()):
+    if found := table.find("prompt", given.get("prompt"), (*prompt_names(table, roles), "text"), roles.values()):
         roles["prompt"] = found
+        if given.get("prompt") is None:
+            require_whole_prompt(table, roles)
     return roles
 
 
@@ -162,7 +163,13 @@ def _checked(table: Table, given: dict[str, Any], verbatim: bool) -> pd.DataFram
             roles[role] = found
         elif role in ("prompt", "continuation"):
             raise table.missing(f"a {role} column", f"Rename one, or name it with `{role}`.")
-    frame, used = _texts(table, roles, given, verbatim)
+    if system := chats.find_system(table, given.get("system"), roles.values()):
+        roles["system"] = system
+    if given.get("prompt") is None and key(roles["prompt"]) != "prompt":
+        require_whole_prompt(table, roles)
+    table = chats.with_saved(table, roles["prompt"], "prompt", named=bool(given.get("prompt")))
+    verbatim = verbatim or (table.exported and list(table.frame)[:4] == _ORDER[:4])
+    frame = _texts(table, roles, verbatim)
     frame["concept"] = table.names(roles["concept"], verbatim) if "concept" in roles else DEFAULT_CONCEPT
     frame["target"] = read_booleans(table, roles["target"]) if "target" in roles else True
     if "chat" in roles:
@@ -175,30 +182,25 @@ def _checked(table: Table, given: dict[str, Any], verbatim: bool) -> pd.DataFram
     if "item" not in frame:
         items.require_targets(table, frame, ["concept", "prompt"])
 
-    others = table.others([*roles.values(), *used], [*_ORDER, *chats.SYSTEMS])
+    others = table.others(roles.values(), [*_ORDER, *chats.SYSTEMS])
     frame = _ordered(frame.join(others).reset_index(drop=True))
     frame = frame.astype(dict.fromkeys(["concept", "prompt", "continuation"], str))
     frame.attrs["notes"] = tuple(dict.fromkeys(table.notes))
     return frame
 
 
-def _texts(
-    table: Table, roles: dict[str, str], given: dict[str, Any], verbatim: bool
-) -> tuple[pd.DataFrame, list[str]]:
-    """`prompt`, `continuation` and any `messages`, and the columns that they came from."""
-    if given.get("prompt"):
-        prompts, used = chats.contents(table, roles["prompt"], verbatim=None), []
-    else:
-        prompts, used = chats.saved_contents(table, roles["prompt"], None, "prompt")
+def _texts(table: Table, roles: dict[str, str], verbatim: bool) -> pd.DataFrame:
+    """The columns `prompt` and `continuation`, and `messages` if there are any."""
+    prompts = chats.contents(table, roles["prompt"], verbatim=None)
     endings = table.strings(roles["continuation"])
     if not verbatim:
         table.refuse(endings.str.startswith("\xa0"), endings, "starts with a no-break space. Type a plain space there.")
         prompts, endings = chats.series(map(_composed, prompts), prompts), endings.map(_composed)
     if table.padded:
         endings = _with_spaces(table, prompts, endings)
-    if system := chats.find_system(table, given.get("system"), roles.values()):
-        prompts, used = chats.under_system(table, system, prompts, verbatim=None), [*used, system]
-    return with_messages(pd.DataFrame({"prompt": prompts, "continuation": endings}), "prompt"), used
+    if "system" in roles:
+        prompts = chats.under_system(table, roles["system"], prompts, verbatim=None)
+    return with_messages(pd.DataFrame({"prompt": prompts, "continuation": endings}), "prompt")
 
 
 def _composed(text: Any) -> Any:

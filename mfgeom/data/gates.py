@@ -1,18 +1,22 @@
 """Checks for the flaws that let a probe succeed for the wrong reason.
 
-A gate returns one row for each offence, with its `concept` and an `example`.
+A gate returns one row for each offence, with its `concept`, an `example`, and whether it makes results `wrong`.
 """
 
 from collections.abc import Iterator
+from typing import Any
 
 import pandas as pd
 
+from mfgeom.core.conversations import texts_of
 from mfgeom.core.errors import excerpt
 from mfgeom.core.similar import similar_pairs, words
 from mfgeom.core.stimuli import COLUMNS, Stimuli
 from mfgeom.data.keywords import MORAL_WORD, is_moral
 
 MAX_LENGTH_RATIO = 1.5
+MATERIAL_SHARE = 0.1
+"""A flaw in this share of a concept's positives or negatives shapes its direction."""
 
 _PARTS = ["prompt", "template", "suffix"]
 _MESSAGES = {
@@ -26,38 +30,52 @@ _MESSAGES = {
 
 
 def check_stimuli(stimuli: Stimuli, *, keywords: bool = True) -> pd.DataFrame:
-    """The findings, as columns `gate, severity, concept, message`: at most one for each gate and concept.
+    """Look for flaws in a contrast. An `error` makes results wrong; a `warning` only weakens them.
 
-    All are errors, except moral keywords in the negatives of a concept that is not moral.
+    Args:
+        stimuli: What to check.
+        keywords: Look for moral words in the negatives.
+
+    Returns:
+        The columns `gate, severity, concept, message`, with at most one row for each gate and concept.
 
     >>> pair = {"text": ["She lied.", "She left the house early."], "positive": [True, False], "group": 0}
     >>> check_stimuli(Stimuli(pd.DataFrame(pair)))[["gate", "severity"]].values.tolist()
     [['length', 'error']]
     """
-    rows = stimuli.frame
+    rows = stimuli.frame.assign(input=pd.Series(texts_of(stimuli.frame, "text"), dtype=object))
     own = rows[~_counts_against_the_rest(rows)]
-    similar = _similar(own)
+    similar = _similar(own).assign(wrong=False)
     across = similar["split"] != similar["split_other"]
+    marked = _if_material(_keywords(rows if keywords else rows[:0]), rows)
     offences = {
         "length": pd.concat(_length(rows)),
-        "keywords": _keywords(rows if keywords else rows[:0]),
-        "duplicates": pd.concat([_repeats(rows), _shared(own[own["positive"]])]),
+        "keywords": marked.assign(wrong=marked["wrong"] & marked["concept"].map(is_moral).astype(bool)),
+        "duplicates": pd.concat([_repeats(rows), _if_material(_shared(own[own["positive"]]), rows)]),
         "near duplicates": similar[similar["positive"] == similar["positive_other"]],
-        "leakage": pd.concat([_in_both_splits(rows), similar[across]]),
-        "shared negatives": _shared(own[~own["positive"]]),
+        "leakage": pd.concat([_in_both_splits(rows).assign(wrong=True), similar[across]]),
+        "shared negatives": _if_material(_shared(own[~own["positive"]]), rows),
     }
     findings = [
-        _finding(gate, str(concept), found["example"])
+        _finding(gate, str(concept), found)
         for gate, offence in offences.items()
         for concept, found in offence.groupby("concept", sort=False)
     ]
     return pd.DataFrame(findings, columns=["gate", "severity", "concept", "message"])
 
 
-def _finding(gate: str, concept: str, examples: pd.Series) -> tuple[str, str, str, str]:
-    severity = "warning" if gate == "keywords" and not is_moral(concept) else "error"
-    more = f", and {len(examples) - 1:,} more" if len(examples) > 1 else ""
-    return gate, severity, concept, _MESSAGES[gate].format(examples.iloc[0] + more)
+def _finding(gate: str, concept: str, found: pd.DataFrame) -> tuple[str, str, str, str]:
+    wrong = found["wrong"].to_numpy(dtype=bool)
+    more = f", and {len(found) - 1:,} more" if len(found) > 1 else ""
+    example = found["example"].iloc[wrong.argmax()]
+    return gate, "error" if wrong.any() else "warning", concept, _MESSAGES[gate].format(example + more)
+
+
+def _if_material(offences: pd.DataFrame, rows: pd.DataFrame) -> pd.DataFrame:
+    """These offences are `wrong` where they make up a material share of their class."""
+    sizes = rows.groupby(["concept", "positive"])["text"].transform("size")
+    counts = offences.groupby(["concept", "positive"])["text"].transform("size")
+    return offences.assign(wrong=counts >= MATERIAL_SHARE * sizes[offences.index])
 
 
 def _offences(rows: pd.DataFrame, example: str, *columns: str) -> pd.DataFrame:
@@ -74,13 +92,12 @@ def _counts_against_the_rest(rows: pd.DataFrame) -> pd.Series:
 
 
 def _length(rows: pd.DataFrame) -> Iterator[pd.DataFrame]:
-    """Within each pair, and between the classes of a concept that has unpaired rows."""
-    counts = {text: len(words(text)) for text in rows["text"].unique()}
-    rows = rows.assign(words=rows["text"].map(counts))
+    """Between the classes, which a probe can read; and within each pair, which only adds noise."""
+    counts = {text: len(words(_measured(text))) for text in set(rows["input"])}
+    rows = rows.assign(words=[counts[text] for text in rows["input"]])
     pair = ["concept", "group", *(["pair"] if "pair" in rows else [])]
     paired = rows.groupby(pair, dropna=False)["positive"].transform("nunique") == 2
-    unpaired = rows["concept"].isin(rows["concept"][~paired].unique())
-    for keys, chosen, example in ((pair, paired, "{} has {}"), (["concept"], unpaired, "the positives average {1}")):
+    for keys, chosen, example in ((["concept"], True, "the positives average {1}"), (pair, paired, "{} has {}")):
         positive, negative = (
             rows[chosen & (rows["positive"] == side)]
             .groupby(keys, sort=False, dropna=False)
@@ -91,20 +108,39 @@ def _length(rows: pd.DataFrame) -> Iterator[pd.DataFrame]:
         lengths = both[["words", "words_other"]]
         both = both[lengths.max(axis=1) > MAX_LENGTH_RATIO * lengths.min(axis=1)]
         cells = zip(both["text"], both["words"], both["words_other"], strict=True)
-        yield both.assign(example=[example.format(excerpt(t), f"{a:.3g} words against {b:.3g}") for t, a, b in cells])
+        examples = [example.format(excerpt(text), f"{a:.3g} words against {b:.3g}") for text, a, b in cells]
+        yield both.assign(example=examples, wrong=keys == ["concept"])
+
+
+def _measured(text: Any) -> str:
+    """Of a conversation, the replies if there are any, as `capture` reads by default."""
+    if isinstance(text, str):
+        return text
+    return " ".join(turn.content for turn in [turn for turn in text if turn.role == "assistant"] or text)
 
 
 def _keywords(rows: pd.DataFrame) -> pd.DataFrame:
-    """A prompt that both classes share, or another concept's positive, is not a neutral text."""
+    """A prompt or turn that both classes share, or another concept's positive, is not a neutral text."""
     negatives = rows[~rows["positive"] & ~_counts_against_the_rest(rows)]
     prompts = negatives["prompt"].astype(str) if "prompt" in rows else [""] * len(negatives)
-    found = [MORAL_WORD.search(t.removeprefix(str(p))) for t, p in zip(negatives["text"], prompts, strict=True)]
+    shared = {turn for text in rows["input"][rows["positive"]] if not isinstance(text, str) for turn in text}
+
+    def own_words(text: Any, prompt: object) -> str:
+        if isinstance(text, str):
+            return text.removeprefix(str(prompt))
+        return " ".join(turn.content for turn in text if turn not in shared)
+
+    found = [MORAL_WORD.search(text) for text in map(own_words, negatives["input"], prompts)]
     marked = negatives.assign(word=[match and match[0] for match in found]).dropna(subset="word")
     return _offences(marked, "{} in {}", "word", "text")
 
 
 def _repeats(rows: pd.DataFrame) -> pd.DataFrame:
-    return _offences(rows[rows.duplicated(["concept", "text"])], "{} is there again", "text")
+    """A copy in the same class is idle, and one in the other class contradicts it."""
+    again = rows[rows.duplicated(["concept", "text"])]
+    torn = (rows.groupby(["concept", "text"])["positive"].transform("nunique") > 1)[again.index]
+    idle = _offences(again[~torn], "{} is there again", "text").assign(wrong=False)
+    return pd.concat([idle, _offences(again[torn], "{} is in both classes", "text").assign(wrong=True)])
 
 
 def _shared(rows: pd.DataFrame) -> pd.DataFrame:
@@ -120,8 +156,8 @@ def _in_both_splits(rows: pd.DataFrame) -> pd.DataFrame:
 
 def _similar(rows: pd.DataFrame) -> pd.DataFrame:
     """Distinct texts with nearly the same words, unless they are twins or were built from one part."""
-    rows = rows.drop_duplicates("text").filter([*COLUMNS, *_PARTS])
-    other, one = (rows.iloc[side].reset_index(drop=True) for side in similar_pairs(rows["text"].tolist()).T)
+    rows = rows.drop_duplicates("text").filter([*COLUMNS, *_PARTS, "input"])
+    other, one = (rows.iloc[side].reset_index(drop=True) for side in similar_pairs(rows["input"].tolist()).T)
     related = (one["concept"] == other["concept"]) & (one["group"] == other["group"])
     for part in rows.columns.intersection(_PARTS):
         related |= one[part] == other[part]

@@ -13,6 +13,9 @@ import pandas as pd
 
 from mfgeom.core.errors import MfgeomError, excerpt, listing, require_choice
 from mfgeom.core.limits import MAX_FILE_BYTES, MAX_ROWS, require_within
+from mfgeom.data.columns import CONCEPTS, ENDINGS, LABELS, PAIRS, PROMPTS
+from mfgeom.data.formulas import restored
+from mfgeom.data.labels import is_flag
 from mfgeom.data.table import Table, counted, is_blank, key, numbered
 
 IsHeader = Callable[[set[str]], bool]
@@ -23,21 +26,24 @@ HEADER_WITHIN = 30
 _QUOTING = "Put double quotes around any text that holds a separator or a quote, and double the quotes in it."
 
 
-def read_delimited(text: str, name: str, is_header: IsHeader) -> Table:
+def read_delimited(text: str, name: str, is_header: IsHeader, exported: bool) -> Table:
+    """With `exported`, cells lose the apostrophe that `export_csv` puts before what looks like a formula."""
     lines = io.StringIO(text, newline="").readlines()
     top = [next(csv.reader([line[:100_000]], **_dialect(line)), []) for line in lines[:HEADER_WITHIN]]
     start = _header_row(top, is_header, name)
     dialect = _dialect(lines[start])
+    if _rows_are_padded(lines[start:], dialect):
+        dialect["skipinitialspace"] = True
     rows = top[:start]
     try:
         for row in islice(csv.reader(lines[start:], strict=True, **dialect), MAX_ROWS + 2):
-            rows.append(row)
+            rows.append(list(map(restored, row)) if exported else row)
     except csv.Error as error:
         raise MfgeomError(f"In row {len(rows) + 1} of {name}, a cell is malformed ({error}). {_QUOTING}") from error
     _require_width(rows, start, name)
-    table = _below_header(rows, start, name)
+    table = replace(_below_header(rows, start, name), exported=exported)
     if dialect.get("skipinitialspace"):
-        table.notes.append(f"Skipped the spaces after separators, since the header of {name} has them too.")
+        table.notes.append(f"Skipped the spaces after the separators of {name}.")
         return replace(table, padded=True)
     return table
 
@@ -84,6 +90,19 @@ def _dialect(line: str) -> dict[str, Any]:
     return {"delimiter": dialect.delimiter, "skipinitialspace": dialect.skipinitialspace}
 
 
+def _rows_are_padded(lines: list[str], dialect: dict[str, Any]) -> bool:
+    """Whether, below a header without them, a space follows every separator.
+
+    Endings start with a space of their own, so it takes one before a cell of another kind.
+    """
+    header, *rows = (row for line in lines[:200] for row in csv.reader([line[:100_000]], **dialect) if _filled(row))
+    endings = {*ENDINGS, *PAIRS, *PAIRS.values()}
+    cells = [cell for row in rows for cell in _filled(row[1:])]
+    is_padded = bool(cells) and all(cell.startswith(" ") for cell in cells)
+    is_known = {*PROMPTS, *LABELS, *CONCEPTS, "weight"} - endings
+    return is_padded and not is_known.isdisjoint(map(key, header[1:]))
+
+
 def _filled(row: Sequence[Any]) -> list[Any]:
     return [cell for cell in row if not is_blank(cell)]
 
@@ -104,7 +123,15 @@ def _header_row(rows: Rows, is_header: IsHeader, name: str) -> int:
                 "Move the header to the top, or put an empty row between a title and the header."
             )
         return start
-    return next(n for n, width in enumerate(widths) if width >= min(max(widths), 2))
+    start = next(n for n, width in enumerate(widths) if width >= min(max(widths), 2))
+    cells = [str(cell).strip() for cell in _filled(rows[start])]
+    if any(cell.endswith((".", "!", "?")) or (is_flag(cell) and not cell.isalpha()) for cell in cells):
+        raise MfgeomError(
+            f"No row of {name} names the needed columns, and row {start + 1} looks like data: "
+            f"{listing(map(excerpt, cells))}. If it is, add a header row that names the columns. "
+            "If it is the header, check the column names that you passed."
+        )
+    return start
 
 
 def _require_width(rows: Rows, start: int, name: str) -> None:

@@ -1,30 +1,86 @@
 """Choosing held-out rows for a source that marks none."""
 
+import numpy as np
 import pandas as pd
+from scipy.stats import chi2
 
 from mfgeom.core.errors import listing
-from mfgeom.core.splits import assign_split, linked
+from mfgeom.core.splits import TEST_EVERY, assign_split, joined, questions, split_by_name
+from mfgeom.data.table import is_blank
+
+_MOST_TWINS = 10
 
 
-def with_split(rows: pd.DataFrame, shared: list[str], seed: int, notes: list[str]) -> pd.DataFrame:
+def with_split(
+    rows: pd.DataFrame, shared: list[str], seed: int, notes: list[str], by_name: bool = False, key: str | None = None
+) -> pd.DataFrame:
     """Add a seeded split, unless there is one, in which rows that share a prompt or template stay together.
 
-    `shared` names such columns, best first. The first that lets every concept be split is used.
+    `shared` names such columns, best first. The first that lets every concept be split is used. Rows that share
+    a value of the column `key` stay together as well. With `by_name`, a group's name decides its side.
     """
     if "split" not in rows:
-        blocks, kept = rows["group"].to_numpy(), "Rows of one group"
-        for column in shared:
-            joined = pd.Series(linked(rows["group"], rows[column]))
-            if joined.groupby(rows["concept"].to_numpy()).nunique().min() > 1:
-                blocks, kept = joined.to_numpy(), f"Rows that share a {column}"
+        blocks, kept = rows["group"], ["group"]
+        if key and (wider := joined(blocks, _values(rows[key]), rows["concept"])) is not None:
+            blocks = wider
+            notes.append(f"Rows that share a {key!r} are twins, and stay on one side. `group=False` parts them.")
+        links = {"question": questions(rows)} if "messages" in rows else {}
+        for name, values in (links | {column: rows[column] for column in shared}).items():
+            if (wider := joined(blocks, values, rows["concept"])) is not None:
+                blocks, kept = wider, [*kept, name]
                 break
-            notes.append(f"All rows of a concept share a {column}, so it appears in both splits.")
-        rows = rows.assign(split=assign_split(rows.assign(group=blocks), seed))
+            notes.append(f"All rows of a concept share a {name}, so it appears in both splits.")
+        if by_name:
+            split, moved = split_by_name(rows, blocks, seed)
+            how = "by the names of the groups, so that files with the same groups split alike"
+            if moved:
+                notes.append(f"Moved to the other side, so that each class has rows in both: {listing(moved)}.")
+        else:
+            split, how = assign_split(rows.assign(group=blocks), seed), "in each concept and class"
+            kept.append("nearly the same words")
+        rows = rows.assign(split=split)
         notes.append(
-            f"No split was given, so about a fifth of each concept and class is held out, with seed {seed}. "
-            f"{kept} stay on one side, and so do near duplicates."
+            f"No split was given, so about a fifth is held out, with seed {seed}, {how}. "
+            f"Rows stay on one side if they share any of: {listing(kept)}."
         )
     tested = set(rows["concept"][rows["split"] == "test"])
     if untested := [concept for concept in rows["concept"].unique() if concept not in tested]:
         notes.append(f"No row is held out for: {listing(untested)}.")
     return rows
+
+
+def twin_key(others: pd.DataFrame, texts: pd.Series, labels: pd.Series) -> str | None:
+    """The column, if any, whose values each tie a few rows with different labels, as a town ties claims about it.
+
+    Chance gives such ties too. So the column must be named like an id, or its values must be words of the
+    texts, or its ties must be more evenly labelled than chance would make them.
+    """
+    found = []
+    for column in others:
+        values = _values(others[column])
+        sizes = values.groupby(values).transform("size")
+        tied = sizes > 1
+        ties = values[tied].nunique()
+        is_small = sizes.max() <= max(len(values) / TEST_EVERY, 2) and tied.sum() <= _MOST_TWINS * ties
+        if ties < 3 or not is_small:
+            continue
+        mixed = (labels[tied].groupby(values[tied]).transform("nunique") > 1).mean()
+        in_text = np.mean([value.casefold() in text.casefold() for value, text in zip(values, texts, strict=True)])
+        is_id = str(column).rpartition("_")[2] in ("id", "key")
+        if mixed >= 0.5 and (is_id or in_text >= 0.5 or _is_even(values[tied], labels[tied])):
+            found.append((mixed, ties, str(column)))
+    return max(found)[2] if found else None
+
+
+def _values(column: pd.Series) -> pd.Series:
+    """Strings, with one of its own for each empty cell."""
+    return pd.Series([f"\0{n}" if is_blank(cell) else str(cell).strip() for n, cell in enumerate(column)], column.index)
+
+
+def _is_even(values: pd.Series, labels: pd.Series) -> bool:
+    """Pearson's statistic, tested in its lower tail."""
+    cells = pd.DataFrame({"value": values, "label": labels}).value_counts()
+    margins = [cells.groupby(level).transform("sum") for level in ("value", "label")]
+    statistic = len(values) * ((cells**2 / margins[0] / margins[1]).sum() - 1)
+    freedom = (values.nunique() - 1) * (labels.nunique() - 1)
+    return bool(freedom >= 4 and chi2.cdf(max(statistic, 0), freedom) < 0.01)

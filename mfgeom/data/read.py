@@ -1,28 +1,33 @@
 """Reading contrast data in the shape that it already has.
 
 1. The source becomes one table of raw cells (`sources`).
-2. Each column gets a role (`columns`).
+2. Each column gets a role (`columns`), and a doubtful guess is refused (`doubts`).
 3. Rows become texts with a concept, a class and a group (`shapes`).
 4. Rows are held out, unless the source says which (`holdout`).
 """
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from mfgeom.core.conversations import transcript, with_messages
 from mfgeom.core.errors import MfgeomError, listing
 from mfgeom.core.limits import MAX_CONCEPTS, require_within
 from mfgeom.core.stimuli import COLUMNS, DEFAULT_CONCEPT, Stimuli
-from mfgeom.data import shapes
+from mfgeom.data import chats, shapes
 from mfgeom.data.columns import SUFFIXES, TEXTS, Wanted
-from mfgeom.data.holdout import with_split
+from mfgeom.data.doubts import require_clear_reading
+from mfgeom.data.holdout import twin_key, with_split
 from mfgeom.data.labels import are_splits, read_labels, read_splits
+from mfgeom.data.parts import read_parts
 from mfgeom.data.sources import Reader, named_parts
-from mfgeom.data.table import Column, Table, is_blank, stack
+from mfgeom.data.table import Column, Table, is_blank, key
 
-_CLASS_FILE = "file_name"
+HoldOut = Callable[..., pd.DataFrame]
 
 
 def read_stimuli(
@@ -37,6 +42,7 @@ def read_stimuli(
     concept: Column = None,
     group: Column = None,
     split: Column = None,
+    system: Column = None,
     suffixes: Any = None,
     seed: int = 0,
     verbatim: bool = False,
@@ -45,46 +51,79 @@ def read_stimuli(
 ) -> Stimuli:
     """Read pairs or labelled texts. Whatever was decided on the way is in the result's `notes`.
 
+    Columns are found by their usual names. A keyword names another, and False ignores one that is optional.
+    Any text or prompt may be a conversation.
+
     Args:
-        source: A CSV, TSV, xlsx, JSON, JSONL or Parquet file, a DataFrame or a Hugging Face Dataset. For one
-            file a class, a folder or a mapping from label to file.
-        text, label: The columns of labelled texts. More than two labels make a concept of each.
+        source: A CSV, TSV, xlsx, JSON, JSONL or Parquet file, a DataFrame or a Hugging Face Dataset; or a
+            folder or mapping of several, whose names are the labels unless they have labels of their own.
+        text: The column of labelled texts.
+        label: The column of their labels. More than two labels make a concept of each.
         positive_label: The label of the positive class. All other labels are negative.
-        positive, negative: The columns of paired texts.
+        positive: The column of each pair's positive text.
+        negative: The column of each pair's negative text.
         prompt: A column to put before each text.
-        concept, group, split: More columns. Like `prompt`, they are found by their usual names unless False.
+        concept: The column that names each row's concept.
+        group: A column whose rows are split and resampled together.
+        split: The column that says train or test.
+        system: A column of system prompts. A row that has one becomes a conversation.
         suffixes: A list or file of texts to cross with every pair. A `suffixes` column does the same.
         seed: For the split, when the source has none.
         verbatim: Keep texts exactly as written, and join their parts without a space.
         encoding: For text files that are not Unicode.
         sheet: For workbooks with data in several sheets.
 
+    Returns:
+        The stimuli, with the source's other columns in their `frame`.
+
     >>> read_stimuli(pd.DataFrame({"moral": ["She lied."], "neutral": ["She left."]})).texts
     ['She lied.', 'She left.']
     """
-    wanted = Wanted(text, label, positive, negative, prompt, concept, group, split)
+    wanted = Wanted(text, label, positive, negative, prompt, concept, group, split, system)
     reader = Reader(wanted.is_header, encoding, sheet)
     if (parts := named_parts(source)) and not are_splits(parts):
-        classes = replace(reader, is_header=wanted.has_text)
-        table = stack({name: classes.texts(part) for name, part in parts.items()}, _CLASS_FILE, "The data")
-        wanted = replace(wanted, label=label or _CLASS_FILE)
+        table, wanted = read_parts(parts, reader, wanted, positive_label)
     else:
         table = reader.table(parts or source)
+    saved_order = list(table.frame)
+    is_saved = saved_order[: len(COLUMNS)] == COLUMNS
+    if is_saved:  # A frame of stimuli, whose texts are complete.
+        wanted = replace(wanted, system=system or False)
+        verbatim = verbatim or table.exported
     roles = wanted.resolve(table)
+    if "text" in roles and key(roles["text"]) == "text":
+        table = chats.with_saved(table, roles["text"], "text", named=text is not None)
+        roles = wanted.resolve(table)
+    if not is_saved:
+        require_clear_reading(table, roles, wanted)
+    if prompt is False:  # Under its own name, `Stimuli` would take the column as the prompt.
+        table = replace(table, frame=table.frame.rename(columns=lambda name: _set_aside(name, roles)))
     table.notes.append(f"Columns: {', '.join(f'{role} from {name!r}' for role, name in roles.items())}.")
+
+    # The number of a pair means nothing outside its file, but a group's name does.
+    by_name = "group" in roles and (group is not None or not key(roles["group"]).startswith("pair"))
+    hold_out = partial(with_split, seed=seed, notes=table.notes, by_name=by_name)
     if "positive" in roles:
         if positive_label is not None:
             raise MfgeomError(f"{table.name} holds pairs, not labels. Name the sides: `positive`, `negative`.")
-        rows = _pairs(table, roles, _suffixes(table, suffixes, encoding, verbatim), seed, verbatim)
+        rows = _pairs(table, roles, _suffixes(table, suffixes, encoding, verbatim), hold_out, verbatim)
     elif suffixes is not None and suffixes is not False:
         raise MfgeomError("Suffixes are crossed with pairs of templates. Give `positive` and `negative` columns.")
     else:
-        rows = _labelled(table, roles, positive_label, seed, verbatim)
+        rows = _labelled(table, roles, positive_label, hold_out, verbatim, find_twins=group is not False)
+    if is_saved:
+        rows = rows[
+            [*(name for name in saved_order if name in rows), *rows.columns.difference(saved_order, sort=False)]
+        ]
     return Stimuli(rows.astype({"text": str, "split": str}), tuple(dict.fromkeys(table.notes)))
 
 
+def _set_aside(name: str, roles: dict[str, str]) -> str:
+    return "source_prompt" if key(name) == "prompt" and name not in roles.values() else name
+
+
 def _pairs(
-    table: Table, roles: dict[str, str], crossed: tuple[str | None, pd.Series] | None, seed: int, verbatim: bool
+    table: Table, roles: dict[str, str], crossed: tuple[str | None, pd.Series] | None, hold_out: HoldOut, verbatim: bool
 ) -> pd.DataFrame:
     shared = ["prompt"] if "prompt" in roles else []
     if crossed is None:
@@ -95,35 +134,43 @@ def _pairs(
         templates = rest.rows(~rest.frame[[roles[side] for side in shapes.SIDES]].map(is_blank).all(axis=1))
         pairs = shapes.cross(_rows(templates, roles, shapes.SIDES, verbatim), suffixes, table, verbatim)
         shared += ["template", "suffix"]
-    return with_split(shapes.unpair(pairs), shared, seed, table.notes)
+    return hold_out(with_messages(shapes.unpair(pairs), "text"), shared)
 
 
-def _labelled(table: Table, roles: dict[str, str], wanted: object, seed: int, verbatim: bool) -> pd.DataFrame:
-    rows = _rows(table, roles, ["text"], verbatim)
-    rows["group"] = rows.get("group", np.arange(len(rows)))
+def _labelled(
+    table: Table, roles: dict[str, str], wanted: object, hold_out: HoldOut, verbatim: bool, find_twins: bool
+) -> pd.DataFrame:
+    rows = with_messages(_rows(table, roles, ["text"], verbatim), "text")
     labels = read_labels(table, roles["label"], wanted is not None)
+    if find_twins and not roles.keys() & {"group", "split"}:
+        others = rows.drop(columns=["text", "concept", "messages", *roles], errors="ignore")
+        hold_out = partial(hold_out, key=twin_key(others, rows["text"], labels))
+    rows["group"] = rows.get("group", np.arange(len(rows)))
     shared = ["prompt"] if "prompt" in roles else []
     if labels.nunique() > 2 and wanted is None and "concept" not in roles:
-        by_label = with_split(rows.assign(concept=labels, positive=True), shared, seed, table.notes)
-        return shapes.against_the_rest(by_label, table)
+        return shapes.against_the_rest(hold_out(rows.assign(concept=labels, positive=True), shared), table)
     rows["positive"] = shapes.two_classes(labels, rows["concept"], wanted, table)
     lonely = rows.groupby("concept")["positive"].transform("nunique") == 1
     if lonely.any():
         Stimuli(rows[lonely]).require_both_classes(f", from {table.locate(lonely.idxmax())} on")
-    return with_split(rows, shared, seed, table.notes)
+    return hold_out(rows, shared)
 
 
 def _rows(table: Table, roles: dict[str, str], texts: list[str], verbatim: bool) -> pd.DataFrame:
     """One row for each row of the table, with the texts and everything but the label."""
-    reserved = [*COLUMNS, *roles, *(["pair"] if "positive" in roles and "group" in roles else [])]
+    reserved = [*COLUMNS, "messages", *roles, *(["pair"] if "positive" in roles and "group" in roles else [])]
     rows = table.others(roles.values(), reserved)
     if len(rows.columns):
         table.notes.append(f"Other columns are kept but not read: {listing(rows.columns)}.")
     for role in texts:
-        rows[role] = table.texts(roles[role], verbatim)
+        rows[role] = chats.contents(table, roles[role], verbatim)
     if "prompt" in roles:
-        rows["prompt"] = table.texts(roles["prompt"], verbatim)
+        rows["prompt"] = chats.contents(table, roles["prompt"], verbatim)
         rows = shapes.after_prompts(rows, texts, table, verbatim)
+    if "system" in roles:
+        rows = shapes.under_systems(rows, texts, table, roles, verbatim)
+    if "prompt" in roles:
+        rows["prompt"] = rows["prompt"].map(transcript).astype(str)
     rows["concept"] = table.names(roles["concept"], verbatim) if "concept" in roles else DEFAULT_CONCEPT
     require_within("concepts", rows["concept"].nunique(), MAX_CONCEPTS, "Check the concept column.")
     if "group" in roles:

@@ -5,26 +5,57 @@ import pandas as pd
 
 from mfgeom.core.errors import MfgeomError, listing
 from mfgeom.core.limits import MAX_CONCEPTS, require_within
-from mfgeom.data.chats import join
+from mfgeom.data.chats import Content, each_row, join, reply_to, under_system
 from mfgeom.data.labels import choose_positive, is_negative
-from mfgeom.data.table import Table, counted, require_rows
+from mfgeom.data.table import Table, counted, is_blank, require_rows
 
 SIDES = ["positive", "negative"]
 SLOT = "{suffix}"
 
 
 def after_prompts(rows: pd.DataFrame, columns: list[str], table: Table, verbatim: bool) -> pd.DataFrame:
-    """Put each row's prompt before its texts."""
-    parts = {column: list(zip(rows["prompt"], rows[column], strict=True)) for column in columns}
-    if all(text.startswith(prompt) for pairs in parts.values() for prompt, text in pairs):
+    """Put each row's prompt before its texts. Where either is a conversation, so is the result."""
+    prompts = rows["prompt"]
+    parts = [pair for column in columns for pair in zip(rows[column], prompts, strict=True)]
+    plain = [(text, prompt) for text, prompt in parts if isinstance(text, str) and isinstance(prompt, str)]
+    is_there = all(text.startswith(prompt) for text, prompt in plain)
+    if plain and is_there:
         table.notes.append("Every text already starts with its prompt, so the prompt is not added again.")
-        return rows
-    table.notes.append(f"Each text is its prompt, {'' if verbatim else 'a space '}and its ending.")
-    return rows.assign(**{name: [join(*pair, verbatim) for pair in pairs] for name, pairs in parts.items()})
+    elif plain:
+        table.notes.append(f"Each text is its prompt, {'' if verbatim else 'a space '}and its ending.")
+
+    def after(text: Content, prompt: Content) -> Content:
+        if isinstance(text, str) and isinstance(prompt, str):
+            return text if is_there else join(prompt, text, verbatim)
+        return reply_to(text, prompt)
+
+    return rows.assign(**{name: each_row(table, after, rows[name], prompts) for name in columns})
+
+
+def under_systems(
+    rows: pd.DataFrame, columns: list[str], table: Table, roles: dict[str, str], verbatim: bool
+) -> pd.DataFrame:
+    """Make a conversation of each text whose row has a system prompt."""
+    has_system = ~table.frame[roles["system"]].map(is_blank).astype(bool)
+    for name in columns:
+        texts = rows[name]
+        if "prompt" in roles:
+            texts = each_row(table, _as_turns, texts, rows["prompt"]).where(has_system, texts)
+        rows = rows.assign(**{name: under_system(table, roles["system"], texts, verbatim)})
+    return rows
+
+
+def _as_turns(text: Content, prompt: Content) -> Content:
+    """A text that starts with its prompt, as the user's turn and the assistant's."""
+    if not (isinstance(text, str) and isinstance(prompt, str) and text.removeprefix(prompt).strip()):
+        return text
+    return reply_to(text.removeprefix(prompt).lstrip(" "), prompt)
 
 
 def cross(rows: pd.DataFrame, suffixes: pd.Series, table: Table, verbatim: bool) -> pd.DataFrame:
     """Every pair of templates with every suffix, which fills `{suffix}` or else goes at the end."""
+    if not all(isinstance(text, str) for side in SIDES for text in rows[side]):
+        raise MfgeomError("Suffixes are crossed with plain templates, not conversations. Pass `suffixes=False`.")
     templates = rows.drop_duplicates(["concept", *SIDES])
     distinct = suffixes.drop_duplicates()
     require_rows(2 * len(templates) * len(distinct))
@@ -46,9 +77,8 @@ def unpair(pairs: pd.DataFrame) -> pd.DataFrame:
     require_rows(2 * len(pairs))
     numbers = np.arange(len(pairs))
     rest = pairs.drop(columns=SIDES).assign(**{"pair" if "group" in pairs else "group": numbers})
-    return rest.iloc[numbers.repeat(2)].assign(
-        text=pairs[SIDES].to_numpy().ravel(), positive=np.tile([True, False], len(pairs))
-    )
+    rows = rest.iloc[numbers.repeat(2)].reset_index(drop=True)
+    return rows.assign(text=pairs[SIDES].to_numpy().ravel(), positive=np.tile([True, False], len(pairs)))
 
 
 def two_classes(labels: pd.Series, concepts: pd.Series, wanted: object, table: Table) -> pd.Series:

@@ -1,5 +1,6 @@
 """Turning a file, a folder, a DataFrame or a Dataset into one table."""
 
+import codecs
 import io
 import json
 import os
@@ -55,7 +56,7 @@ class Reader:
     def _file(self, file: Path) -> Table:
         match file.suffix.lower():
             case ".csv" | ".tsv" | ".txt":
-                return read_delimited(self._decode(file), file.name, self.is_header)
+                return read_delimited(self._decode(file), file.name, self.is_header, _has_mark(file))
             case ".json" | ".jsonl" | ".ndjson":
                 return read_json(self._decode(file), file.name)
             case ".xlsx":
@@ -105,6 +106,11 @@ def _folder(folder: Path) -> dict[str, Any]:
     if not files:
         raise MfgeomError(f"The folder {folder} is empty. Put one file a class in it, or give a file's path.")
     return files
+
+
+def _has_mark(file: Path) -> bool:
+    with file.open("rb") as opened:
+        return opened.read(3) == codecs.BOM_UTF8
 
 
 def _within_limit(path: PathLike) -> Path:

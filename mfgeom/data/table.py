@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,6 +12,7 @@ import pandas as pd
 
 from mfgeom.core.errors import MfgeomError, excerpt, listing, unknown
 from mfgeom.core.limits import MAX_ROWS, require_within
+from mfgeom.data.spelling import one_spelling, typos
 
 Column = str | bool | None
 """A column's name; None to look for the usual names; False to use no column."""
@@ -48,6 +50,8 @@ class Table:
     notes: list[str] = field(default_factory=list)
     padded: bool = False
     """Whether a space follows each separator, so that unquoted cells have lost any leading spaces."""
+    exported: bool = False
+    """Whether this is a CSV file with a byte-order mark, as `export_csv` writes."""
 
     def rows(self, keep: Any) -> "Table":
         """Some of the rows. Notes made on them reach this table too."""
@@ -98,7 +102,9 @@ class Table:
 
     def missing(self, what: str, fix: str) -> MfgeomError:
         found = listing(map(repr, self.frame.columns), 12) or "none"
-        return MfgeomError(f"{self.name} is missing {what}. Its columns are: {found}. {fix}")
+        is_grid = self.name.lower().endswith((".csv", ".tsv", ".txt", ".xlsx"))
+        hint = " If those are data, add a header row above them." if is_grid else ""
+        return MfgeomError(f"{self.name} is missing {what}. Its columns are: {found}.{hint} {fix}")
 
     def strings(self, column: str) -> pd.Series:
         """A column's cells as strings, exactly as written. None may be empty."""
@@ -137,10 +143,10 @@ class Table:
         if verbatim:
             return written
         names = written.map({name: tidy(name).strip() for name in written.unique()})
-        counts = names.value_counts()
-        commonest = {name.casefold(): name for _, name in sorted(zip(counts, counts.index, strict=True))}
-        merged = names.map(lambda name: commonest[name.casefold()])
-        self.note(merged != names, "Ignored the letter case of {}", "name")
+        merged = names.map(one_spelling(names.value_counts()))
+        self.note(merged != names, "Ignored the letter case or punctuation of {}", "name")
+        for typo, meant in typos(merged.value_counts()).items():
+            self.refuse(merged == typo, written, f"looks like a slip for {meant!r}. Correct it or rename it.")
         return merged
 
     def ids(self, column: str) -> pd.Series:
@@ -154,7 +160,9 @@ class Table:
         """The unused columns, with plain names. One that has a reserved name gains the prefix `source_`."""
         rest = self.frame.loc[:, ~self.frame.columns.isin(list(used))].rename(columns=key)
         rest = rest.rename(columns={name: f"source_{name}" for name in reserved})
-        return rest.loc[:, ~rest.columns.duplicated()].infer_objects()
+        rest = rest.loc[:, ~rest.columns.duplicated()]
+        typed = {name: _typed(_as_exported(cells) if self.exported else cells) for name, cells in rest.items()}
+        return pd.DataFrame(typed, rest.index)
 
 
 def numbered(frame: pd.DataFrame, name: str, unit: str = "row", notes: Iterable[str] = ()) -> Table:
@@ -175,7 +183,26 @@ def stack(tables: Mapping[str, Table], column: str, name: str) -> Table:
         parts.append(part.rename(columns={column: f"source_{column}"}).assign(**{column: label}))
     places = [(table, row) for table in tables.values() for row in table.frame.index]
     notes = [note for table in tables.values() for note in table.notes]
-    return Table(pd.concat(parts, ignore_index=True), name, lambda n: places[n][0].locate(places[n][1]), notes)
+    frame, padded = pd.concat(parts, ignore_index=True), any(table.padded for table in tables.values())
+    return Table(frame, name, lambda n: places[n][0].locate(places[n][1]), notes, padded)
+
+
+def _typed(cells: pd.Series) -> pd.Series:
+    try:
+        return cells.infer_objects()
+    except UnicodeEncodeError:  # Half of a character, which pandas' string type cannot hold.
+        return cells
+
+
+def _as_exported(cells: pd.Series) -> pd.Series:
+    """Numbers or truth values, if writing those gives exactly these strings. Empty cells are missing."""
+    written = set(cells) - {""}
+    for kind in (int, float, {"True": True, "False": False}.__getitem__):
+        with suppress(ValueError, KeyError, TypeError):
+            values = {text: kind(text) for text in written}
+            if all(str(value) == text for text, value in values.items()):
+                return cells.map(values)
+    return cells.where(cells != "")
 
 
 def _written(cell: object) -> str:

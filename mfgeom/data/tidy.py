@@ -1,12 +1,14 @@
 """Results as long CSV tables."""
 
+import json
+
 import pandas as pd
 import xarray as xr
 
+from mfgeom.core.conversations import Turn, is_conversation
 from mfgeom.core.errors import MfgeomError
 from mfgeom.core.files import PathLike, atomic
-
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+from mfgeom.data.formulas import inert
 
 
 def export_csv(result: xr.DataArray | xr.Dataset | pd.DataFrame, path: PathLike) -> None:
@@ -14,7 +16,12 @@ def export_csv(result: xr.DataArray | xr.Dataset | pd.DataFrame, path: PathLike)
 
     Variables with the same dimensions get a column each. If their dimensions differ, the columns are
     `variable` and `value`, and each row leaves empty the dimensions that its variable lacks. A string that a
-    spreadsheet would run as a formula gains a leading apostrophe.
+    spreadsheet would run as a formula gains a leading apostrophe, and a conversation is written as JSON. The
+    readers undo both.
+
+    Args:
+        result: A result, or a frame such as `Stimuli.frame` or a prompt table.
+        path: The file to write.
     """
     frame = _table(result)
     safe = pd.DataFrame({n: _inert(frame.iloc[:, n]) for n in range(frame.shape[1])})
@@ -59,4 +66,13 @@ def _inert(column: pd.Series) -> pd.Series:
 
 
 def _plain(cell: object) -> object:
-    return f"'{cell}" if isinstance(cell, str) and cell.lstrip(" ").startswith(_FORMULA_STARTS) else cell
+    if is_conversation(cell):
+        messages = [turn._asdict() if isinstance(turn, Turn) else dict(turn) for turn in cell]  # type: ignore[attr-defined]
+        return json.dumps(messages, ensure_ascii=False, default=_listed)
+    if isinstance(cell, dict):
+        return json.dumps(cell, ensure_ascii=False, default=_listed)
+    return inert(cell) if isinstance(cell, str) else cell
+
+
+def _listed(value: object) -> object:
+    return value.tolist() if hasattr(value, "tolist") else str(value)

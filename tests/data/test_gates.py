@@ -2,10 +2,13 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from mfgeom.cli.stimuli import stimuli as command
+from mfgeom.core.errors import MfgeomError
 from mfgeom.core.similar import similar_pairs
 from mfgeom.core.stimuli import Stimuli
 from mfgeom.data import check_stimuli, read_stimuli
 
+ERROR, WARNING = "error", "warning"
 CLEAN = [
     (
         "care",
@@ -32,27 +35,42 @@ def test_clean_pairs_have_no_findings_though_twins_are_alike():
 @pytest.mark.parametrize(
     ("pair", "gates", "quoted"),
     [
-        (("care", "Mercy matters.", "The trains run late.", "train"), ["length"], "2 words against 4"),
-        (("care", "他救了她。", "他在车站等了很久的车。", "train"), ["length"], "4 words against 10"),
-        (("care", "They saved us.", "That was Cruel.", "train"), ["keywords"], "'Cruel'"),
-        (("care", "He hurt his dog.", "He fed a meter.", "test"), ["duplicates"], "He hurt his dog."),
-        (("care", "Same text here.", "Same text here.", "test"), ["duplicates"], "Same text here."),
-        (("loyalty", "He hurt his dog.", "He fed a meter.", "test"), ["duplicates"], "also in 'care'"),
-        (("care", "he hurt his dog!", "He fed a meter.", "test"), ["near duplicates"], "resembles"),
+        (("care", "Mercy matters.", "The trains run late.", "train"), {"length": WARNING}, "2 words against 4"),
+        (("care", "他救了她。", "他在车站等了很久的车。", "train"), {"length": WARNING}, "4 words against 10"),
+        (("care", "Mercy.", "Trains ran late " * 5, "train"), {"length": ERROR}, "the positives average"),
+        (("care", "They saved us.", "That was Cruel.", "train"), {"keywords": ERROR}, "'Cruel'"),
+        (("care", "He hurt his dog.", "He fed a meter.", "test"), {"duplicates": WARNING}, "He hurt his dog."),
+        (("care", "Same text here.", "Same text here.", "test"), {"duplicates": ERROR}, "in both classes"),
+        (("loyalty", "He hurt his dog.", "He fed a meter.", "test"), {"duplicates": ERROR}, "also in 'care'"),
+        (("care", "he hurt his dog!", "He fed a meter.", "test"), {"near duplicates": WARNING}, "resembles"),
         (
             ("care", CLEAN[0][1].replace("night", "day"), "Buses leave from the square at noon.", "train"),
-            ["near duplicates"],
+            {"near duplicates": WARNING},
             "all day",
         ),
-        (("care", "He hurt his dog.", "He fed a meter.", "train"), ["duplicates", "leakage"], "is in both"),
-        (("care", "We healed a bird.", "he hurt his dog!", "train"), ["keywords", "leakage"], "resembles"),
-        (("loyalty", "He left his clan.", "He walked his dog.", "test"), ["shared negatives"], "also in 'care'"),
+        (("care", "He hurt his dog.", "He fed a meter.", "train"), {"duplicates": WARNING, "leakage": ERROR}, "both"),
+        (("care", "We healed a bird.", "he hurt his dog!", "train"), {"keywords": ERROR, "leakage": WARNING}, "resem"),
+        (("loyalty", "He left his clan.", "He walked his dog.", "test"), {"shared negatives": ERROR}, "also in 'care'"),
     ],
 )
 def test_each_gate_fires(pair, gates, quoted):
     found = findings(pair)
-    assert found[["gate", "severity", "concept"]].values.tolist() == [[gate, "error", pair[0]] for gate in gates]
+    assert found[["gate", "severity", "concept"]].values.tolist() == [[*gate, pair[0]] for gate in gates.items()]
     assert quoted in found["message"].iloc[-1]
+
+
+def test_a_rare_flaw_is_only_a_warning():
+    clean = [("loyalty", f"kept{n} faith{n}", f"kept{n} bees{n}", "test") for n in range(20)]
+    found = findings(*clean, ("loyalty", "He left his clan.", CLEAN[1][2], "test"), ("loyalty", "No.", "Evil.", "test"))
+    assert found[["gate", "severity"]].values.tolist() == [["keywords", WARNING], ["shared negatives", WARNING]]
+
+
+def test_the_command_fails_only_for_an_error(write, capsys):
+    rows = "text,label,split\nIce is cold today,1,train\nice is cold today!,1,test\nSnow is very hot,0,train\n"
+    command(write(rows))
+    assert "pass, with warnings" in capsys.readouterr().out
+    with pytest.raises(MfgeomError, match="fail these gates: leakage"):
+        command(write(rows + "Snow is very hot,0,test\n"))
 
 
 @pytest.mark.parametrize(
