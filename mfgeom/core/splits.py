@@ -9,7 +9,7 @@ from jaxtyping import Int, Shaped
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from mfgeom.core.conversations import texts_of
+from mfgeom.core.conversations import as_conversation, is_conversation, texts_of
 from mfgeom.core.similar import similar_pairs
 
 TEST_EVERY = 5
@@ -21,8 +21,8 @@ def assign_split(frame: pd.DataFrame, seed: int = 0) -> Shaped[np.ndarray, " row
     Blocks of related rows are ordered by what they hold and then at random, and every fifth is held out.
     A class that this passes over gives up one block, if it has another to train on.
     """
-    if "messages" in frame and (wider := joined(frame["group"], questions(frame), frame["concept"])) is not None:
-        frame = frame.assign(group=wider)
+    if "messages" in frame:
+        frame = frame.assign(group=joined(frame["group"], questions(frame), frame["concept"])[0])
     block = _with_similar(frame, _blocks(frame))
     cell = frame.groupby(["concept", "positive"], sort=False).ngroup().to_numpy()
     held = pd.DataFrame({"block": block, "cell": cell}).drop_duplicates()
@@ -68,17 +68,25 @@ def _lot(name: str, seed: int) -> float:
 def questions(frame: pd.DataFrame) -> pd.Series:
     """What the user says in each conversation. A row without a user's turn has its prompt or text instead."""
     plain = frame.get("prompt", frame["text"]).fillna(frame["text"]).astype(str)
-    asked = [
-        "" if isinstance(text, str) else "\n".join(content for role, content in text if role == "user")
-        for text in texts_of(frame, "text")
-    ]
+    chats = [as_conversation(cell) if is_conversation(cell) else () for cell in frame["messages"].tolist()]
+    asked = ["\n".join(turn.content for turn in chat if turn.role == "user") for chat in chats]
     return pd.Series([question or text for question, text in zip(asked, plain, strict=True)], frame.index)
 
 
-def joined(blocks: pd.Series, values: pd.Series, concepts: pd.Series) -> pd.Series | None:
-    """Blocks, joined where they share a value. None if that leaves a concept in one block, which cannot be split."""
-    wider = pd.Series(_linked(blocks, values), blocks.index)
-    return wider if wider.groupby(concepts.to_numpy()).nunique().min() > 1 else None
+def joined(
+    blocks: pd.Series, values: pd.Series, concepts: pd.Series, among: pd.Series | bool = True
+) -> tuple[pd.Series, pd.Series]:
+    """Blocks, joined where rows `among` these share a value; and which of those rows were left as they were.
+
+    A concept is left if it would become one block, which cannot be split.
+    """
+
+    def link(rows: pd.Series | bool) -> pd.Series:
+        codes = np.where(rows, pd.factorize(values)[0], -1 - np.arange(len(values)))
+        return pd.Series(_linked(blocks, pd.Series(codes)), blocks.index)
+
+    is_stuck = link(among).groupby(concepts.to_numpy()).transform("nunique") == 1
+    return link(~is_stuck & among), is_stuck & among
 
 
 def _linked(first: pd.Series, second: pd.Series) -> Int[np.ndarray, " row"]:
@@ -96,10 +104,11 @@ def _blocks(frame: pd.DataFrame) -> Int[np.ndarray, " row"]:
     """Groups, joined where they share a text.
 
     A stock text that recurs throughout (one negative for every pair) would join everything and leave
-    nothing to split, so groups stay apart in that case; `mfgeom stimuli` then reports the leak.
+    nothing to split, so the groups that it ties stay apart; `mfgeom stimuli` then reports the leak.
     """
     wider = _linked(frame["group"], frame["text"])
-    return wider if np.bincount(wider).max() <= len(frame) / TEST_EVERY else pd.factorize(frame["group"])[0]
+    too_long = np.bincount(wider)[wider] > len(frame) / TEST_EVERY
+    return pd.factorize(np.where(too_long, -1 - pd.factorize(frame["group"])[0], wider))[0]
 
 
 def _with_similar(frame: pd.DataFrame, block: Int[np.ndarray, " row"]) -> Int[np.ndarray, " row"]:

@@ -185,9 +185,11 @@ def _turn(message: object) -> Turn:
         raise MfgeomError(f"has the message {excerpt(str(message))}, whose role is not system, user or assistant.")
     if fields.get("tool_calls") is not None and len(fields["tool_calls"]):
         raise MfgeomError("has a tool call, which cannot be read. Write it as text or remove the row.")
-    content = next((fields[name] for name in ("content", "value", "text") if fields.get(name) is not None), "")
+    content = next((fields[name] for name in ("content", "value", "text") if fields.get(name) is not None), None)
     parts = content if isinstance(content, list | tuple | np.ndarray) else [content]
-    texts = [part.get("text") if isinstance(part, Mapping) else part for part in parts]
+    texts: list[Any] = [part.get("text") if isinstance(part, Mapping) else part for part in parts]
     if not all(isinstance(text, str) and not SURROGATE.search(text) for text in texts):
-        raise MfgeomError(f"has content that is not text: {excerpt(str(content))}. Only text can be read.")
+        raise MfgeomError(
+            f"has a message whose content is missing or not text: {excerpt(str(content))}. Only text can be read."
+        )
     return Turn(role, "".join(texts))

@@ -198,6 +198,10 @@ def _texts(table: Table, roles: dict[str, str], verbatim: bool) -> pd.DataFrame:
         prompts, endings = chats.series(map(_composed, prompts), prompts), endings.map(_composed)
     if table.padded:
         endings = _with_spaces(table, prompts, endings)
+    if not verbatim:
+        glued = prompts.map(lambda prompt: isinstance(prompt, str) and prompt[-1].isalnum())
+        glued &= endings.str.match("[A-Za-z]")
+        table.note(glued, "Kept {} joined to the prompt's last word, without a space", "continuation")
     if "system" in roles:
         prompts = chats.under_system(table, roles["system"], prompts, verbatim=None)
     return with_messages(pd.DataFrame({"prompt": prompts, "continuation": endings}), "prompt")

@@ -16,20 +16,11 @@ def with_split(
 ) -> pd.DataFrame:
     """Add a seeded split, unless there is one, in which rows that share a prompt or template stay together.
 
-    `shared` names such columns, best first. The first that lets every concept be split is used. Rows that share
+    `shared` names such columns, best first. Each concept takes the first that lets it be split. Rows that share
     a value of the column `key` stay together as well. With `by_name`, a group's name decides its side.
     """
     if "split" not in rows:
-        blocks, kept = rows["group"], ["group"]
-        if key and (wider := joined(blocks, _values(rows[key]), rows["concept"])) is not None:
-            blocks = wider
-            notes.append(f"Rows that share a {key!r} are twins, and stay on one side. `group=False` parts them.")
-        links = {"question": questions(rows)} if "messages" in rows else {}
-        for name, values in (links | {column: rows[column] for column in shared}).items():
-            if (wider := joined(blocks, values, rows["concept"])) is not None:
-                blocks, kept = wider, [*kept, name]
-                break
-            notes.append(f"All rows of a concept share a {name}, so it appears in both splits.")
+        blocks, kept = _blocks(rows, shared, key, notes)
         if by_name:
             split, moved = split_by_name(rows, blocks, seed)
             how = "by the names of the groups, so that files with the same groups split alike"
@@ -47,6 +38,24 @@ def with_split(
     if untested := [concept for concept in rows["concept"].unique() if concept not in tested]:
         notes.append(f"No row is held out for: {listing(untested)}.")
     return rows
+
+
+def _blocks(rows: pd.DataFrame, shared: list[str], key: str | None, notes: list[str]) -> tuple[pd.Series, list[str]]:
+    """The blocks of rows that stay on one side, and the names of what ties them."""
+    blocks, kept = rows["group"], ["group"]
+    if key:
+        blocks = joined(blocks, _values(rows[key]), rows["concept"])[0]
+        notes.append(f"Rows that share a {key!r} are twins, and stay on one side. `group=False` parts them.")
+    links = {"question": questions(rows)} if "messages" in rows else {}
+    left = pd.Series(True, rows.index)
+    for name, values in (links | {column: rows[column] for column in shared}).items():
+        blocks, still_left = joined(blocks, values, rows["concept"], left)
+        if (left & ~still_left).any():
+            kept.append(name)
+        if not (left := still_left).any():
+            break
+        notes.append(f"All rows of a concept share a {name}, so it appears in both splits.")
+    return blocks, kept
 
 
 def twin_key(others: pd.DataFrame, texts: pd.Series, labels: pd.Series) -> str | None:

@@ -1,5 +1,7 @@
 """Items: rows of a prompt table whose weighted log-probabilities add up to one score."""
 
+import re
+
 import numpy as np
 import pandas as pd
 
@@ -58,7 +60,8 @@ def _numbers(table: Table, column: str) -> pd.Series:
 
 
 def _number(text: str) -> float:
+    """A decimal comma counts, unless three digits after it could make it a thousands separator."""
     try:
-        return float(text.replace("\u2212", "-"))
+        return float(re.sub(r",(?![0-9]{3}\b)", ".", text.replace("\u2212", "-")))
     except ValueError:
         return np.nan

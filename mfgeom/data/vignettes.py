@@ -26,6 +26,9 @@ def is_vignettes(path: PathLike) -> bool:
 
     Returns:
         False also for a file that cannot be read.
+
+    >>> is_vignettes("absent.csv")
+    False
     """
     try:
         return has_vignette_columns(Reader(_is_header).table(path))
@@ -45,6 +48,9 @@ def read_vignettes(path: PathLike, top: int = 5, *, encoding: str | None = None)
 
     Returns:
         Unpaired stimuli, all in the train split.
+
+    >>> read_vignettes("vignettes.xlsx", top=5).concepts  # doctest: +SKIP
+    ('care', 'fairness', 'liberty', 'loyalty', 'authority', 'sanctity')
     """
     if top < 1:
         raise MfgeomError(f"`top` must be at least 1, not {top}.")

@@ -95,6 +95,7 @@ def test_a_system_column_counts_only_where_it_holds_a_prompt():
     [
         ({"messages": [{"role": "tool", "content": "x"}]}, "role is not system, user or assistant"),
         ({"messages": chat([{"type": "image_url", "image_url": "x"}])}, "not text"),
+        ({"messages": chat(None, "a", "b")}, "missing or not text"),
         ({"messages": chat("a", " ")}, "empty message"),
         ({"messages": json.dumps(chat("a", "b"))[:-2]}, "not valid JSON"),
         ({"messages": chat("x", "a", "b"), "system": SYSTEM}, "system prompt other than the row's"),

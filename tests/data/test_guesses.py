@@ -149,6 +149,19 @@ def test_two_groups_are_split_one_each(seed):
     assert len(read_stimuli(claims(["Ash", "Elm"]), group="town", seed=seed).test) == 2
 
 
+def test_one_concept_with_a_single_prompt_does_not_make_the_others_leak():
+    table = pd.DataFrame({"concept": "a", "prompt": [f"Q{n // 4}" for n in range(40)], "pos": "y", "neg": "n"})
+    table = pd.concat([table, table[:10].assign(concept="b", prompt="Only")], ignore_index=True)
+    frame = read_stimuli(table.assign(pos=sentences("Yes", 50), neg=sentences("No", 50))).frame
+    assert frame.groupby(["concept", "prompt"])["split"].nunique().groupby("concept").max().tolist() == [1, 2]
+
+
+def test_a_stock_text_does_not_part_other_repeats():
+    negatives = ["stock"] * 30 + [f"n{n // 4}" for n in range(60)]
+    frame = read_stimuli(pd.DataFrame({"pos": [f"p{n}" for n in range(90)], "neg": negatives})).frame
+    assert frame.groupby("text")["split"].nunique().drop("stock").max() == 1
+
+
 def with_concepts(*concepts):
     return pd.DataFrame(
         [(name, f"p{n}", f"n{n}") for n, name in enumerate(concepts)], columns=["concept", "pos", "neg"]

@@ -45,6 +45,12 @@ def test_weights_without_items_make_an_item_of_each_prompt(write):
     assert rows(task, "item", "weight", "target") == [[0, -1, False], [0, 0, False], [0, 1, True], [1, -2.5, False]]
 
 
+def test_a_decimal_comma_is_read_unless_it_could_part_thousands(write):
+    assert read_prompts(write("prompt;continuation;weight\np; a;-0,5\n"))["weight"][0] == -0.5
+    with pytest.raises(MfgeomError, match="'1,000' is not a finite number"):
+        read_prompts(write("prompt;continuation;weight\np; a;1,000\n"))
+
+
 def test_an_item_belongs_to_one_concept_and_duplicates_are_judged_within_it():
     table = pd.DataFrame({"concept": list("ccd"), "prompt": "p", "continuation": "a", "item": [1, 2, 1]})
     assert as_prompts(table)["item"].tolist() == ["c/1", "c/2", "d/1"]
