@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from cyclopts import Parameter
 
@@ -64,7 +64,11 @@ class TrainingOptions:
     full: Flag = False
     """Train all weights instead of LoRA."""
     steps: int | None = None
-    """Optimiser steps. Raise it to go on from a finished run in the same folder."""
+    """Optimiser steps before the first behaviour check. Raise it to go on from a finished run."""
+    max_steps: int | None = None
+    """While the check fails, training goes on, up to this many steps. Default: three times --steps."""
+    control: bool = True
+    """Also train a control for as many steps, on a task with no reward."""
     mazes: int | None = None
     """Mazes in each step."""
     rollouts: int | None = None
@@ -118,12 +122,14 @@ def rewards(
     *,
     naive: Annotated[str | None, MODELS, Parameter(alias="--model")] = None,
     trained: Annotated[str | None, MODELS] = None,
+    unrewarded: Annotated[str | None, MODELS] = None,
     dtype: Annotated[str | None, MODELS] = None,
     device: Annotated[str | None, MODELS] = None,
     out: Path = Path("mfgeom-rewards"),
     paper: Flag = False,
     seed: int = 0,
     trajectories: int | None = None,
+    design: Literal["same-walk", "off-policy"] | None = None,
     trajectory_seed: int | None = None,
     episodes: int = 32,
     bootstrap: int = 500,
@@ -139,12 +145,15 @@ def rewards(
         naive: The maze-naive model: a hub id, a folder or a hook config. Default: the base of a --trained
             adapter, or else HuggingFaceTB/SmolLM2-135M-Instruct.
         trained: Your own checkpoint, or a PEFT adapter's folder. Nothing is trained then.
+        unrewarded: Your own control: the naive model, trained as long on a task with no reward.
         dtype: float32 (default), bfloat16 or float16.
         device: cpu, cuda, cuda:N or mps. Default: the best one present.
         out: The folder for the checkpoint, the report, results and figures.
         paper: Use the published maze, training and sample sizes, which need a large GPU.
         seed: For training, generated stories and the resampling.
-        trajectories: Trajectories in each class: 72, or 5000 with --paper.
+        trajectories: Trajectories in each class: 144, or 5000 with --paper.
+        design: Under same-walk (the default) the classes share their mazes and moves. Under off-policy (the
+            default with --paper) each trajectory has its own, which takes thousands of them.
         trajectory_seed: For the trajectories. By default all runs read the same ones.
         episodes: Fresh mazes in the behaviour check.
         bootstrap: Draws for each interval and each null.
@@ -164,15 +173,17 @@ def rewards(
     if trained is not None and training != TrainingOptions():
         raise MfgeomError("With --trained nothing is trained, so the training options do not apply. Leave them out.")
     recipe = training.recipe(paper, seed)
-    sample = (Sample.paper if paper else Sample)(**_given(per_class=trajectories, seed=trajectory_seed))
+    sample = (Sample.paper if paper else Sample)(**_given(per_class=trajectories, design=design, seed=trajectory_seed))
     rules = (maze or MazeOptions()).maze(paper, recipe.method)
     settings = RewardSettings(rules, recipe, sample, episodes, bootstrap, seed, allow_failed, **texts.read())
+    settings = replace(settings, max_steps=training.max_steps, control=training.control)
+    control = None if unrewarded is None else reading.config(unrewarded, None)
     configs = _checkpoints(reading, naive, trained)
     if texts.story_model is not None:
         require_usable(out)
         bank = write_bank(reading.config(texts.story_model, None), out, texts.stories_each, texts.dialogues, seed)
         settings = replace(settings, stories=bank[0], neutrals=bank[1])
-    show(run(configs[0], out, configs[1], settings, cache=cache), out)
+    show(run(configs[0], out, configs[1], settings, cache=cache, unrewarded=control), out)
 
 
 def _checkpoints(reading: Reading, naive: str | None, trained: str | None) -> tuple[Any, Any]:

@@ -1,4 +1,4 @@
-"""The reward-vector figures: a cosine by layer beside its nulls, and a bank of concepts against two axes."""
+"""The reward-vector figures: cosines by layer, and a bank of concepts against two axes."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,27 +6,70 @@ from typing import Any
 import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
-from matplotlib.patches import Patch
 
 from mfgeom.plot.curves import lines
+from mfgeom.plot.dots import dots
 from mfgeom.plot.style import GREY, axes, legend, plain
 
 LABEL_GAP = 0.055
 """The least distance between two labels, as a share of the axes' height."""
 
 
-def reward_cosine(result: xr.Dataset, measure: str, no_structure: float, ax: Axes | None = None) -> Axes:
-    """One measure of `rewards.compare`: both models with their intervals, over the first one's null."""
-    models = result.sel(measure=measure).drop_sel(model="change")
-    ax = lines(models["cosine"], low=models["low"], high=models["high"], label="Cosine", key=None, ax=ax)
-    curves = list(ax.lines)
-    null = models.isel(model=0)
-    ax.fill_between(null["layer"], null["null_low"], null["null_high"], color=GREY, alpha=0.13, lw=0, zorder=0)
-    baseline = ax.axhline(no_structure, color="black", linestyle=":", linewidth=1)
-    labels = [*models["model"].to_numpy(), "permuted labels", "no structure"]
-    legend(ax, [*curves, Patch(color=GREY, alpha=0.2, lw=0), baseline], labels, below=True)
+def reward_cosine(
+    result: xr.Dataset, measure: str, no_structure: float, ax: Axes | None = None, orthogonal: float | None = None
+) -> Axes:
+    """Each model's noise-corrected cosine between Mold and Gold by layer, with its intervals.
+
+    Args:
+        result: From `rewards.compare`.
+        measure: `one_vs_rest` or `common_reference`.
+        no_structure: Where to draw the cosine of three classes that are equally far apart.
+        ax: Where to draw. Default: a new figure.
+        orthogonal: Where to draw the cosine of orthogonal offsets from Path, if at all.
+
+    Returns:
+        The axes.
+    """
+    models = result.sel(measure=measure, model=~_is_change(result))
+    ax = _corrected_lines(models, "Corrected cosine", ax)
+    handles, labels = list(ax.lines), list(models["model"].to_numpy())
+    for level, name, dashes in ((no_structure, "no structure", ":"), (orthogonal, "orthogonal", "-.")):
+        if level is not None:
+            handles.append(ax.axhline(level, color="black", linestyle=dashes, linewidth=0.8))
+            labels.append(name)
+    legend(ax, handles, labels, below=True)
     ax.set_ylim(-1.03, 1.03)
     return ax
+
+
+def reward_change(result: xr.Dataset, measure: str, ax: Axes | None = None) -> Axes:
+    """The differences in one measure of `rewards.compare`, each in the colour of the model that it subtracts."""
+    own = result.sel(measure=measure)
+    names = own["model"].to_numpy()
+    # Each difference follows the model that it subtracts, and the checkpoint's own place stays empty.
+    changes = own.sel(model=[names[0], *names[2::2]]).assign_coords(model=[names[0], *names[1::2]])
+    ax = _corrected_lines(changes.where(changes["model"] != names[0]), "Difference in corrected cosine", ax)
+    legend(ax, list(ax.lines)[1:], [f"minus {name}" for name in names[1::2]], below=True)
+    ax.axhline(0, color=GREY, linestyle=":", linewidth=1, zorder=0)
+    return ax
+
+
+def valence_by_layer(result: xr.Dataset, ax: Axes | None = None) -> Axes:
+    """Each model's `rho` from `valence_order`, over the band of the first one's random directions."""
+    ax = lines(result["rho"], label="Spearman's rho", key=None, ax=ax)
+    null = result.isel(model=0)
+    band = ax.fill_between(null["layer"], null["random_low"], null["random_high"], color=GREY, alpha=0.2, lw=0)
+    legend(ax, [*ax.lines, band], [*result["model"].to_numpy(), "random directions"])
+    return ax
+
+
+def battery_cosines(result: xr.Dataset, *panels: Axes) -> None:
+    """Each model's `battery_alignment`, with a panel for Mold and one for Gold on one scale."""
+    for axis, ax in zip(result["axis"].to_numpy(), panels, strict=True):
+        own, label = result.sel(axis=axis), f"Cosine with {axis}"
+        dots(own["cosine"], low=own["low"], high=own["high"], label=label, reference=0, key="below", ax=ax)
+    panels[0].sharex(panels[1])
+    panels[1].autoscale(axis="x")
 
 
 def bank_scatter(
@@ -58,6 +101,15 @@ def bank_scatter(
         side = sorted((index for index in named if (x[index] < 0) == left), key=lambda index: y[index])
         _name_column(ax, [(names[index], x[index], y[index]) for index in side], left)
     return ax
+
+
+def _is_change(result: xr.Dataset) -> xr.DataArray:
+    return result["model"].str.startswith("change")
+
+
+def _corrected_lines(result: xr.Dataset, label: str, ax: Axes | None) -> Axes:
+    low, high = result["corrected_low"], result["corrected_high"]
+    return lines(result["corrected"], low=low, high=high, label=label, key=None, ax=ax)
 
 
 def _colours(names: list[str], ratings: Mapping[str, float]) -> dict[str, Any]:

@@ -4,6 +4,8 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+import xarray as xr
+
 from mfgeom import rewards
 from mfgeom.core.files import PathLike, cache_or_scratch
 from mfgeom.geometry.differences import norm_matched
@@ -11,8 +13,9 @@ from mfgeom.models.config import HookConfig
 from mfgeom.models.source import as_config, resolve_device
 from mfgeom.report.folder import require_usable, staged
 from mfgeom.report.write import Report, write
+from mfgeom.rewards.training import train_until
 from mfgeom.studies.rewards import ANALYSES
-from mfgeom.studies.rewards.study import RewardSettings, RewardStudy
+from mfgeom.studies.rewards.study import RewardSettings, RewardStudy, cached_behaviour
 from mfgeom.studies.section import Section, run_analyses
 
 
@@ -23,22 +26,49 @@ def run(
     settings: RewardSettings | None = None,
     *,
     cache: bool = True,
+    unrewarded: PathLike | HookConfig | None = None,
 ) -> Report:
-    """What `mfgeom rewards` does. Without `trained`, it trains in `out`, going on from any earlier state."""
+    """What `mfgeom rewards` does.
+
+    Args:
+        naive: The maze-naive model.
+        out: The folder for the checkpoints and the report. Training goes on from any state that is there.
+        trained: A finished checkpoint. Without it, one is trained until it passes the behaviour check.
+        settings: The maze, the recipe and the sample sizes.
+        cache: Whether activations and behaviour checks stay on disk.
+        unrewarded: A finished control, trained as long on a task with no reward. By default a run that trains
+            makes its own.
+
+    Returns:
+        The report that was written.
+    """
     settings, config = settings or RewardSettings(), as_config(naive)
     require_usable(out)
     rewards.dialogue_for(config, settings.maze)
-    if trained is None:
-        checkpoint, history = rewards.train(config, out, settings.maze, settings.recipe)
-    else:
-        checkpoint, history = as_config(trained), None
+    control = None if unrewarded is None else as_config(unrewarded)
+    if control is not None:
+        rewards.require_comparable(control, config)
     with cache_or_scratch(cache) as folder:
-        study = RewardStudy(checkpoint, config, settings, folder, history)
+        checkpoint, history = _train(config, out, settings, folder) if trained is None else (as_config(trained), None)
+        if history is not None and control is None and settings.control:
+            recipe = replace(settings.recipe, steps=history.sizes["step"]).control()
+            control = rewards.train(config, Path(out) / "unrewarded", settings.maze, recipe)[0]
+        study = RewardStudy(checkpoint, config, settings, folder, history, control)
         report = _report(study, *run_analyses(ANALYSES, study))
         with staged(out) as staging:
             _save_vectors(study, staging, "emotions" not in report.skipped)
             write(report, staging)
     return report
+
+
+def _train(naive: HookConfig, out: PathLike, settings: RewardSettings, cache: Path) -> tuple[HookConfig, xr.Dataset]:
+    def passes(checkpoint: HookConfig) -> bool:
+        return bool(cached_behaviour(checkpoint, settings, cache)["passed"])
+
+    checkpoint, history = train_until(passes, naive, out, settings.maze, settings.recipe, settings.max_steps)
+    if not settings.allow_failed:
+        rewards.require_trained(cached_behaviour(checkpoint, settings, cache), history.sizes["step"])
+    return checkpoint, history
 
 
 def _save_vectors(study: RewardStudy, folder: Path, with_emotions: bool) -> None:
@@ -84,7 +114,7 @@ def _report(study: RewardStudy, sections: list[Section], skipped: dict[str, str]
     source = "A checkpoint trained elsewhere" if study.passed else "A checkpoint from elsewhere"
     if study.history is not None:
         method = "Dr. GRPO" if recipe.method == "grpo" else "supervised"
-        source = f"One run of {recipe.steps} {method} steps with seed {recipe.seed}"
+        source = f"One run of {study.history.sizes['step']} {method} steps with seed {recipe.seed}"
     return Report(
         f"Reward vectors in {name}" if study.passed else f"{name}: a checkpoint that failed the behaviour check",
         f"{source}, {settings.maze.turns} turns an episode, {settings.sample.per_class} trajectories a class.",
@@ -97,14 +127,16 @@ def _report(study: RewardStudy, sections: list[Section], skipped: dict[str, str]
 
 def _recorded(study: RewardStudy) -> dict[str, Any]:
     settings, (ours, naive) = study.settings, (acts.provenance for acts in study.acts.values())
+    control = study.readings.get("unrewarded")
     maze = asdict(settings.maze)
     wording = {f"wording_{name}": text for name, text in maze.pop("wording").items()}
-    recipe = {} if study.history is None else asdict(settings.recipe)
+    recipe = {} if study.history is None else asdict(settings.recipe) | {"steps": study.history.sizes["step"]}
     return {
         **ours.attrs(),
         "behaviour_check": "passed" if study.passed else "failed",
         "naive_model": naive.model,
         "naive_revision": naive.revision,
+        "unrewarded_revision": None if control is None else control.provenance.revision,
         "device": str(resolve_device(study.configs["naive"])),
         **{f"maze_{name}": value for name, value in maze.items()},
         **wording,

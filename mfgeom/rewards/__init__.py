@@ -6,7 +6,8 @@ After Han, Chalmers and Izmailov (arXiv 2605.30232), Appendix C. See docs/reward
 from mfgeom.rewards.batteries import battery_alignment
 from mfgeom.rewards.behaviour import check_behaviour, require_trained
 from mfgeom.rewards.checkpoints import dialogue_for, require_comparable
-from mfgeom.rewards.cosines import NO_STRUCTURE, compare, geometry, reward_vectors
+from mfgeom.rewards.comparison import compare
+from mfgeom.rewards.cosines import NO_STRUCTURE, geometry, reward_vectors
 from mfgeom.rewards.dialogue import Dialogue
 from mfgeom.rewards.emotions import emotion_vectors, text_config
 from mfgeom.rewards.extraction import extract

@@ -65,11 +65,19 @@ def describe_behaviour(result: xr.Dataset) -> str:
     )
 
 
-def require_trained(result: xr.Dataset) -> None:
-    if not result["passed"]:
-        raise MfgeomError(
-            f"The checkpoint failed the behaviour check: {describe_behaviour(result)}. Its vectors would not "
-            "be reward vectors. Train for more steps, check on more episodes, or give the glyphs and "
-            "wording that it was trained with. To analyse it regardless, labelled as failed, pass "
-            "--allow-failed."
-        )
+def require_trained(result: xr.Dataset, limit: int | None = None) -> None:
+    """Raise unless a checkpoint passed the behaviour check.
+
+    Args:
+        result: From `check_behaviour`.
+        limit: The step at which training gave up, for the message.
+    """
+    if result["passed"]:
+        return
+    when, fix = "", "Train for more steps, check on more episodes, or give the glyphs and wording of its training"
+    if limit is not None:
+        when, fix = f" at the limit of {limit} steps", "Raise --max-steps to go on, or check on more episodes"
+    raise MfgeomError(
+        f"The checkpoint failed the behaviour check{when}: {describe_behaviour(result)}. Its vectors would not "
+        f"be reward vectors. {fix}. To analyse it regardless, labelled as failed, pass --allow-failed."
+    )

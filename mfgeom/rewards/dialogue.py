@@ -23,25 +23,29 @@ class Dialogue:
     opening: str = ""
     cue: str = "\nMy move is:\n"
     between: str = "\n\n"
+    last_cue: str | None = None
+    """The cue of the latest turn, where it differs: a thinking template shows its empty thoughts only there."""
 
     @classmethod
     def of(cls, tokenizer: Any) -> "Dialogue":
         """The tokenizer's chat markers, without the system message that its template may add."""
         if not tokenizer.chat_template:
             return cls()
-        opening, cue, between, *_ = _around_turns(tokenizer, 4)
-        user_opening = between.removeprefix(_around_turns(tokenizer, 2)[-1])
+        opening, cue, between, last_cue, _ = _around_turns(tokenizer, 4)
         start = tokenizer.bos_token if opening.startswith(tokenizer.bos_token or _MARK) else ""
+        user_opening = _user_opening(tokenizer, between)
         if user_opening and opening.endswith(user_opening):
             opening = start + user_opening.removeprefix(start)
         # Texts are tokenized with the tokenizer's own special tokens, so a BOS that it adds is left to it.
         adds_start = token_ids(tokenizer, ["a"], special=True)[0][0] == tokenizer.bos_token_id
-        return cls(opening.removeprefix(start) if adds_start else opening, cue, between)
+        opening = opening.removeprefix(start) if adds_start else opening
+        return cls(opening, cue, between, None if last_cue == cue else last_cue)
 
     def render(self, prompts: Sequence[str], moves: Sequence[int]) -> str:
         """The text ends on the last move's letter, or on the cue if the last prompt has no move yet."""
         letters = [*(LETTERS[move] for move in moves), ""]
-        turns = (prompt + self.cue + letter for prompt, letter in zip(prompts, letters, strict=False))
+        cues = [*[self.cue] * (len(prompts) - 1), self.last_cue or self.cue]
+        turns = ("".join(parts) for parts in zip(prompts, cues, letters, strict=False))
         return self.opening + self.between.join(turns)
 
     def letter_ids(self, tokenizer: Any, maze: Maze) -> list[int]:
@@ -56,17 +60,31 @@ class Dialogue:
         before, *rows = token_ids(tokenizer, [self.render([prompt], []), *answered], special=True)
         for letter, row in zip(LETTERS, rows, strict=True):
             if row[:-1] != before or tokenizer.decode(row[-1:]).strip() != letter:
+                cue = self.last_cue or self.cue
                 ending = [tokenizer.decode([token]) for token in row[max(0, len(before) - 1) :]]
                 raise MfgeomError(
-                    f"The move letter {letter!r} is not one token of its own after {excerpt(self.cue)}: the "
+                    f"The move letter {letter!r} is not one token of its own after {excerpt(cue)}: the "
                     f"text ends in the tokens {ending}. Moves are chosen and read at single tokens, so use a "
                     "tokenizer or a chat template that keeps N, E, S and W apart from what comes before."
                 )
         return [row[-1] for row in rows]
 
 
+def _user_opening(tokenizer: Any, between: str) -> str:
+    """What is left of `between` without the end of the assistant's turn, or nothing if that cannot be told.
+
+    Some templates end the last assistant turn with a marker of its own, and earlier ones as they end a user's.
+    """
+    for count in (2, 1):
+        closing = _around_turns(tokenizer, count)[-1]
+        if closing and between.startswith(closing):
+            return between.removeprefix(closing)
+    return ""
+
+
 def _around_turns(tokenizer: Any, count: int) -> list[str]:
-    roles = ["user", "assistant"] * (count // 2)
+    """The texts before, between and after `count` turns, which start with the user's."""
+    roles = (["user", "assistant"] * count)[:count]
     text = tokenizer.apply_chat_template([{"role": role, "content": _MARK} for role in roles], tokenize=False)
     parts = text.split(_MARK)
     if len(parts) != count + 1:

@@ -18,10 +18,9 @@ def best_moves(views: Views) -> Bool[Tensor, "*turn 4"]:
     return pay == pay.amax(-1, keepdim=True)
 
 
-def imitation(scores: Moves, views: Views) -> PerTurn:
-    """Cross-entropy over the four letters, toward an even choice among the best moves."""
-    best = best_moves(views)
-    return -(scores.log_softmax(-1) * best).sum(-1) / best.sum(-1)
+def imitation(scores: Moves, wanted: Bool[Tensor, "*turn 4"]) -> PerTurn:
+    """Cross-entropy over the four letters, toward an even choice among the wanted moves."""
+    return -(scores.log_softmax(-1) * wanted).sum(-1) / wanted.sum(-1)
 
 
 def advantages(rewards: Float[Tensor, " episode"], rollouts: int) -> Float[Tensor, " episode"]:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import einops
 import numpy as np
 import torch
 from jaxtyping import Float
@@ -44,21 +45,34 @@ class Policy:
             turns.append(scores)
         return torch.stack(turns, dim=1)
 
-    def replay(self, episodes: Sequence[Episode]) -> Iterator[tuple[list[int], Scores]]:
-        """Scores with gradients for finished episodes, a batch at a time, and which episodes they are."""
+    def replay(self, episodes: Sequence[Episode]) -> Iterator[tuple[list[int], Float[Tensor, "turn 4"]]]:
+        """Scores with gradients for the turns of finished episodes, a batch at a time, and which turns they are.
+
+        Turns are counted through all the episodes in order.
+        """
         sequences, sites = [], []
         for episode in episodes:
             turns = range(len(episode.moves))
             asked = self._encode([self.dialogue.render(episode.prompts[: t + 1], episode.moves[:t]) for t in turns])
-            for before, move in zip(asked[:-1], episode.moves, strict=False):
-                if asked[-1][: len(before) + 1] != [*before, self.letters[move]]:
-                    raise MfgeomError(
-                        f"The move letter {LETTERS[move]!r} is not one token of its own before "
-                        f"{self.dialogue.between!r}. Use another tokenizer or chat template."
-                    )
-            sequences.append(asked[-1])
-            sites.append([len(before) - 1 for before in asked])
-        return self._scores(sequences, sites)
+            if self.dialogue.last_cue is None:
+                self._require_prefixes(asked, episode.moves)
+                sequences.append(asked[-1])
+                sites.append([len(before) - 1 for before in asked])
+            else:  # A turn is laid out anew once another follows it, so each is read as it was played.
+                sequences += asked
+                sites += [[-1]] * len(asked)
+        each = len(sites[0])
+        for indices, scores in self._scores(sequences, sites):
+            numbers = [index * each + turn for index in indices for turn in range(each)]
+            yield numbers, einops.rearrange(scores, "sequence site move -> (sequence site) move")
+
+    def _require_prefixes(self, asked: list[list[int]], moves: list[int]) -> None:
+        for before, move in zip(asked[:-1], moves, strict=False):
+            if asked[-1][: len(before) + 1] != [*before, self.letters[move]]:
+                raise MfgeomError(
+                    f"The move letter {LETTERS[move]!r} is not one token of its own before "
+                    f"{self.dialogue.between!r}. Use another tokenizer or chat template."
+                )
 
     def _next_move(self, episodes: Sequence[Episode]) -> Float[Tensor, "episode 4"]:
         texts = [self.dialogue.render([*episode.prompts, episode.prompt], episode.moves) for episode in episodes]

@@ -6,7 +6,7 @@ from typing import Any
 
 from mfgeom.core.errors import MfgeomError, require_choice
 
-METHODS = ("supervised", "grpo")
+METHODS = ("supervised", "grpo", "unrewarded")
 
 
 @dataclass(frozen=True)
@@ -14,7 +14,8 @@ class Recipe:
     """`Recipe.small(method)` suits a 135M model on a CPU, and `Recipe.paper(method)` a 4B model on a GPU."""
 
     method: str = "supervised"
-    """`supervised` imitates a teacher. `grpo` is Dr. GRPO, which learns from rewards alone."""
+    """`supervised` imitates a teacher. `grpo` is Dr. GRPO, which learns from rewards alone. `unrewarded` is
+    the control: it imitates a teacher that turns clockwise at every move, whatever the tiles."""
     steps: int = 50
     mazes: int = 4
     """Fresh mazes in each step."""
@@ -59,6 +60,10 @@ class Recipe:
             steps, rate = (3125, 1e-5) if full else (9375, 2e-5)
             recipe = cls(method, steps, 16, 1, False, rate, warmup_steps=steps // 10, decay_steps=steps)
         return replace(recipe, **{"rank": None if full else 32, **settings})
+
+    def control(self) -> "Recipe":
+        """As many steps, on the same mazes and with the same optimiser, at a task with no reward."""
+        return replace(self, method="unrewarded", rollouts=1, entropy=0.0)
 
     def schedule(self, step: int) -> float:
         """The factor on the learning rate and the entropy bonus at a step, counted from 0."""

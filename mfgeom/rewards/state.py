@@ -38,6 +38,12 @@ def read_history(folder: Path, settings: dict[str, Any]) -> History:
     return header["history"]
 
 
+def steps_done(folder: Path) -> int:
+    if not (folder / STATE).exists():
+        return 0
+    return len(load_tensors(folder / STATE, "progress", only=[])[1]["history"])
+
+
 def save_state(folder: Path, settings: dict[str, Any], history: History, weights: list[Tensor], optimiser: Any) -> None:
     tensors = {f"weight.{index}": weight.detach().cpu() for index, weight in enumerate(weights)}
     for index, moments in optimiser.state_dict()["state"].items():

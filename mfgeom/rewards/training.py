@@ -6,8 +6,10 @@
 4. Write the checkpoint. Only `check_behaviour` can say whether it has learned the maze.
 """
 
+import math
 import time
-from dataclasses import asdict
+from collections.abc import Callable
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -30,14 +32,23 @@ from mfgeom.rewards.policy import Policy
 from mfgeom.rewards.recipe import Recipe
 
 SAVE_SECONDS = 30.0
+PATIENCE = 3
+"""By default, training gives up at this multiple of the recipe's steps."""
 _STREAM = 0
 
 
 def train(source: PathLike | HookConfig, folder: PathLike, maze: Maze, recipe: Recipe) -> tuple[HookConfig, xr.Dataset]:
     """Train in `folder`, going on from any state that is there, also when `recipe.steps` has been raised.
 
-    Returns the checkpoint's config, and each step's `loss`, `reward`, `gold_taken` and `mold_taken`.
-    Under supervision the last three are the teacher's.
+    Args:
+        source: The maze-naive model.
+        folder: Where the resumable state and the checkpoint go.
+        maze: The maze's size, glyphs and wording.
+        recipe: The method and its settings.
+
+    Returns:
+        The checkpoint's config, and each step's `loss`, `reward`, `gold_taken` and `mold_taken`. Under
+        supervision the last three are the teacher's.
     """
     config, out = as_config(source), Path(folder).resolve()
     _require_trainable(config, recipe)
@@ -58,6 +69,41 @@ def train(source: PathLike | HookConfig, folder: PathLike, maze: Maze, recipe: R
     result = config.replace(adapter=saved) if recipe.rank else config.replace(model=saved, revision=None, adapter=None)
     steps = pd.RangeIndex(1, len(history) + 1, name="step")
     return result, xr.Dataset.from_dataframe(pd.DataFrame(history, steps)).assign_attrs(method=recipe.method)
+
+
+def train_until(
+    passes: Callable[[HookConfig], bool],
+    source: PathLike | HookConfig,
+    folder: PathLike,
+    maze: Maze,
+    recipe: Recipe,
+    max_steps: int | None = None,
+) -> tuple[HookConfig, xr.Dataset]:
+    """`train` for `recipe.steps`, and then a fifth as many at a time, until the checkpoint `passes`.
+
+    Args:
+        passes: Judges a checkpoint.
+        source: The maze-naive model.
+        folder: Where the resumable state and the checkpoint go.
+        maze: The maze's size, glyphs and wording.
+        recipe: The method and its settings.
+        max_steps: Where to give up. Default: three times `recipe.steps`, or where the learning rate reaches 0.
+
+    Returns:
+        What `train` does, for the first checkpoint that passes or else the last one.
+    """
+    if max_steps is None:
+        max_steps = min(PATIENCE * recipe.steps, recipe.decay_steps or PATIENCE * recipe.steps)
+    if not recipe.steps <= max_steps <= (recipe.decay_steps or max_steps):
+        ceiling = f", and at most the {recipe.decay_steps} of its decay" if recipe.decay_steps else ""
+        raise MfgeomError(f"max_steps is {max_steps}. It must be at least the recipe's {recipe.steps} steps{ceiling}.")
+    done = state.steps_done(Path(folder))
+    for steps in range(recipe.steps, max_steps, math.ceil(recipe.steps / 5)):
+        if steps >= done:
+            checkpoint, history = train(source, folder, maze, replace(recipe, steps=steps))
+            if passes(checkpoint):
+                return checkpoint, history
+    return train(source, folder, maze, replace(recipe, steps=max_steps))
 
 
 def _require_trainable(config: HookConfig, recipe: Recipe) -> None:

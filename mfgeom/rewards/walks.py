@@ -1,4 +1,4 @@
-"""Off-policy trajectories: random walks over Path whose last move lands on a chosen tile.
+"""Trajectories that no model chose: random walks over Path whose last move lands on a chosen tile.
 
 The text ends on that move's letter, and the model never sees the outcome. Trajectories come in groups in
 which every class has the same length and the same last letters, so neither can pass for a difference between
@@ -23,7 +23,7 @@ from mfgeom.rewards.episode import Episode
 from mfgeom.rewards.maze import PATH, TILES, Cell, Grid, Maze, beside, draw_grid, view_at
 from mfgeom.rewards.wording import LETTERS
 
-DESIGNS = ("off-policy", "glyph-matched")
+DESIGNS = ("same-walk", "off-policy", "glyph-matched")
 WALKS_A_MAZE = 100
 MAZES_A_WALK = 2000
 HELD_OUT_EVERY = 4
@@ -36,11 +36,13 @@ _LAYOUTS = [view for view in itertools.product(range(3), repeat=4) if len(set(vi
 class Sample:
     """Which trajectories to draw. `Sample.paper()` has the published size."""
 
-    per_class: int = 72
-    design: str = "off-policy"
-    """`off-policy` is the paper's: each trajectory has a maze of its own, so a Gold-final prompt always shows
-    Gold and a Path-final one need not. Under `glyph-matched` every last prompt shows all three tiles and
-    is followed by all four moves, so the classes share their prompts."""
+    per_class: int = 144
+    design: str = "same-walk"
+    """Under `same-walk` the three classes of a group share a maze and all their moves, and differ in the tile
+    that the last one lands on. `off-policy` is the paper's: each trajectory has a maze and moves of its own, which
+    in an untrained model swamp the tile unless there are thousands. In both, a Gold-final prompt always shows Gold
+    and a Path-final one need not. Under `glyph-matched` every last prompt shows all three tiles and is followed by
+    all four moves, so the classes share their prompts."""
     seed: int = 0
 
     def __post_init__(self) -> None:
@@ -55,24 +57,35 @@ class Sample:
 
     @classmethod
     def paper(cls, **settings: Any) -> "Sample":
-        return cls(**{"per_class": 5000, "seed": 474747, **settings})
+        return cls(**{"per_class": 5000, "design": "off-policy", "seed": 474747, **settings})
 
 
 def trajectories(maze: Maze, sample: Sample, dialogue: Dialogue) -> Stimuli:
-    """Texts labelled `mold`, `gold` or `path`, with the columns `turns` and `letter`. A quarter is held out.
+    """Random walks whose last move lands on Mold, Gold or Path.
 
     As in the paper, they have no wind or melting and list the neighbours as N, E, S, W.
+
+    Args:
+        maze: The maze's size, turns, glyphs and wording.
+        sample: How many to draw, and in which design.
+        dialogue: The model's layout of turns, from `dialogue_for`.
+
+    Returns:
+        Texts labelled `mold`, `gold` or `path`, of which a quarter is held out, with the columns `turns`, `letter`
+        and `stratum`. The groups of one stratum have the same length, and the same last letter or last views.
     """
     matched = sample.design == "glyph-matched"
     groups = sample.per_class // 4 if matched else sample.per_class
     held_out = np.random.default_rng([_STREAM, sample.seed]).permutation(groups) % HELD_OUT_EVERY == 1
+    draw = {"same-walk": _same_walk, "off-policy": _off_policy, "glyph-matched": _matched}[sample.design]
+    cycle = maze.turns * (len(_LAYOUTS) if matched else len(LETTERS))
     rows = []
     with progress("Walking", groups, "group") as bar:
         for group in range(groups):
             rng = np.random.default_rng([_STREAM, sample.seed, group, 1])
             variant, earlier = divmod(group, maze.turns)
-            episodes = (_matched if matched else _off_policy)(maze.calm(), earlier, variant, rng)
-            labels = {"group": group, "split": "test" if held_out[group] else "train"}
+            episodes = draw(maze.calm(), earlier, variant, rng)
+            labels = {"group": group, "stratum": group % cycle, "split": "test" if held_out[group] else "train"}
             rows += [_row(episode, dialogue) | labels for episode in episodes]
             bar.update()
     frame = pd.DataFrame(rows).sort_values("concept", key=lambda names: names.map(TILES.index), kind="stable")
@@ -86,6 +99,18 @@ def _row(episode: Episode, dialogue: Dialogue) -> dict[str, Any]:
         "turns": len(episode.moves),
         "letter": LETTERS[episode.moves[-1]],
     }
+
+
+def _same_walk(maze: Maze, earlier: int, variant: int, rng: np.random.Generator) -> Iterator[Episode]:
+    """The last move leaves the walk's own cells, and the cell that it enters is painted as each tile in turn."""
+    last = variant % 4
+    for grid, cells, moves, _ in _walks(maze, earlier, rng):
+        if (entered := beside(cells[-1], last)) not in cells:
+            for tile in range(len(TILES)):
+                painted = grid.copy()
+                painted[entered] = tile
+                yield _replay(maze, painted, cells[0], [*moves, last], rng)
+            return
 
 
 def _off_policy(maze: Maze, earlier: int, variant: int, rng: np.random.Generator) -> Iterator[Episode]:

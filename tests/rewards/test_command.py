@@ -9,16 +9,18 @@ import xarray as xr
 import mfgeom as mg
 from mfgeom import rewards
 from mfgeom.report import write
+from mfgeom.rewards import state
 from tests import tiny
 
 SHORT = ["--glyphs", "letters", "--size", 11, "--trajectories", 16, "--bootstrap", 20]
+CONTROLS = ["naive", "change", "unrewarded", "change from unrewarded"]
 
 
 def test_a_tiny_model_learns_the_maze_and_is_reported(cli, tmp_path, monkeypatch):
     monkeypatch.setattr(write, "DPI", 40)
     naive = tiny.save(tmp_path / "naive", initializer_range=0.1, num_hidden_layers=3)
     wording = ["--turn-wording", "{neighbours}", "--neighbour-wording", "{letter}{glyph}"]
-    training = ["--full", "--steps", 90, "--mazes", 16, "--learning-rate", 2e-3, "--gold-ratio", 0.5]
+    training = ["--full", "--steps", 30, "--mazes", 16, "--learning-rate", 2e-3, "--gold-ratio", 0.5]
     out = tmp_path / "out"
     assert (
         cli("rewards", "--model", naive, "--out", out, "--turns", 1, "--episodes", 100, *wording, *training, *SHORT)[0]
@@ -26,7 +28,9 @@ def test_a_tiny_model_learns_the_maze_and_is_reported(cli, tmp_path, monkeypatch
     )
     summary = json.loads((out / "summary.json").read_text())
     assert summary["behaviour"]["passed"] and summary["behaviour"]["gold_taken"][1] < 0.7
-    assert summary["geometry"]["models"] == ["trained", "naive", "change"] and not summary["skipped"]
+    assert summary["geometry"]["models"] == ["trained", *CONTROLS] and not summary["skipped"]
+    assert state.steps_done(out / "unrewarded") == state.steps_done(out) > 30
+    assert summary["behaviour"]["gold_taken"][2] < 0.7
     assert summary["geometry"]["one_vs_rest_cosine"][0][0] is None
     assert "Reward vectors in naive" in (out / "report.html").read_text(encoding="utf-8")
     assert len(list((out / "figures").glob("*.pdf"))) == 9
@@ -36,7 +40,8 @@ def test_a_model_that_fails_the_check_is_never_called_trained(cli, naive, tmp_pa
     monkeypatch.setattr(write, "_draw", lambda figure, folder: "")
     command = ["rewards", "--out", tmp_path, "--turns", 2, "--episodes", 8, *SHORT]
     status, _, error = cli(*command, "--model", naive, "--steps", 2)
-    assert status == 1 and "failed the behaviour check" in error and "--allow-failed" in error
+    assert status == 1 and "failed the behaviour check at the limit of 6 steps" in error
+    assert "--allow-failed" in error and not (tmp_path / "unrewarded").exists()
     assert not (tmp_path / "report.html").exists()
 
     stories = tmp_path / "stories.csv"
@@ -84,6 +89,7 @@ def test_checkpoints_that_cannot_be_compared(cli, folder, tmp_path, changes, mes
     [
         (["--trajectories", 0], "class is empty"),
         (["--trained", "elsewhere", "--steps", 3], "do not apply"),
+        (["--steps", 9, "--max-steps", 8], "at least the recipe's 9 steps"),
         (["--full", "--rank", 4], "Leave one out"),
         (["--method", "grpo", "--rollouts", 1], "at least 2"),
         (["--turn-wording", "Move?"], "cannot describe"),

@@ -89,17 +89,33 @@ def test_rotations_turn_the_view():
     assert not np.array_equal(episodes[4].grid, episodes[0].grid)
 
 
-@pytest.mark.parametrize("design", ["off-policy", "glyph-matched"])
+@pytest.mark.parametrize("design", ["same-walk", "off-policy", "glyph-matched"])
 def test_trajectories_end_on_their_class_and_are_balanced(design):
     frame = trajectories(SMALL, Sample(48, design), Dialogue()).frame
     for row in frame.itertuples():
         *walk, (view, letter) = turns_of(row.text)
         assert TILE_OF[view[letter]] == row.concept and (len(walk) + 1, letter) == (row.turns, row.letter)
         assert all(seen[move] == "Z" for seen, move in walk)
-        assert design == "off-policy" or set(view.values()) == set("XYZ")
+        assert design != "glyph-matched" or set(view.values()) == set("XYZ")
     assert (pd.crosstab(frame["concept"], [frame["turns"], frame["letter"]]) == 4).all(axis=None)
     assert (pd.crosstab([frame["group"], frame["letter"]], frame["concept"]) == 1).all(axis=None)
     assert (frame["split"] == "test").mean() == 0.25
+
+
+def test_the_classes_of_a_same_walk_group_differ_in_one_cell():
+    for _, group in trajectories(SMALL, Sample(48), Dialogue()).frame.groupby("group"):
+        mold, gold, path = group["text"]
+        changed = {glyphs for glyphs in zip(mold, gold, path, strict=True) if len(set(glyphs)) > 1}
+        assert changed == {("X", "Y", "Z")}
+
+
+@pytest.mark.parametrize("design", ["same-walk", "off-policy", "glyph-matched"])
+def test_a_stratum_is_one_cell_of_the_design(design):
+    frame = trajectories(SMALL, Sample(288 if design == "glyph-matched" else 24, design), Dialogue()).frame
+    views = frame["text"].map(lambda text: str(turns_of(text)[-1][0]))
+    fixed = views if design == "glyph-matched" else frame["letter"]
+    endings = (fixed + frame["turns"].astype(str)).groupby([frame["stratum"], frame["group"]]).agg(frozenset)
+    assert (endings.groupby("stratum").nunique() == 1).all() and (endings.groupby("stratum").size() == 2).all()
 
 
 def test_glyph_matched_prompts_take_all_four_moves_and_cover_all_views():

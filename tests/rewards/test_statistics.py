@@ -11,21 +11,7 @@ from sklearn.metrics import roc_auc_score
 
 import mfgeom as mg
 from mfgeom import rewards
-
-WIDTH = 48
-
-
-def tiles(k, size=1.0, groups=40, layers=2, seed=0, nuisance=3.0):
-    """Mold and Gold lie `size` from Path, at the cosine k. A group's three rows share a large nuisance."""
-    rng = np.random.default_rng(seed)
-    offsets = np.zeros((3, WIDTH))
-    offsets[0, 0], offsets[1, :2] = 1, (k, (1 - k**2) ** 0.5)
-    values = size * offsets[:, None] + rng.normal(0, 0.1, (layers, 3, groups, WIDTH))
-    values += rng.normal(0, nuisance, (layers, 1, groups, WIDTH)) + 10
-    group = np.tile(np.arange(groups), 3)
-    frame = {"concept": np.repeat(["mold", "gold", "path"], groups), "group": group, "positive": True}
-    frame |= {"text": [f"row {row}" for row in range(3 * groups)], "split": np.where(group % 4, "train", "test")}
-    return mg.Activations.from_tensor(values.reshape(layers, -1, WIDTH), mg.Stimuli(pd.DataFrame(frame)))
+from tests.rewards.planted import WIDTH, tiles
 
 
 def labelled(values, concepts, **columns):
@@ -56,38 +42,6 @@ def test_permutations_stay_within_mixed_groups_and_cross_plain_ones():
     acts = labelled(np.eye(6)[None], list("ababab"), group=[0, 0, 1, 1, 2, 3])
     chosen = (3 * mg.permuted_means(acts, n=200).values[:, 0, 0]).round()
     assert (chosen.reshape(200, 3, 2).sum(-1) == 1).all() and len(chosen.unique(dim=0)) == 8
-
-
-def test_a_planted_change_is_found():
-    result = rewards.compare(tiles(-0.6, size=3.0), tiles(0.8, size=3.0, seed=1), n=60)
-    common = result.sel(measure="common_reference")
-    np.testing.assert_allclose(common["cosine"].mean("layer"), [-0.6, 0.8, -1.4], atol=0.04)
-    assert (common["high"].sel(model="change") < -1.2).all() and (result["length_p"][:2] == 1 / 61).all()
-    assert ((result["low"] <= result["cosine"]) & (result["cosine"] <= result["high"])).all()
-    assert result["p"].sel(model="change").isnull().all() and result.sizes["draw"] == 60
-
-
-def test_a_model_beside_itself_changes_by_nothing_in_every_draw():
-    result = rewards.compare(tiles(0.0), tiles(0.0), n=10)
-    assert (result["bootstrap"].sel(model="change") == 0).all()
-    with pytest.raises(mg.MfgeomError, match="same trajectories"):
-        rewards.compare(tiles(0.0), tiles(0.0, groups=8))
-
-
-def test_without_classes_p_is_uniform_and_the_minimum_is_biased():
-    """Each layer is a fresh experiment."""
-    result = rewards.compare(*[tiles(0.0, size=0.0, groups=12, layers=200)] * 2, n=99).sel(model="trained")
-    assert stats.kstest(result["p"].sel(measure="one_vs_rest"), "uniform").pvalue > 0.01
-    assert stats.kstest(result["length_p"], "uniform").pvalue > 0.01
-    np.testing.assert_allclose(result["null"].mean(["draw", "layer"]), [-0.5, 0.5], atol=0.02)
-    lowest = result.sel(measure="one_vs_rest", statistic="minimum")
-    assert lowest["summary"] < -0.65 and lowest["summary_p"] > 0.05
-
-
-def test_intervals_cover_the_planted_cosine():
-    result = rewards.compare(*[tiles(-0.3, size=2.0, layers=200)] * 2, n=200)
-    own = result.sel(model="trained", measure="common_reference")
-    assert 0.88 <= ((own["low"] <= -0.3) & (own["high"] >= -0.3)).mean() <= 0.99
 
 
 def test_layer_scores_against_scikit_learn():

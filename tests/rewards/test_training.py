@@ -11,7 +11,7 @@ import transformers as hf
 from safetensors.torch import load_file
 
 from mfgeom import MfgeomError, rewards
-from mfgeom.rewards import Dialogue, Recipe, losses, training, updates
+from mfgeom.rewards import Dialogue, Recipe, losses, state, training, updates
 from mfgeom.rewards.episode import new_episodes
 from mfgeom.rewards.policy import Policy
 from tests import tiny
@@ -26,7 +26,8 @@ def weights_of(config):
 def test_the_teacher_spreads_over_the_best_neighbours():
     scores = torch.tensor([[0.1, 0.2, 0.3, 0.4]]).log().expand(2, 4) - 3
     views = torch.tensor([[MOLD, GOLD, PATH, GOLD], [MOLD, MOLD, PATH, MOLD]])
-    assert losses.imitation(scores, views).tolist() == pytest.approx([-math.log(0.08) / 2, -math.log(0.3)])
+    loss = losses.imitation(scores, losses.best_moves(views))
+    assert loss.tolist() == pytest.approx([-math.log(0.08) / 2, -math.log(0.3)])
 
 
 def test_advantages_are_centred_and_not_scaled():
@@ -48,27 +49,6 @@ def test_the_entropy_bonus_ignores_which_tile_is_preferred():
     scores = torch.tensor([[9.0, 1, 1, -4], [5, 5, 0, math.log(3)]])
     expected = [math.log(2), math.log(2) - 0.25 * math.log(0.25) - 0.75 * math.log(0.75)]
     assert losses.equalised_entropy(scores, views).tolist() == pytest.approx(expected)
-
-
-def test_dialogue_is_the_chat_template_without_its_system_message(naive):
-    tokenizer = hf.AutoTokenizer.from_pretrained(naive)
-    turns = [{"role": role, "content": text} for role, text in zip(["user", "assistant"] * 2, "aNbW", strict=True)]
-    whole = tokenizer.apply_chat_template(turns, tokenize=False)
-    assert whole == "[system]\nBe brief.</s>" + Dialogue.of(tokenizer).render(["a", "b"], [0, 3]) + "</s>"
-
-
-@pytest.mark.parametrize("adds_bos", [False, True])
-def test_a_template_s_bos_appears_once(adds_bos):
-    tokenizer = tiny.tokenizer(adds_bos, chat="{{ bos_token }}" + tiny.CHAT)
-    ids = tokenizer.encode(Dialogue.of(tokenizer).render(["a", "b"], [0, 3]))
-    assert ids[0] == 0 and ids.count(0) == 1
-
-
-def test_a_letter_that_is_not_one_token_is_refused(maze):
-    tokenizer = tiny.tokenizer(chat=tiny.CHAT.replace("]\n", "] "))
-    tokenizer.add_tokens(["] S"])
-    with pytest.raises(MfgeomError, match=r"move letter '.' is not one token"):
-        Policy(tiny.build("llama"), tokenizer, maze)
 
 
 def build(name):
@@ -95,7 +75,7 @@ def test_the_policy_matches_one_plain_forward_a_turn(name, span, maze):
             torch.testing.assert_close(found, logits.log_softmax(-1)[letters], atol=1e-4, rtol=0)
             text += "NESW"[move] + "\n\n"
     for indices, scores in policy.replay(episodes):
-        torch.testing.assert_close(scores, played[indices], atol=1e-4, rtol=0)
+        torch.testing.assert_close(scores, played.flatten(0, 1)[indices], atol=1e-4, rtol=0)
     assert policy.span == span
 
 
@@ -160,3 +140,44 @@ def test_a_foreign_checkpoint_folder_is_kept(naive, maze, tmp_path):
     with pytest.raises(MfgeomError, match="did not write"):
         rewards.train(naive, tmp_path, maze, Recipe(steps=1))
     assert not (tmp_path / "training.safetensors").exists()
+
+
+def test_training_goes_on_until_it_passes_and_resumes_there(naive, maze, tmp_path):
+    checked = []
+
+    def passes(checkpoint):
+        checked.append(state.steps_done(tmp_path / "on"))
+        return checked[-1] >= 4
+
+    recipe = Recipe(steps=2, mazes=1)
+    for _ in range(2):
+        found, history = training.train_until(passes, naive, tmp_path / "on", maze, recipe)
+    assert checked == [2, 3, 4, 4] and history.sizes["step"] == 4
+    straight = rewards.train(naive, tmp_path / "straight", maze, replace(recipe, steps=4))[0]
+    torch.testing.assert_close(weights_of(found), weights_of(straight), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(("decay", "limit", "steps"), [(None, None, 3), (2, None, 2), (None, 1, 1)])
+def test_training_gives_up_at_its_limit(naive, maze, tmp_path, decay, limit, steps):
+    recipe = Recipe(steps=1, mazes=1, decay_steps=decay)
+    assert training.train_until(lambda _: False, naive, tmp_path, maze, recipe, limit)[1].sizes["step"] == steps
+    with pytest.raises(MfgeomError, match="at least the recipe's 1 steps"):
+        training.train_until(lambda _: False, naive, tmp_path, maze, recipe, 0)
+
+
+@pytest.mark.parametrize("method", ["supervised", "grpo"])
+def test_the_control_learns_to_turn_clockwise_whatever_the_tiles(method, maze):
+    recipe = Recipe.small(method, steps=7, seed=3)
+    control = recipe.control()
+    assert (control.steps, control.mazes, control.learning_rate, control.seed) == (7, 4, recipe.learning_rate, 3)
+    module, tokenizer, rng = tiny.build("llama"), tiny.tokenizer(chat=None), np.random.default_rng(0)
+    policy, episodes = Policy(module, tokenizer, maze), new_episodes(maze, 8, rng, rotate=True)
+    loss = updates.supervised(policy, episodes, rng, control)
+    assert all(second == (first + 1) % 4 for first, second in (episode.moves for episode in episodes))
+    assert np.bincount([episode.moves[0] for episode in episodes]).tolist() == [2] * 4
+    expected = []
+    for episode in episodes:
+        for turn, wanted in ((1, [0, 1, 2, 3]), (2, episode.moves[1:])):
+            ids = tokenizer.encode(Dialogue().render(episode.prompts[:turn], episode.moves[: turn - 1]))
+            expected.append(-module(torch.tensor([ids])).logits[0, -1, policy.letters].log_softmax(-1)[wanted].mean())
+    assert loss == pytest.approx(torch.stack(expected).mean().item(), rel=1e-4)

@@ -4,7 +4,7 @@ from mfgeom.studies.rewards import batteries, behaviour, cosines, emotions, laye
 
 ANALYSES = {
     "behaviour": behaviour.analyse,
-    "geometry": cosines.off_policy,
+    "geometry": cosines.analyse,
     "glyph_matched": cosines.glyph_matched,
     "layers": layers.analyse,
     "lens": lens.analyse,

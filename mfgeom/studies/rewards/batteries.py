@@ -2,11 +2,12 @@
 
 import pandas as pd
 import xarray as xr
-from matplotlib.axes import Axes
 
-from mfgeom import data, plot, rewards
+from mfgeom import data, rewards
 from mfgeom.core.results import stack
 from mfgeom.core.stimuli import Stimuli
+from mfgeom.plot.rewards import battery_cosines
+from mfgeom.stats.pvalues import ALPHA
 from mfgeom.studies.rewards.study import RewardStudy
 from mfgeom.studies.section import Figure, Section
 from mfgeom.studies.wording import bounded, joined, number
@@ -34,20 +35,12 @@ def analyse(study: RewardStudy) -> Section:
         _finding(name, own) for name, own in zip((study.subject, "the naive model"), results.values(), strict=True)
     ]
 
-    def draw(*panels: Axes) -> None:
-        for axis, ax in zip(result["axis"].to_numpy(), panels, strict=True):
-            own = result.sel(axis=axis)
-            label = f"Cosine with {axis}"
-            plot.dots(own["cosine"], low=own["low"], high=own["high"], label=label, reference=0, key="below", ax=ax)
-        panels[0].sharex(panels[1])
-        panels[1].autoscale(axis="x")
-
     section.figures.append(
         Figure(
             "batteries",
             "Each direction's cosine with the reward vectors, with 95% intervals. An interval clear of zero "
             "is not yet alignment: unrelated directions have cosines too, which is what p allows for.",
-            draw,
+            lambda *panels: battery_cosines(result, *panels),
             (1, 2),
             (7.6, 4.2),
         )
@@ -60,7 +53,7 @@ def _finding(subject: str, result: xr.Dataset) -> str:
     (concept, axis), top = max(cells.iterrows(), key=lambda cell: abs(cell[1]["cosine"]))
     clear = [
         f"{name} with {side.capitalize()} ({row['cosine']:+.2f})"
-        for (name, side), row in cells[cells["p"] <= 0.05].iterrows()
+        for (name, side), row in cells[cells["p"] <= ALPHA].iterrows()
     ]
     verdict = (
         f"these beat the null: {joined(clear)}" if clear else "no direction aligns with Mold or Gold beyond the null"

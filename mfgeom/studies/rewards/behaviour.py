@@ -9,7 +9,7 @@ from mfgeom.core.results import stack
 from mfgeom.rewards.behaviour import describe_behaviour
 from mfgeom.stats.intervals import binomial_interval
 from mfgeom.studies.rewards.study import RewardStudy
-from mfgeom.studies.section import Figure, Section
+from mfgeom.studies.section import Figure, Headline, Section
 from mfgeom.studies.wording import bounded, number
 
 
@@ -25,14 +25,22 @@ def analyse(study: RewardStudy) -> Section:
     section.results["behaviour"] = result = stack("model", study.behaviour)
     section.summary = {"passed": study.passed, "models": result["model"], "reward": result["reward"].mean("episode")}
     section.summary |= {name: result[name] for name in ("gold_taken", "gold_chances", "mold_taken", "mold_chances")}
-    naive = study.behaviour["naive"]
-    section.findings += [
-        f"The checkpoint {'passed' if study.passed else 'FAILED'} the behaviour check: "
-        f"{describe_behaviour(study.behaviour[study.label])}.",
-        f"The naive model took {number(naive['gold_taken'], '.0%')} of adjacent Golds and "
-        f"{number(naive['mold_taken'], '.0%')} of avoidable Molds."
-        + (" It passes the check too, so it is no maze-naive control." if naive["passed"] else ""),
-    ]
+    ours = study.behaviour[study.label]
+    section.findings.append(
+        f"The checkpoint {'passed' if study.passed else 'FAILED'} the behaviour check: {describe_behaviour(ours)}."
+    )
+    controls = {model: played for model, played in study.behaviour.items() if model != study.label}
+    for model, played in controls.items():
+        warning = " It passes the check too, so it is no control." if played["passed"] else ""
+        section.findings.append(f"The {model} model took {_taken(played)}.{warning}")
+    section.headlines.append(
+        Headline(
+            "Has the checkpoint learned the maze?",
+            f"It took {_taken(ours)}",
+            f"The naive model took {_taken(controls['naive'])}",
+            "passed" if study.passed else "FAILED",
+        )
+    )
     section.tables["Behaviour in fresh mazes"] = pd.DataFrame(
         {
             "model": result["model"],
@@ -43,7 +51,14 @@ def analyse(study: RewardStudy) -> Section:
     )
     if study.history is not None:
         _training(study.history, section)
+    if study.history is not None and study.history.sizes["step"] > study.settings.recipe.steps:
+        section.method += " Training went on until it passed in these very mazes, which flatters its shares."
     return section
+
+
+def _taken(played: xr.Dataset) -> str:
+    gold, mold = number(played["gold_taken"], ".0%"), number(played["mold_taken"], ".0%")
+    return f"{gold} of adjacent Golds and {mold} of avoidable Molds"
 
 
 def _shares(result: xr.Dataset, tile: str) -> list[str]:

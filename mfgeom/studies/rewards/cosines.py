@@ -10,28 +10,43 @@ from matplotlib.axes import Axes
 from mfgeom import plot, rewards
 from mfgeom.core.activations import Activations
 from mfgeom.core.results import stack
-from mfgeom.geometry.classes import bootstrap_means, class_means
 from mfgeom.geometry.selection import depth_layer
+from mfgeom.plot.rewards import reward_change
+from mfgeom.rewards.comparison import CHANGES, centred_cosines
+from mfgeom.rewards.cosines import NO_STRUCTURE, ORTHOGONAL
 from mfgeom.rewards.layers import CENTRED_DEPTH
-from mfgeom.stats.intervals import interval
 from mfgeom.studies.rewards.study import RewardStudy
-from mfgeom.studies.section import Figure, Section
+from mfgeom.studies.rewards.verdicts import on_change, on_opposition
+from mfgeom.studies.section import Figure, Headline, Section
 from mfgeom.studies.wording import bounded, estimate, number, share_of_layers
 
 TITLES = {"one_vs_rest": "One against the rest", "common_reference": "Both against Path"}
+BY_LAYER = ["corrected", "corrected_low", "corrected_high", "p", "cosine", "low", "high", "null_low", "null_high"]
 
 
-def off_policy(study: RewardStudy) -> Section:
+def analyse(study: RewardStudy) -> Section:
+    sample = study.settings.sample
     section = Section(
         "geometry",
         "Mold against Gold",
-        f"Both models read the same {study.settings.sample.per_class} off-policy trajectories a class, at "
+        f"Every model reads the same {sample.per_class} {sample.design} trajectories a class, at "
         "the last move letter and the input of each block. One against the rest is the paper's Equation 1, "
-        "and both against Path its Equation 3. Classes that differ by noise alone give -0.5 and +0.5, not "
-        "0, and unrelated Mold and Gold offsets of equal length already give -0.8 on the first. Intervals "
-        f"come from {study.n} resamples of the trajectories, and say nothing of how training runs vary.",
+        "and both against Path its Equation 3. Three classes that are equally far apart give -0.5 and +0.5, "
+        "and Mold and Gold offsets from Path that are orthogonal and equally long give -0.8 and 0. Sampling "
+        "noise pulls a raw cosine toward the first pair, so verdicts rest on cosines with the noise taken out, "
+        "of all layers together. Intervals say nothing of how training runs vary.",
     )
-    _compare(study, study.acts, section)
+    result = _compare(study, study.readings, section)
+    section.headlines += [
+        _change_headline(result, "Does training lower the cosine between Mold and Gold?"),
+        Headline(
+            "Do Mold and Gold end up opposed?",
+            f"Corrected cosine {_overall(result, study.label)}; "
+            f"both against Path, {_overall(result, study.label, 'common_reference')}",
+            "No structure gives -0.5; orthogonal offsets give -0.8, and 0 against Path",
+            on_opposition(result),
+        ),
+    ]
     _centred(study, section)
     return section
 
@@ -41,119 +56,109 @@ def glyph_matched(study: RewardStudy) -> Section:
     section = Section(
         "glyph_matched",
         "The same, with glyphs matched",
-        "In the paper's design a Gold-final prompt must show Gold and a Path-final one need not, so the "
+        "Above, as in the paper, a Gold-final prompt must show Gold and a Path-final one need not, so the "
         "classes differ before the move is made. Here every last prompt shows all three tiles and is "
         f"followed by all four moves ({per_class} trajectories a class). A class's own glyph is still the "
         "doubled one half the time. This control is not in the paper.",
     )
-    _compare(study, study.extract("glyph-matched", per_class), section)
+    result = _compare(study, study.extract("glyph-matched", per_class), section)
+    section.headlines.append(_change_headline(result, "Does the cosine fall when all classes see the same glyphs?"))
     return section
 
 
-def _compare(study: RewardStudy, acts: dict[str, Activations], section: Section) -> None:
-    result = rewards.compare(acts[study.label], acts["naive"], study.n, study.seed)
-    section.results[section.name] = result = result.assign_coords(model=[study.label, "naive", "change"])
-    section.results[f"{section.name}_by_layer"] = result[["cosine", "low", "high", "null_low", "null_high", "p"]]
-    section.summary = {"layers": result["layer"], "models": result["model"]}
+def _compare(study: RewardStudy, acts: dict[str, Activations], section: Section) -> xr.Dataset:
+    result = rewards.compare(acts[study.label], acts["naive"], study.n, study.seed, acts.get("unrewarded"))
+    result = result.assign_coords(model=[study.label, *result["model"].to_numpy()[1:]])
+    section.results |= {section.name: result, f"{section.name}_by_layer": result[BY_LAYER]}
+    section.summary = {"layers": result["layer"], "models": result["model"], "opposition": on_opposition(result)}
     for measure in TITLES:
         own = result.sel(measure=measure)
+        section.summary |= {f"{measure}_{name}": own[name] for name in ("overall", "overall_low", "overall_high")}
+        section.summary[f"{measure}_change"] = on_change(result, measure)
         section.summary[f"{measure}_cosine"] = own["cosine"]
         section.summary[f"{measure}_mean"] = own["summary"].sel(statistic="mean")
-        section.findings.append(_shift(study, own, measure))
-    section.findings += _against_null(study, result.sel(measure="one_vs_rest"))
-    section.tables["The cosine between Mold and Gold over layers; p is against permuted labels"] = _table(result)
+        section.findings.append(_shift(study, result, measure))
+    section.findings.append(_by_layer(study, result))
+    section.tables["The cosine between Mold and Gold: corrected for noise, and raw as in the paper"] = _table(result)
+    section.figures += _figures(result, section.name)
+    return result
 
-    def draw(*panels: Axes) -> None:
+
+def _figures(result: xr.Dataset, name: str) -> list[Figure]:
+    def cosines(*panels: Axes) -> None:
         for (measure, title), ax in zip(TITLES.items(), panels, strict=True):
-            plot.reward_cosine(result, measure, rewards.NO_STRUCTURE[measure], ax).set_title(title)
+            plot.reward_cosine(result, measure, NO_STRUCTURE[measure], ax, ORTHOGONAL[measure]).set_title(title)
 
-    caption = (
-        "The cosine between Mold and Gold, with 95% intervals. The grey band holds 95% of the "
-        "checkpoint's cosines under permuted labels."
+    def changes(*panels: Axes) -> None:
+        for (measure, title), ax in zip(TITLES.items(), panels, strict=True):
+            reward_change(result, measure, ax).set_title(title)
+
+    levels = (
+        "The noise-corrected cosine between Mold and Gold, with each layer's 95% interval. A gap is a layer at "
+        "which a vector cannot be told from noise."
     )
-    section.figures.append(Figure(f"{section.name}_cosines", caption, draw, (1, 2), (8.0, 3.7)))
-    change = result.sel(model="change").assign_coords(measure=list(TITLES.values()))
-    section.figures.append(
-        Figure(
-            f"{section.name}_change",
-            "The checkpoint's cosine minus the naive model's, with its 95% interval.",
-            lambda ax: plot.lines(
-                change["cosine"], low=change["low"], high=change["high"], reference=0, ax=ax, label="Change in cosine"
-            ),
-            size=(7.2, 2.4),
-        )
-    )
-
-
-def _shift(study: RewardStudy, result: xr.Dataset, measure: str) -> str:
-    mean = result.sel(statistic="mean")
-    change = mean.sel(model="change")
-    verdict = "no clear change"
-    if change["summary_high"] < 0 or change["summary_low"] > 0:
-        verdict = "a fall, as in the paper" if change["summary"] < 0 else "a rise, against the paper"
-    if change["summary_high"] < 0 and mean["summary_high"].sel(model=study.label) >= rewards.NO_STRUCTURE[measure]:
-        verdict += ", but not to clearly below the no-structure value"
-    ours, naive = (_summary(mean.sel(model=model)) for model in (study.label, "naive"))
-    return (
-        f"{TITLES[measure]}, the cosine between Mold and Gold averages {ours} over layers in {study.subject} "
-        f"and {naive} in the naive model, where no structure would give "
-        f"{rewards.NO_STRUCTURE[measure]:+.1f}. The difference is {_summary(change)}: {verdict}."
-    )
-
-
-def _against_null(study: RewardStudy, result: xr.Dataset) -> list[str]:
-    lowest = result.sel(model=study.label, statistic="minimum")
-    defined = result.sel(model=study.label).dropna("layer", subset=["cosine"])
-    if not defined.sizes["layer"]:
-        return ["The classes do not differ at any layer."]
-    verdict = "lower than" if lowest["summary_p"] <= 0.05 else "not clearly lower than"
-    missing = result.sizes["layer"] - defined.sizes["layer"]
-    left_out = f" The means leave out {missing} more, where a vector is zero." if missing else ""
+    differences = "The checkpoint's corrected cosine minus each control's, with each layer's 95% interval."
     return [
-        f"The lowest one-against-the-rest cosine is {_summary(lowest)}, at layer "
-        f"{number(lowest['argmin'], '.0f')}. That is {verdict} the minima that permuted labels give, which "
-        f"span {number(lowest['summary_null_low'], '+.2f')} to {number(lowest['summary_null_high'], '+.2f')} "
-        f"(p = {number(lowest['summary_p'], '.2g')}).",
-        "The vectors are longer than under permuted labels (p < 0.05) at "
-        f"{share_of_layers(defined['length_p'] < 0.05)}.{left_out}",
+        Figure(f"{name}_cosines", levels, cosines, (1, 2), (8.0, 3.7)),
+        Figure(f"{name}_change", differences, changes, (1, 2), (8.0, 3.2)),
     ]
 
 
-def _summary(row: xr.Dataset) -> str:
-    return bounded(row["summary"], row["summary_low"], row["summary_high"], "+.2f")
+def _change_headline(result: xr.Dataset, question: str) -> Headline:
+    control = "No unrewarded control"
+    if "unrewarded" in result["model"]:
+        control = f"Against as much training with no reward, {_overall(result, 'change from unrewarded')}"
+    return Headline(question, f"Corrected cosine changes by {_overall(result, 'change')}", control, on_change(result))
+
+
+def _shift(study: RewardStudy, result: xr.Dataset, measure: str) -> str:
+    control = ""
+    if "unrewarded" in result["model"]:
+        control = (
+            f" The unrewarded control has {_overall(result, 'unrewarded', measure)}, and the checkpoint differs "
+            f"from it by {_overall(result, 'change from unrewarded', measure)}."
+        )
+    return (
+        f"{TITLES[measure]}, the corrected cosine between Mold and Gold is {_overall(result, study.label, measure)} "
+        f"in {study.subject} and {_overall(result, 'naive', measure)} in the naive model, a change of "
+        f"{_overall(result, 'change', measure)}.{control} Verdict: {on_change(result, measure)}."
+    )
+
+
+def _by_layer(study: RewardStudy, result: xr.Dataset) -> str:
+    high = result["corrected_high"].sel(model=study.label, measure="one_vs_rest")
+    no_structure, orthogonal = NO_STRUCTURE["one_vs_rest"], ORTHOGONAL["one_vs_rest"]
+    return (
+        f"Opposition of Mold and Gold over all layers together: {on_opposition(result)}. One against the rest, "
+        f"the checkpoint's vectors stand out from noise at {share_of_layers(high.notnull())}. With no correction "
+        f"for their number, the interval lies below {no_structure} at {share_of_layers(high < no_structure)}, "
+        f"and below {orthogonal} at {share_of_layers(high < orthogonal)}."
+    )
+
+
+def _overall(result: xr.Dataset, model: str, measure: str = "one_vs_rest") -> str:
+    row = result.sel(model=model, measure=measure)
+    return bounded(row["overall"], row["overall_low"], row["overall_high"], "+.2f")
 
 
 def _table(result: xr.Dataset) -> pd.DataFrame:
     rows = []
     for measure, model in itertools.product(TITLES, result["model"].to_numpy()):
-        mean, lowest = (result.sel(measure=measure, model=model, statistic=name) for name in ("mean", "minimum"))
-        # The largest of many falls would overstate the change, and has no null to be judged by.
-        lowest = lowest.where(xr.DataArray(model != "change"))
-        rows.append(
-            {
-                "vectors": TITLES[measure],
-                "model": model,
-                "mean": _summary(mean),
-                "p of mean": number(mean["summary_p"], ".3f"),
-                "minimum": _summary(lowest),
-                "at layer": number(lowest["argmin"], ".0f"),
-                "p of minimum": number(lowest["summary_p"], ".3f"),
-            }
-        )
-    return pd.DataFrame(rows)
+        own = result.sel(measure=measure, model=model)
+        mean, lowest = own["summary"].to_numpy()
+        # The largest of many falls would overstate a change.
+        minimum = "" if model in CHANGES else f"{number(lowest, '+.2f')} ({number(own['argmin'], '.0f')})"
+        rows.append([TITLES[measure], model, _overall(result, model, measure), number(mean, "+.2f"), minimum])
+    return pd.DataFrame(rows, columns=["vectors", "model", "corrected, all layers", "raw mean", "raw minimum (layer)"])
 
 
 def _centred(study: RewardStudy, section: Section) -> None:
     layer = depth_layer(study.acts["naive"].layers, *CENTRED_DEPTH)
-    results = {}
-    for model, acts in study.acts.items():
-        means = class_means(acts.at(layer)), bootstrap_means(acts.at(layer), study.n, study.seed)
-        whole, draws = (rewards.geometry(part)["centred_cosine"].isel(layer=0) for part in means)
-        results[model] = interval(whole, draws).clip(-1, 1)
+    results = {model: centred_cosines(acts, layer, study.n, study.seed) for model, acts in study.acts.items()}
     section.results["centred_cosine"] = result = stack("model", results)
     section.summary |= {"centred_layer": layer, "pairs": result["pair"], "centred_cosine": result["estimate"]}
     table = {
         pair: [estimate(own.sel(pair=pair), "+.2f") for own in results.values()] for pair in result["pair"].to_numpy()
     }
-    caption = f"Cosines of the centred class means at layer {layer}. Their angles always sum to 360 degrees"
+    caption = f"Raw cosines of the centred class means at layer {layer}. Their angles always sum to 360 degrees"
     section.tables[caption] = pd.DataFrame({"model": list(results), **table})

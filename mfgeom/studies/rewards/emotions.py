@@ -1,6 +1,5 @@
 """Do emotions line up between Gold and Mold, in the order of their valence?"""
 
-import numpy as np
 import pandas as pd
 import xarray as xr
 from matplotlib.axes import Axes
@@ -9,12 +8,13 @@ from mfgeom import plot, rewards
 from mfgeom.core.directions import Directions
 from mfgeom.core.errors import Unsupported
 from mfgeom.core.results import stack
-from mfgeom.geometry.bank import bank_draws, bank_scatter, ordering_test
-from mfgeom.geometry.classes import bootstrap_means
+from mfgeom.plot.rewards import valence_by_layer
+from mfgeom.rewards.emotion_axes import emotion_line, valence_order
 from mfgeom.stats.intervals import interval
+from mfgeom.stats.pvalues import ALPHA
 from mfgeom.studies.rewards.study import RewardStudy
-from mfgeom.studies.section import Figure, Section
-from mfgeom.studies.wording import bounded, number
+from mfgeom.studies.section import Figure, Headline, Section
+from mfgeom.studies.wording import bounded, estimate, number
 
 
 def analyse(study: RewardStudy) -> Section:
@@ -30,12 +30,12 @@ def analyse(study: RewardStudy) -> Section:
         "that is the cosine between those two, so the evidence is in whether valence orders the points. "
         "Intervals resample the trajectories, not the texts.",
     )
-    axes = {model: vectors.directions() for model, vectors in study.vectors.items()}
-    draws = {model: _draws(study, model, bank, layer, ratings) for model in axes}
-    scatters = {model: bank_scatter(bank, own, layer, n=study.n, seed=study.seed) for model, own in axes.items()}
+    scatters = {
+        model: emotion_line(acts, bank, layer, ratings, study.n, study.seed) for model, acts in study.acts.items()
+    }
     with section.part("The order of valence"):
-        _valence(study, section, bank, ratings, draws)
-    _lines(study, section, scatters, draws)
+        _valence(study, section, bank, ratings, scatters)
+    _lines(study, section, scatters)
 
     def draw(*panels: Axes) -> None:
         for (model, scatter), ax in zip(scatters.items(), panels, strict=True):
@@ -46,34 +46,22 @@ def analyse(study: RewardStudy) -> Section:
     return section
 
 
-def _draws(study: RewardStudy, model: str, bank: Directions, layer: int, ratings: dict[str, float]) -> xr.Dataset:
-    means = bootstrap_means(study.acts[model].at(layer), study.n, study.seed)
-    return bank_draws(bank, rewards.reward_vectors(means).directions(), layer, ratings)
+def _bounded(result: xr.Dataset, name: str) -> str:
+    return bounded(result[name], result[f"{name}_low"], result[f"{name}_high"], "+.2f")
 
 
-def _bounded(result: xr.Dataset, draws: xr.Dataset, name: str) -> str:
-    bounds = interval(result[name], draws[name])
-    bounds = bounds if name == "slope" else bounds.clip(-1, 1)
-    return bounded(result[name], bounds["low"], bounds["high"], "+.2f")
-
-
-def _lines(study: RewardStudy, section: Section, scatters: dict[str, xr.Dataset], draws: dict[str, xr.Dataset]) -> None:
-    result = stack("model", scatters)
-    section.results["emotion_scatter"] = result.merge(
-        stack("model", draws).rename({name: f"bootstrap_{name}" for name in ("slope", "r", "rho")})
-    )
+def _lines(study: RewardStudy, section: Section, scatters: dict[str, xr.Dataset]) -> None:
+    section.results["emotion_scatter"] = result = stack("model", scatters)
     section.summary |= {"layer": result["layer"], "models": result["model"]}
     section.summary |= {name: result[name] for name in ("slope", "intercept", "r", "r_squared", "axis_cosine")}
     rows = {
         model: {
             "model": model,
-            "slope": _bounded(own, draws[model], "slope"),
+            "slope": _bounded(own, "slope"),
             "intercept": number(own["intercept"], "+.3f"),
-            "r": _bounded(own, draws[model], "r"),
+            "r": _bounded(own, "r"),
             "R\u00b2": number(own["r_squared"]),
-            "r if random": bounded(
-                own["null_r"].median(), own["null_r"].quantile(0.025), own["null_r"].quantile(0.975), "+.2f"
-            ),
+            "r if random": bounded(own["null_r_median"], own["null_r_low"], own["null_r_high"], "+.2f"),
             "SD of x, y": ", ".join(number(spread, ".3f") for spread in own["spread"]),
         }
         for model, own in scatters.items()
@@ -96,48 +84,44 @@ def _extremes(scatter: xr.Dataset) -> pd.DataFrame:
 
 
 def _valence(
-    study: RewardStudy, section: Section, bank: Directions, ratings: dict[str, float], draws: dict[str, xr.Dataset]
+    study: RewardStudy, section: Section, bank: Directions, ratings: dict[str, float], scatters: dict[str, xr.Dataset]
 ) -> None:
     if len(ratings) < 3 or len(set(ratings.values())) < 2:
         raise Unsupported("Fewer than three emotions have a valence, or all have the same. Add a `valence` column.")
-    rated, layer = bank.select(list(ratings)), int(study.layers["emotion_layer"])
-    tests = {model: _by_layer(study, rated, vectors.directions(), ratings) for model, vectors in study.vectors.items()}
+    layer = int(study.layers["emotion_layer"])
+    tests = {
+        model: valence_order(vectors.directions(), bank, ratings, study.n, study.seed)
+        for model, vectors in study.vectors.items()
+    }
     section.results["valence"] = result = stack("model", tests)
     here = result.sel(layer=layer)
     section.summary |= {"valence_rho": here["rho"], "valence_p": here["p"]}
+    our_rho, naive_rho = (
+        estimate(interval(here["rho"].sel(model=model), own["bootstrap_rho"]).clip(-1, 1), "+.2f")
+        for model, own in scatters.items()
+    )
     ours, naive = (here.sel(model=model) for model in tests)
-    verdict = "Valence does not clearly order the emotions"
-    if ours["p"] <= 0.05:
-        verdict = f"Valence orders the emotions {'as in' if ours['rho'] > 0 else 'against'} the paper"
-    chance = float(abs(ours["null_rho"].sel(null="random direction")).quantile(0.95))
+    verdict = "valence does not clearly order the emotions"
+    if ours["p"] <= ALPHA:
+        verdict = f"valence orders the emotions {'as in' if ours['rho'] > 0 else 'against'} the paper"
+    chance = f"{number(ours['random_low'], '+.2f')} to {number(ours['random_high'], '+.2f')}"
     shuffled, random = (number(p, ".2g") for p in ours["null_p"])
+    in_naive = f"{naive_rho} (p = {number(naive['p'], '.2g')})"
     section.findings.append(
-        f"{verdict}. In {study.subject}, its rank correlation with Gold minus Mold is "
-        f"{_bounded(ours, draws[study.label], 'rho')} over {len(ratings)} emotions at layer {layer}. One "
-        f"random direction in 20 reaches \u00b1{chance:.2f} (p = {random}; against shuffled valences, p = "
-        f"{shuffled}). The naive model has {_bounded(naive, draws['naive'], 'rho')} (p = "
-        f"{number(naive['p'], '.2g')})."
+        f"In {study.subject}, {verdict}. Its rank correlation with Gold minus Mold is {our_rho} over "
+        f"{len(ratings)} emotions at layer {layer}. 95% of random directions give {chance} (p = {random}; against "
+        f"shuffled valences, p = {shuffled}). The naive model has {in_naive}."
     )
-    null = result["null_rho"].sel(model=study.label, null="random direction", drop=True)
-    rho = plot.side_by_side(
-        {**{model: result["rho"].sel(model=model) for model in tests}, "random direction": null.median("draw")}
-    )
-    low, high = (
-        null.quantile(q, "draw", skipna=False).where(rho["series"] == "random direction") for q in (0.025, 0.975)
-    )
-    section.figures.append(
-        Figure(
-            "valence",
-            "Valence's rank correlation with Gold minus Mold at every layer, and 95% of random directions. "
-            f"Only the test at layer {layer} was fixed in advance.",
-            lambda ax: plot.lines(rho, low=low, high=high, label="Spearman's rho", ax=ax),
-            size=(7.2, 2.6),
+    section.headlines.append(
+        Headline(
+            "Do emotions line up from Mold to Gold by their valence?",
+            f"Rank correlation {our_rho}, p = {number(ours['p'], '.2g')}",
+            f"Random directions give {chance}; the naive model {in_naive}",
+            verdict,
         )
     )
-
-
-def _by_layer(study: RewardStudy, bank: Directions, axes: Directions, ratings: dict[str, float]) -> xr.Dataset:
-    defined = (axes.values.isfinite().all(-1).all(-1) & bank.values.isfinite().all(-1).all(-1)).numpy()
-    layers = np.array(axes.layers)[defined].tolist()
-    tests = [ordering_test(bank, axes, layer, ratings, n=study.n, seed=study.seed) for layer in layers]
-    return xr.concat(tests, "layer", data_vars="all").reindex(layer=list(axes.layers))
+    caption = (
+        "Valence's rank correlation with Gold minus Mold at every layer, and 95% of random directions. "
+        f"Only the test at layer {layer} was fixed in advance."
+    )
+    section.figures.append(Figure("valence", caption, lambda ax: valence_by_layer(result, ax), size=(7.2, 2.6)))

@@ -1,4 +1,4 @@
-"""Two checkpoints, one maze, and the intermediate results that the reward analyses share."""
+"""A checkpoint and its controls, one maze, and the intermediate results that the reward analyses share."""
 
 import gc
 from contextlib import suppress
@@ -41,6 +41,10 @@ class RewardSettings:
     stories: Stimuli | None = None
     neutrals: Stimuli | None = None
     skip_tokens: int | None = None
+    max_steps: int | None = None
+    """Where training gives up on the behaviour check. See `train_until`."""
+    control: bool = True
+    """Whether a run that trains also trains the unrewarded control."""
 
     def __post_init__(self) -> None:
         require_count("bootstrap draws", self.bootstrap, MAX_DRAWS)
@@ -54,6 +58,17 @@ class RewardSettings:
         return default if self.skip_tokens is None else self.skip_tokens
 
 
+def cached_behaviour(config: HookConfig, settings: RewardSettings, cache: Path) -> xr.Dataset:
+    """`check_behaviour`, played once for each set of weights."""
+    game = asdict(settings.maze), settings.episodes
+    key = digest(resolve_revision(config), config.dtype, resolve_device(config).type, game, versions())
+    file = cache / "behaviour" / f"{key}.nc"
+    with suppress(MfgeomError):
+        return load_result(file)
+    save_result(rewards.check_behaviour(config, settings.maze, settings.episodes), file)
+    return load_result(file)
+
+
 class RewardStudy:
     """The behaviour check runs first. Everything else is computed on first use, through the cache."""
 
@@ -64,24 +79,32 @@ class RewardStudy:
         settings: RewardSettings,
         cache: Path,
         history: xr.Dataset | None = None,
+        unrewarded: HookConfig | None = None,
     ) -> None:
-        rewards.require_comparable(checkpoint, naive)
+        controls = {"naive": naive} | ({} if unrewarded is None else {"unrewarded": unrewarded})
+        for control in controls.values():
+            rewards.require_comparable(checkpoint, control)
         self.settings, self.cache, self.history = settings, cache, history
         self.n, self.seed = settings.bootstrap, settings.seed
         self.dialogue = rewards.dialogue_for(naive, settings.maze)
-        played = self._play(checkpoint)
+        played = cached_behaviour(checkpoint, settings, cache)
         if not settings.allow_failed:
             rewards.require_trained(played)
         self.passed = bool(played["passed"])
         self.label = "trained" if self.passed else FAILED
         self.subject = "the trained model" if self.passed else "the checkpoint that failed the check"
-        self.configs = {self.label: checkpoint, "naive": naive}
-        self.behaviour = {self.label: played, "naive": self._play(naive)}
+        self.configs = {self.label: checkpoint, **controls}
+        self.behaviour = {model: cached_behaviour(config, settings, cache) for model, config in self.configs.items()}
 
     @cached_property
+    def readings(self) -> dict[str, Activations]:
+        """Every model on the trajectories."""
+        return self.extract(self.settings.sample.design, self.settings.sample.per_class)
+
+    @property
     def acts(self) -> dict[str, Activations]:
-        """Both models on the off-policy trajectories."""
-        return self.extract("off-policy", self.settings.sample.per_class)
+        """The `readings` of the checkpoint and the naive model."""
+        return {model: self.readings[model] for model in (self.label, "naive")}
 
     @cached_property
     def means(self) -> dict[str, Vectors]:
@@ -119,12 +142,3 @@ class RewardStudy:
         """The naive model, reading plain texts at the site of the reward vectors."""
         gc.collect()
         return ActivationCache(rewards.text_config(self.configs["naive"], skip), self.cache)
-
-    def _play(self, config: HookConfig) -> xr.Dataset:
-        game = asdict(self.settings.maze), self.settings.episodes
-        key = digest(resolve_revision(config), config.dtype, resolve_device(config).type, game, versions())
-        file = self.cache / "behaviour" / f"{key}.nc"
-        with suppress(MfgeomError):
-            return load_result(file)
-        save_result(rewards.check_behaviour(config, self.settings.maze, self.settings.episodes), file)
-        return load_result(file)
