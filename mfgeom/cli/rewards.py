@@ -160,6 +160,7 @@ def rewards(
         allow_failed: Go on when the behaviour check fails. Every output is labelled as failed.
         cache: Keep activations and behaviour checks on disk for later runs.
     """
+    from mfgeom.models.source import as_config
     from mfgeom.report.folder import require_usable
     from mfgeom.report.rewards import run
     from mfgeom.rewards import Sample, write_bank
@@ -177,7 +178,7 @@ def rewards(
     rules = (maze or MazeOptions()).maze(paper, recipe.method)
     settings = RewardSettings(rules, recipe, sample, episodes, bootstrap, seed, allow_failed, **texts.read())
     settings = replace(settings, max_steps=training.max_steps, control=training.control)
-    control = None if unrewarded is None else reading.config(unrewarded, None)
+    control = None if unrewarded is None else as_config(reading.config(unrewarded, None), base=naive)
     configs = _checkpoints(reading, naive, trained)
     if texts.story_model is not None:
         require_usable(out)

@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 
 from mfgeom.plot.curves import lines
 from mfgeom.plot.dots import dots
-from mfgeom.plot.style import GREY, axes, legend, plain
+from mfgeom.plot.style import GREY, Role, axes, legend, plain
 
 LABEL_GAP = 0.055
 """The least distance between two labels, as a share of the axes' height."""
@@ -43,20 +43,18 @@ def reward_cosine(
 
 
 def reward_change(result: xr.Dataset, measure: str, ax: Axes | None = None) -> Axes:
-    """The differences in one measure of `rewards.compare`, each in the colour of the model that it subtracts."""
-    own = result.sel(measure=measure)
-    names = own["model"].to_numpy()
-    # Each difference follows the model that it subtracts, and the checkpoint's own place stays empty.
-    changes = own.sel(model=[names[0], *names[2::2]]).assign_coords(model=[names[0], *names[1::2]])
-    ax = _corrected_lines(changes.where(changes["model"] != names[0]), "Difference in corrected cosine", ax)
-    legend(ax, list(ax.lines)[1:], [f"minus {name}" for name in names[1::2]], below=True)
+    """The differences in one measure of `rewards.compare`, by layer."""
+    changes = result.sel(measure=measure, model=_is_change(result))
+    ax = _corrected_lines(changes, "Difference in corrected cosine", ax)
+    controls = result["model"].sel(model=~_is_change(result))[1:]
+    legend(ax, ax.lines, [f"minus {name}" for name in controls.to_numpy()], below=True)
     ax.axhline(0, color=GREY, linestyle=":", linewidth=1, zorder=0)
     return ax
 
 
 def valence_by_layer(result: xr.Dataset, ax: Axes | None = None) -> Axes:
     """Each model's `rho` from `valence_order`, over the band of the first one's random directions."""
-    ax = lines(result["rho"], label="Spearman's rho", key=None, ax=ax)
+    ax = lines(result["rho"], label="Spearman's rho", key=None, roles=_roles(result), ax=ax)
     null = result.isel(model=0)
     band = ax.fill_between(null["layer"], null["random_low"], null["random_high"], color=GREY, alpha=0.2, lw=0)
     legend(ax, [*ax.lines, band], [*result["model"].to_numpy(), "random directions"])
@@ -66,8 +64,9 @@ def valence_by_layer(result: xr.Dataset, ax: Axes | None = None) -> Axes:
 def battery_cosines(result: xr.Dataset, *panels: Axes) -> None:
     """Each model's `battery_alignment`, with a panel for Mold and one for Gold on one scale."""
     for axis, ax in zip(result["axis"].to_numpy(), panels, strict=True):
-        own, label = result.sel(axis=axis), f"Cosine with {axis}"
-        dots(own["cosine"], low=own["low"], high=own["high"], label=label, reference=0, key="below", ax=ax)
+        own, roles = result.sel(axis=axis), _roles(result)
+        dots(own["cosine"], low=own["low"], high=own["high"], reference=0, key="below", roles=roles, ax=ax)
+        ax.set_xlabel(f"Cosine with {axis}")
     panels[0].sharex(panels[1])
     panels[1].autoscale(axis="x")
 
@@ -109,7 +108,13 @@ def _is_change(result: xr.Dataset) -> xr.DataArray:
 
 def _corrected_lines(result: xr.Dataset, label: str, ax: Axes | None) -> Axes:
     low, high = result["corrected_low"], result["corrected_high"]
-    return lines(result["corrected"], low=low, high=high, label=label, key=None, ax=ax)
+    roles = _roles(result, "corrected")
+    return lines(result["corrected"], low=low, high=high, label=label, key=None, roles=roles, ax=ax)
+
+
+def _roles(result: xr.Dataset, first: Role = "observed") -> list[Role]:
+    """Whatever follows the first model is a control."""
+    return [first if index == 0 else "control" for index in range(result.sizes["model"])]
 
 
 def _colours(names: list[str], ratings: Mapping[str, float]) -> dict[str, Any]:

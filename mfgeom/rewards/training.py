@@ -7,6 +7,7 @@
 """
 
 import math
+import shutil
 import time
 from collections.abc import Callable
 from dataclasses import asdict, replace
@@ -103,6 +104,8 @@ def train_until(
             checkpoint, history = train(source, folder, maze, replace(recipe, steps=steps))
             if passes(checkpoint):
                 return checkpoint, history
+            if steps > done:  # This call wrote it on the way, so it is no earlier run to keep.
+                shutil.rmtree(Path(folder) / state.CHECKPOINT)
     return train(source, folder, maze, replace(recipe, steps=max_steps))
 
 

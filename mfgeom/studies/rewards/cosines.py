@@ -78,7 +78,7 @@ def _compare(study: RewardStudy, acts: dict[str, Activations], section: Section)
         section.summary[f"{measure}_cosine"] = own["cosine"]
         section.summary[f"{measure}_mean"] = own["summary"].sel(statistic="mean")
         section.findings.append(_shift(study, result, measure))
-    section.findings.append(_by_layer(study, result))
+    section.findings += _by_layer(result)
     section.tables["The cosine between Mold and Gold: corrected for noise, and raw as in the paper"] = _table(result)
     section.figures += _figures(result, section.name)
     return result
@@ -125,15 +125,24 @@ def _shift(study: RewardStudy, result: xr.Dataset, measure: str) -> str:
     )
 
 
-def _by_layer(study: RewardStudy, result: xr.Dataset) -> str:
-    high = result["corrected_high"].sel(model=study.label, measure="one_vs_rest")
+def _by_layer(result: xr.Dataset) -> list[str]:
+    own = result.sel(measure="one_vs_rest")
+    high = own["corrected_high"].isel(model=0)
     no_structure, orthogonal = NO_STRUCTURE["one_vs_rest"], ORTHOGONAL["one_vs_rest"]
-    return (
-        f"Opposition of Mold and Gold over all layers together: {on_opposition(result)}. One against the rest, "
-        f"the checkpoint's vectors stand out from noise at {share_of_layers(high.notnull())}. With no correction "
-        f"for their number, the interval lies below {no_structure} at {share_of_layers(high < no_structure)}, "
-        f"and below {orthogonal} at {share_of_layers(high < orthogonal)}."
-    )
+    findings = [
+        f"Opposition over all layers together: {on_opposition(result)}. One against the rest, the checkpoint's "
+        f"vectors stand out from noise at {share_of_layers(high.notnull())}. With no correction for their number, "
+        f"the interval lies below {no_structure} at {share_of_layers(high < no_structure)}, and below "
+        f"{orthogonal} at {share_of_layers(high < orthogonal)}."
+    ]
+    for change, control in CHANGES.items():
+        if change in own["model"]:
+            low, high = (own[f"corrected_{side}"].sel(model=change) for side in ("low", "high"))
+            findings.append(
+                f"By each layer's own interval, that cosine is below the {control} model's at "
+                f"{share_of_layers(high < 0)}, and above it at {share_of_layers(low > 0)}."
+            )
+    return findings
 
 
 def _overall(result: xr.Dataset, model: str, measure: str = "one_vs_rest") -> str:
