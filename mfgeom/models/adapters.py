@@ -4,8 +4,11 @@ Half precision loses most of a small update, whether it is added to rounded weig
 to a rounded output. `Adapted` layers add it inside the matrix product, before anything is rounded.
 """
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from types import MethodType
 from typing import Any
+from unittest.mock import patch
 
 import einops
 import torch
@@ -55,9 +58,13 @@ def with_adapter(model: Any, config: HookConfig) -> Any:
     """The Transformers model, changed by the adapter that the config names."""
     peft = import_extra("peft", "peft")
     source = _adapter_source(config)
+    is_offloaded = any(weight.is_meta for weight in model.parameters())
     try:
-        tuned = peft.PeftModel.from_pretrained(model, config.adapter, **source)
-        if config.dtype == "float32" and not getattr(model, "is_quantized", False):
+        with _seeming_in_memory(model):
+            tuned = peft.PeftModel.from_pretrained(model, config.adapter, **source)
+        if is_offloaded:
+            _require_plain_lora(tuned)
+        elif config.dtype == "float32" and not getattr(model, "is_quantized", False):
             _require_layers(tuned)
             return tuned.merge_and_unload()
     except MfgeomError:
@@ -138,6 +145,32 @@ def _adapter_source(config: HookConfig) -> dict[str, Any]:
                 "and you trust them, set `allow_pickle = true`."
             ) from error
     return source
+
+
+@contextmanager
+def _seeming_in_memory(model: Any) -> Iterator[None]:
+    """PEFT discards the update of an offloaded weight, and then redoes the device map. So it is shown neither."""
+    with ExitStack() as stack:
+        stack.enter_context(patch.object(model, "hf_device_map", None, create=True))
+        for part in model.modules():
+            blanks = {
+                name: nn.Parameter(torch.zeros((), dtype=weight.dtype).expand(weight.shape))
+                for name, weight in part.named_parameters(recurse=False)
+                if weight.is_meta
+            }
+            if blanks:
+                stack.enter_context(patch.dict(part._parameters, blanks))
+        yield
+
+
+def _require_plain_lora(tuned: Any) -> None:
+    """Other kinds read or copy the base weights, of which PEFT saw only blanks."""
+    from_scratch = getattr(tuned.active_peft_config, "init_lora_weights", None) in (True, False, "gaussian")
+    if not (from_scratch and all(map(_is_plain_lora, adapter_layers(tuned)))):
+        raise MfgeomError(
+            "An offloaded model takes only plain LoRA on its linear layers. Load it without a device map, or merge "
+            "the adapter in float32 yourself."
+        )
 
 
 def _require_layers(tuned: Any) -> None:

@@ -16,6 +16,8 @@ from mfgeom.models.config import HookConfig
 
 _INSTALLER = "transformer_lens.model_bridge.sources.transformers.helpers._ensure_torchvision"
 """It runs `pip install torchvision` when a multimodal model's processor does not load, and may replace PyTorch."""
+_UNQUANTISED = "It cannot split a quantised fused projection. Leave such layers unquantised, or the whole model."
+_UNSPILLED = 'Part of the model is offloaded. Use more GPUs, or device = "cpu" without a device map.'
 
 
 def to_bridge(module: Any, tokenizer: Any, config: HookConfig) -> Any:
@@ -24,31 +26,35 @@ def to_bridge(module: Any, tokenizer: Any, config: HookConfig) -> Any:
     tokenizer = copy.deepcopy(tokenizer)
     tokenizer.name_or_path = tokenizer.init_kwargs["name_or_path"] = ""
     adapted, spills = adapter_layers(module), _spills_from_gpu(module)
-    before = _trial(module, adapted) if adapted or spills else None
+    quantised = getattr(module, "is_quantized", False)
+    before = _trial(module, adapted) if adapted or spills or quantised else None
     try:
         with patch(_INSTALLER, lambda: False, create=True), _map_hidden(module, spills):
             bridge = TransformerBridge.boot_transformers(str(module.name_or_path), hf_model=module, tokenizer=tokenizer)
-    except (ValueError, AssertionError, NotImplementedError) as error:
-        raise MfgeomError(_explain(error, config, bool(adapted))) from error
+    except torch.OutOfMemoryError:
+        raise
+    except (ValueError, AssertionError, RuntimeError, TypeError) as error:
+        fix = _UNQUANTISED if quantised else MERGE_IT if adapted else "Describe it with a [module] table."
+        raise MfgeomError(_explain(error, config, fix)) from error
     bridge.eval()
     if before is not None:
         replaced = adapt_split_layers(bridge)
         logits, called = _trial(module, adapted)
         if before[1] - called - set(replaced):
             raise MfgeomError(f"TransformerLens would bypass part of the adapter on {config.model!r}. {MERGE_IT}")
-        if spills:
-            _require_same(logits, before[0], module, config)
+        if spills or quantised:
+            _require_same(logits, before[0], module.dtype, config, _UNQUANTISED if quantised else _UNSPILLED)
     return bridge
 
 
-def _explain(error: Exception, config: HookConfig, adapted: bool) -> str:
+def _explain(error: Exception, config: HookConfig, fix: str) -> str:
     cause = " ".join(str(error).split())[:300]
     if "architecture" in cause.lower():
         return (
             f"TransformerLens does not know the architecture of {config.model!r} ({cause}). "
             "Describe it with a [module] table; see hooks/README.md."
         )
-    return f"TransformerLens cannot take {config.model!r} ({cause}). {MERGE_IT if adapted else ''}".strip()
+    return f"TransformerLens cannot take {config.model!r} ({cause}). {fix}"
 
 
 def _spills_from_gpu(module: Any) -> bool:
@@ -75,10 +81,9 @@ def _trial(module: Any, watched: list[Any]) -> tuple[Tensor, set[Any]]:
         return module(tokens, use_cache=False).logits.float().cpu(), called
 
 
-def _require_same(found: Tensor, expected: Tensor, module: Any, config: HookConfig) -> None:
+def _require_same(found: Tensor, expected: Tensor, dtype: torch.dtype, config: HookConfig, fix: str) -> None:
     error = float((found - expected).norm() / expected.norm())
-    if not error < (1e-3 if module.dtype == torch.float32 else 0.1):
+    if not error < (1e-3 if dtype == torch.float32 else 0.1):
         raise MfgeomError(
-            f"With part of {config.model!r} offloaded, TransformerLens does not match Hugging Face (relative logit "
-            f'error {error:.2g}). Use more GPUs, or device = "cpu" without a device map.'
+            f"TransformerLens's {config.model!r} does not match Hugging Face (relative logit error {error:.2g}). {fix}"
         )

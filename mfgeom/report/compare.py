@@ -17,7 +17,7 @@ from mfgeom.studies.section import Section
 from mfgeom.studies.trajectory import trajectory
 
 _RESULTS = ("accuracy", "regime", "spectrum", "geometry_draws", "pooled_fragility")
-_MUST_MATCH = ("data_hash", "protocol", "site", "pooling", "start_token", "estimator", "weights")
+_MUST_MATCH = ("data_hash", "protocol", "site", "pooling", "clip", "skip_tokens", "start_token", "estimator", "weights")
 
 
 def compare(folders: Iterable[PathLike], out: PathLike) -> Report:
@@ -43,7 +43,7 @@ def compare(folders: Iterable[PathLike], out: PathLike) -> Report:
     names = [path.name if unique else f"{path.parent.name}/{path.name}" for path in paths]
     settings = [_settings(path) for path in paths]
     for key in _MUST_MATCH:
-        if len(values := {str(found.get(key)) for found in settings}) > 1:
+        if len(values := {str(found.get(key) or None) for found in settings}) > 1:
             raise MfgeomError(
                 f"These runs differ in {key} ({', '.join(sorted(values))}), so they cannot be compared. Run them alike."
             )

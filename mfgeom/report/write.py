@@ -19,7 +19,7 @@ from matplotlib.figure import Figure as Canvas
 from mfgeom import plot
 from mfgeom.core.progress import progress
 from mfgeom.core.provenance import public_name, versions
-from mfgeom.core.results import Result, save_result
+from mfgeom.core.results import save_result
 from mfgeom.data.tidy import export_csv
 from mfgeom.plot.style import DPI
 from mfgeom.report.folder import PAGE, SUMMARY
@@ -81,10 +81,10 @@ def write(report: Report, folder: Path) -> None:
     (folder / SUMMARY).write_text(json.dumps(summary, indent=1, allow_nan=False), encoding="utf-8")
 
 
-def _without_paths(result: Result) -> Result:
+def _without_paths(result: xr.Dataset | xr.DataArray) -> xr.Dataset | xr.DataArray:
     """A result that is built on those of mfgeom 0.1.0 may have inherited a model's whole path."""
     result = result.copy()
-    for part in (result, *(result.values() if isinstance(result, xr.Dataset) else ())):
+    for part in (result, *(result.data_vars.values() if isinstance(result, xr.Dataset) else ())):
         if "model" in part.attrs:
             part.attrs = {**part.attrs, "model": public_name(str(part.attrs["model"]))}
     return result

@@ -10,6 +10,7 @@ import transformers as hf
 import mfgeom as mg
 from mfgeom.models.info import is_legacy
 from tests import tiny
+from tests.hooks.test_loaded import offloading
 
 peft = pytest.importorskip("peft")
 bridge_only = pytest.mark.skipif(is_legacy(), reason="HookedTransformer takes only a merged adapter")
@@ -85,6 +86,18 @@ def test_an_unmerged_adapter_is_exact_under_hooks(checkpoint, name, options):
     torch.testing.assert_close(found[:, 0], expected, atol=1e-3, rtol=0)
     torch.testing.assert_close(logits(model), before, atol=1e-3, rtol=0)
     assert torch.equal(logits(tuned), before)
+
+
+@bridge_only
+def test_an_offloaded_model_takes_an_adapter(folder, tmp_path):
+    (tuned := lora(folder, 1)).save_pretrained(tmp_path)
+    model = mg.load_model(tmp_path, device_map=offloading())
+    assert any(weight.is_meta for weight in model.parameters())
+    torch.testing.assert_close(logits(model), logits(tuned), atol=1e-3, rtol=0)
+    for options in ({"use_dora": True}, {"modules_to_save": ["norm"]}):
+        lora(folder, 1, **options).save_pretrained(tmp_path)
+        with pytest.raises(mg.MfgeomError, match="only plain LoRA"):
+            mg.load_model(tmp_path, device_map=offloading())
 
 
 @bridge_only

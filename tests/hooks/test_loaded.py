@@ -132,6 +132,23 @@ def test_a_map_that_spills_from_a_gpu_loads(folder, model):
     torch.testing.assert_close(mg.capture(taken(module), TEXTS).values, mg.capture(model, TEXTS).values)
 
 
+@bridge_only
+def test_a_quantised_model_must_survive_the_bridge(folder, model, monkeypatch):
+    from transformer_lens.model_bridge import TransformerBridge
+
+    module, boot = tiny.plain(folder), TransformerBridge.boot_transformers
+    module.is_quantized = True
+    assert info_of(taken(module)).revision != info_of(model).revision
+
+    def dropping_a_scale(name, hf_model, tokenizer):
+        hf_model.lm_head.weight = torch.nn.Parameter(2 * hf_model.lm_head.weight)
+        return boot(name, hf_model=hf_model, tokenizer=tokenizer)
+
+    monkeypatch.setattr(TransformerBridge, "boot_transformers", dropping_a_scale)
+    with pytest.raises(mg.MfgeomError, match="does not match Hugging Face"):
+        taken(module)
+
+
 def test_blocks_that_pytorch_has_cached_count_as_free(folder, monkeypatch):
     monkeypatch.setattr(pretrained, "resolve_device", lambda config: torch.device("cuda"))
     monkeypatch.setattr(pretrained, "_placement", lambda *args: {}, raising=False)

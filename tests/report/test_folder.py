@@ -8,10 +8,13 @@ from pathlib import Path
 
 import pytest
 import torch
+import xarray as xr
 
 import mfgeom as mg
 from mfgeom.core.tensors import load_tensors, save_tensors
 from mfgeom.report import folder as output
+from mfgeom.report.write import Report, write
+from mfgeom.studies.section import Section
 
 
 def publish(out, run, names):
@@ -144,6 +147,14 @@ def test_a_path_in_old_directions_is_not_exported(cli, tmp_path, stored, shown):
     save_tensors(tmp_path / "old.safetensors", "directions", {"values": torch.ones(1, 1, 1)}, header)
     assert cli("export", tmp_path / "old.safetensors", tmp_path / "new.safetensors")[0] == 0
     assert load_tensors(tmp_path / "new.safetensors", "directions")[1]["provenance"]["model"] == shown
+
+
+def test_a_path_in_an_old_result_is_not_passed_on(tmp_path):
+    section, old = Section("part", "Part", ""), {"model": "/private-folder/tuned"}
+    section.results["kept"] = xr.Dataset({"value": ("layer", [1.0], old)}, attrs=old)
+    write(Report("Title", "", [section], {}), tmp_path)
+    result = mg.load_result(tmp_path / "kept.nc")
+    assert result.attrs["model"] == result["value"].attrs["model"] == "tuned"
 
 
 @pytest.mark.parametrize("moves", range(7))
