@@ -39,6 +39,7 @@ from .geometry.corrected import pairs_needed as pairs_needed
 from .geometry.cosines import cosine as cosine
 from .geometry.cosines import matched_cosine as matched_cosine
 from .geometry.cosines import mean_cosine as mean_cosine
+from .geometry.cues import cue_test as cue_test
 from .geometry.differences import centred as centred
 from .geometry.differences import common_reference as common_reference
 from .geometry.differences import norm_matched as norm_matched

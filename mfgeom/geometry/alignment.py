@@ -4,15 +4,20 @@ import itertools
 from collections.abc import Mapping
 
 import numpy as np
+import pandas as pd
+import torch
 import xarray as xr
 
 from mfgeom.core.activations import Activations
 from mfgeom.core.directions import Directions
 from mfgeom.core.errors import Unsupported, listing
 from mfgeom.core.results import stack
-from mfgeom.geometry.cosines import cosine, matched_cosine
+from mfgeom.core.stimuli import COLUMNS, Stimuli
+from mfgeom.geometry.corrected import corrected_cosine
+from mfgeom.geometry.cosines import cosine, matched_cosine, off_diagonal
 from mfgeom.probes.estimators import Estimator, mean_diff
 from mfgeom.probes.fitting import fit, label_flips
+from mfgeom.probes.scores import shared_layers
 from mfgeom.stats.intervals import central
 from mfgeom.stats.pvalues import p_value
 from mfgeom.stats.relabelling import contrast_test, relabellings
@@ -23,9 +28,19 @@ def alignment(
 ) -> xr.Dataset:
     """Signed cosines between the directions of two stimulus sets, for the concepts that both hold.
 
-    - `cosine` `(layer, concept, other)`, and its diagonal `matched`, with `p` against flipping `other`'s labels.
-    - `specificity`: the diagonal's mean minus the rest's, with `specificity_p` from permuting the concepts.
-      Concepts that share an axis align with each other anyway, so only this shows a concept-wise replication.
+    Args:
+        acts: One set's labelled activations.
+        other: The other's, from the same model.
+        estimator: What fits the directions.
+        n: How many times `other`'s labels are flipped for the null.
+        seed: Seeds the flips.
+
+    Returns:
+        - `cosine` `(layer, concept, other)`, and its diagonal `matched`, with `p` against flipping `other`'s labels.
+        - `specificity`: the diagonal's mean minus the rest's, with `specificity_p` from permuting the concepts.
+          Concepts that share an axis align with each other anyway, so only this shows a concept-wise replication.
+        - `corrected`: the mean differences' cosines without sampling noise, which do not depend on the sets' sizes.
+          `corrected_same` is the mean of its diagonal, and `corrected_different` that of the rest.
     """
     names = [name for name in acts.stimuli.concepts if name in other.stimuli.concepts]
     if not names:
@@ -45,6 +60,11 @@ def alignment(
         },
         attrs={**matched.attrs, "p_floor": 1 / (n + 1), "other_data_hash": other.stimuli.data_hash},
     )
+    corrected = _corrected_across(acts, other, names)
+    same = corrected["concept"] == corrected["other"]
+    result["corrected"] = corrected
+    result["corrected_same"] = corrected.where(same).mean(["concept", "other"])
+    result["corrected_different"] = corrected.where(~same).mean(["concept", "other"])
     if len(names) < 2:
         return result
     rows, columns = np.indices((len(names), len(names))).reshape(2, -1)
@@ -52,6 +72,34 @@ def alignment(
     deals = relabellings([1] * len(names), 10_000, seed, interchangeable=False)
     test = contrast_test(cells, "cell", deals, lambda labels: labels[:, rows] == columns)
     return result.assign(specificity=test["statistic"], specificity_p=test["p"], specificity_p_floor=test["p_floor"])
+
+
+def _corrected_across(acts: Activations, other: Activations, names: list[str]) -> xr.DataArray:
+    """The two sets are corrected as one, so that any texts that they share add nothing to a cosine."""
+    layers = shared_layers(acts.layers, other.layers)
+    frames = [
+        side.stimuli.frame[COLUMNS].assign(concept=tag + side.stimuli.frame["concept"], split="train")
+        for tag, side in (("a", acts), ("b", other))
+    ]
+    values = torch.cat([side.at(layers).values for side in (acts, other)], dim=1)
+    both = corrected_cosine(Activations.from_tensor(values, Stimuli(pd.concat(frames)), layers))
+    across = both.sel(concept=[f"a{name}" for name in names], other=[f"b{name}" for name in names])
+    return across.reset_coords(drop=True).assign_coords(concept=names, other=names).drop_attrs()
+
+
+def matrix_agreement(cosines: Mapping[str, xr.DataArray]) -> xr.DataArray:
+    """How alike several models' geometries are, though their spaces differ.
+
+    Args:
+        cosines: For each model, one layer's cosines among the same concepts.
+
+    Returns:
+        The correlation between each two models' cosines, over `(model, other)`.
+    """
+    cells = [off_diagonal(matrix).to_numpy() for matrix in cosines.values()]
+    if len(cells[0]) < 6:
+        raise Unsupported("A correlation between cosine matrices needs at least four concepts.")
+    return xr.DataArray(np.corrcoef(cells), {"model": list(cosines), "other": list(cosines)}, name="correlation")
 
 
 def agreement(fits: Mapping[str, Directions], *, absolute: bool = False) -> xr.DataArray:

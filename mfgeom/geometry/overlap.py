@@ -51,6 +51,25 @@ def partial_cosine(cosines: xr.DataArray, concepts: Sequence[str], without: Sequ
     return matrix.isel(concept=slice(k), other=slice(k)).copy(data=partial)
 
 
+def axis_cosine(cosines: xr.DataArray, first: Sequence[str], second: Sequence[str]) -> xr.DataArray:
+    """The cosine between two families' shared axes, each the mean of its directions.
+
+    Args:
+        cosines: A matrix that holds both families, raw or corrected. Concepts with no direction are left out.
+        first: The concepts of one family.
+        second: Those of the other.
+
+    Returns:
+        The cosine by layer.
+    """
+    across, *within = (
+        cosines.sel(concept=list(rows), other=list(columns)).mean(["concept", "other"])
+        for rows, columns in ((first, second), (first, first), (second, second))
+    )
+    lengths = [product.where(product > 0) ** 0.5 for product in within]
+    return (across / (lengths[0] * lengths[1])).clip(-1, 1)
+
+
 def _normalised(gram: np.ndarray) -> np.ndarray:
     squares = np.diagonal(gram, axis1=-2, axis2=-1)
     lengths = np.sqrt(np.where(squares > 1e-6, squares, np.nan))

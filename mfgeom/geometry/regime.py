@@ -20,8 +20,20 @@ def regime(
     - `isolation`: inside the null's central 95%. `opposition`: below it.
     - `collapse`: above 0.95. Noise keeps a raw cosine from getting there, so pass the `corrected` mean cosine.
     - `integration`: above the null, short of collapse.
-    - `undetermined`: some mean difference is itself indistinguishable from noise (`corrected` is NaN). Probes can
-      succeed there, so a cosine outside the null still counts if their mean split-half cosine, `halves`, is above it.
+    - `undetermined`: the mean differences cannot be told from noise (`corrected` is NaN). Probes can succeed there,
+      so a cosine outside the null still counts if their mean split-half cosine is above it.
+
+    The null rules out sampling noise and nothing else. Any contrasts that share something, if only a style, show
+    integration: see `cue_test`, and compare `corrected_mean` with that of a matched control.
+
+    Args:
+        observed: The mean cosine by layer.
+        null: The same for each `draw` of `label_flips`.
+        corrected: The mean corrected cosine.
+        halves: The mean split-half cosine.
+
+    Returns:
+        The `regime`, the `mean_cosine`, its one-sided `p`, and the null's `null_mean`, `null_low` and `null_high`.
     """
     low, high = central(null)
     best = observed if corrected is None else corrected

@@ -1,8 +1,8 @@
 """Lines along layers, doses or training steps, with optional bands."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import compress
-from typing import Any
+from typing import Any, NamedTuple
 
 import xarray as xr
 from matplotlib.axes import Axes
@@ -10,6 +10,18 @@ from matplotlib.ticker import MaxNLocator
 
 from mfgeom.core.results import stack
 from mfgeom.plot.style import COLOURS, GREY, MARKERS, PALETTE, Role, axes, colours, legend, plain_log
+
+DASHES = ["-", "--", "-.", (0, (1, 1))]
+"""Lines of one role have one colour, so these tell them apart."""
+
+
+class Series(NamedTuple):
+    """A curve for `banded`: what it is, its values, and the edges of its band if it has one."""
+
+    role: Role
+    values: xr.DataArray
+    low: xr.DataArray | None = None
+    high: xr.DataArray | None = None
 
 
 def lines(
@@ -56,7 +68,7 @@ def lines(
                 "color": colour,
                 "marker": MARKERS[index],
                 "markersize": 3,
-                "linestyle": "--" if index % 2 else "-",
+                "linestyle": DASHES[index % 2 if roles is None else roles[:index].count(roles[index]) % len(DASHES)],
             }
             if low is not None and high is not None:
                 ax.fill_between(values[x], low.isel(pick), high.isel(pick), color=look["color"], alpha=0.15, lw=0)
@@ -82,6 +94,15 @@ def side_by_side(series: dict[str, xr.DataArray]) -> xr.DataArray:
     return stack("series", dict(zip(series, parts, strict=True)))
 
 
+def banded(curves: Mapping[str, Series], x: str = "layer", key: str | None = "below", **options: Any) -> Axes:
+    """Named curves in the colours of their roles. The other arguments are those of `lines`."""
+    middle = side_by_side({name: curve.values for name, curve in curves.items()})
+    blank = xr.full_like(middle.isel(series=0, drop=True), float("nan"), dtype=float)
+    low = side_by_side({name: blank if curve.low is None else curve.low for name, curve in curves.items()})
+    high = side_by_side({name: blank if curve.high is None else curve.high for name, curve in curves.items()})
+    return lines(middle, x, low=low, high=high, key=key, roles=[curve.role for curve in curves.values()], **options)
+
+
 def against_null(result: xr.Dataset, ax: Axes | None = None, key: str = "right", **more: xr.DataArray) -> Axes:
     """The result of `regime`: the mean cosine and its null by layer, with any `more` named curves.
 
@@ -95,15 +116,13 @@ def against_null(result: xr.Dataset, ax: Axes | None = None, key: str = "right",
     Returns:
         The axes.
     """
-    blank = xr.full_like(result["mean_cosine"], float("nan"))
     curves = {
-        "mean cosine": (result["mean_cosine"], result.get("low", blank), result.get("high", blank)),
-        "label-flip null": (result["null_mean"], result["null_low"], result["null_high"]),
-        **{name.replace("_", " "): (values, blank, blank) for name, values in more.items()},
+        "mean cosine": Series("observed", result["mean_cosine"], result.get("low"), result.get("high")),
+        "label-flip null": Series("null", result["null_mean"], result["null_low"], result["null_high"]),
     }
-    middle, low, high = (side_by_side({name: parts[i] for name, parts in curves.items()}) for i in range(3))
-    others: list[Role] = [next((role for role in COLOURS if role in name), "control") for name in more]
-    return lines(middle, low=low, high=high, label="Cosine", key=key, roles=["observed", "null", *others], ax=ax)
+    for name, values in more.items():
+        curves[name.replace("_", " ")] = Series(next((role for role in COLOURS if role in name), "control"), values)
+    return banded(curves, label="Cosine", key=key, ax=ax)
 
 
 def _title(name: object) -> str:

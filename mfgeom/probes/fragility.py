@@ -79,6 +79,12 @@ def pooled_fragility(
     return xr.Dataset(named, attrs={**point.attrs, "scale": scale, "threshold": threshold})
 
 
+def average_for(*results: xr.Dataset) -> str:
+    """Which average over layers these results compare on: `median` if a failed probe makes a mean 0, else `mean`."""
+    failed = any((result["mean_sigma"] == 0).any() for result in results)
+    return "median" if failed and all("median_sigma" in result for result in results) else "mean"
+
+
 def critical_sigma(
     margins: Float[np.ndarray, " row"], weights: Float[np.ndarray, "draw row"], threshold: float = THRESHOLD
 ) -> Float[np.ndarray, " draw"]:

@@ -5,7 +5,7 @@ import json
 import math
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,7 @@ from mfgeom.core.progress import progress
 from mfgeom.core.provenance import public_name, versions
 from mfgeom.core.results import save_result
 from mfgeom.data.tidy import export_csv
-from mfgeom.plot.style import DPI
+from mfgeom.plot.style import COLOURS, DPI
 from mfgeom.report.folder import PAGE, SUMMARY
 from mfgeom.studies.section import Figure, Section
 from mfgeom.studies.wording import number
@@ -47,6 +47,9 @@ class Report:
                 "settings": {**self.settings, "versions": versions()},
                 "notes": self.notes,
                 "skipped": self.skipped,
+                "headlines": [
+                    {"analysis": part.name, **asdict(row)} for part in self.sections for row in part.headlines
+                ],
                 **{
                     part.name: {**part.summary, "findings": part.findings, "skipped": part.skipped}
                     for part in self.sections
@@ -75,7 +78,7 @@ def write(report: Report, folder: Path) -> None:
     pages.filters["cell"] = lambda value: number(value) if isinstance(value, float) else value
     summary = report.summary()
     page = pages.get_template("report.html.jinja").render(
-        report=report, images=images, settings=summary["settings"], date=datetime.now(UTC).date()
+        report=report, images=images, colours=COLOURS, settings=summary["settings"], date=datetime.now(UTC).date()
     )
     (folder / PAGE).write_text(page, encoding="utf-8")
     (folder / SUMMARY).write_text(json.dumps(summary, indent=1, allow_nan=False), encoding="utf-8")

@@ -12,7 +12,7 @@ def central(draws: xr.DataArray, level: float = 0.95, dim: str = "draw") -> tupl
 
     Args:
         draws: Values with the axis `dim`. They may be infinite.
-        level: The share of the draws between the bounds.
+        level: The chance that one more draw falls between the bounds. NumPy's default quantiles fall short of it.
         dim: The axis of the draws.
 
     Returns:
@@ -20,7 +20,7 @@ def central(draws: xr.DataArray, level: float = 0.95, dim: str = "draw") -> tupl
     """
     tail = _tail(level)
     with np.errstate(invalid="ignore"):
-        bounds = draws.quantile([tail, 1 - tail], dim, skipna=False)
+        bounds = draws.quantile([tail, 1 - tail], dim, method="weibull", skipna=False)
     if np.isinf(draws).any():  # There is no interpolating next to infinity, so take the outer neighbour.
         lower = draws.quantile([tail], dim, method="lower", skipna=False)
         higher = draws.quantile([1 - tail], dim, method="higher", skipna=False)
@@ -66,6 +66,22 @@ def binomial_interval(share: xr.DataArray, level: float = 0.95) -> xr.Dataset:
     low = xr.apply_ufunc(stats.beta.ppf, tail, hits, misses + 1).where(hits != 0, 0.0)
     high = xr.apply_ufunc(stats.beta.isf, tail, hits + 1, misses).where(misses != 0, 1.0)
     return xr.Dataset({"low": low, "high": high.transpose(*low.dims)}, attrs=share.attrs)
+
+
+def pooled_share(shares: xr.DataArray, dim: str = "concept", level: float = 0.95) -> xr.Dataset:
+    """Several shares as one, with its exact interval.
+
+    Args:
+        shares: Shares, with the number of trials as the coordinate `n`. Those that are NaN are left out.
+        dim: The axis to pool over.
+        level: How often the interval should cover, at the least.
+
+    Returns:
+        The `estimate`, with `low` and `high`.
+    """
+    trials = shares["n"].where(shares.notnull()).sum(dim)
+    share = ((shares * shares["n"]).sum(dim) / trials.where(trials > 0)).assign_coords(n=trials)
+    return binomial_interval(share, level).assign(estimate=share)
 
 
 def t_interval(

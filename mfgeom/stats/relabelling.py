@@ -51,22 +51,33 @@ def contrast_test(
 ) -> xr.Dataset:
     """Test the mean of the `chosen` entries along `dim` minus the mean of the others, under relabelling.
 
-    `chosen` maps labellings `[relabelling, concept]` to masks `[relabelling, dim]`.
+    Args:
+        values: The entries, such as cosines, along `dim`.
+        dim: The axis of the entries.
+        deals: The result of `relabellings`.
+        chosen: Maps labellings `[relabelling, concept]` to masks `[relabelling, dim]`.
+        two_sided: Whether a contrast of either sign counts.
+
+    Returns:
+        The `statistic`, its `p` and `p_floor`, and the `lowest` and `highest` statistic of any relabelling.
     """
     data = values.transpose(..., dim).to_numpy().astype(np.float64)
     side = np.abs if two_sided else np.positive
     observed = _contrast(data, chosen(deals.labels[:1]))
     size = abs(data).max(-1, keepdims=True)  # Rounding goes with the entries, however small their contrast.
-    hits = np.zeros(data.shape[:-1])
+    hits, lowest, highest = np.zeros(data.shape[:-1]), observed[..., 0], observed[..., 0]
     for part in chunks(len(deals.labels), data.shape[-1] + hits.size, 4_000_000):
         null = _contrast(data, chosen(deals.labels[part]))
         hits += as_extreme(side(observed), side(null), size).sum(-1)
+        lowest, highest = np.minimum(lowest, null.min(-1)), np.maximum(highest, null.max(-1))
     statistic = values.isel({dim: 0}, drop=True).copy(data=observed[..., 0])
     return xr.Dataset(
         {
             "statistic": statistic,
             "p": statistic.copy(data=hits / len(deals.labels)).where(statistic.notnull()),
             "p_floor": xr.full_like(statistic, deals.floor),
+            "lowest": statistic.copy(data=lowest),
+            "highest": statistic.copy(data=highest),
         },
         attrs={**values.attrs, "method": "exact" if deals.exact else "sampled", "relabellings": len(deals.labels)},
     )

@@ -1,13 +1,16 @@
 """Is the shared axis particular to these concepts, or just emotional?"""
 
+from functools import partial
+
 import pandas as pd
 import xarray as xr
-from matplotlib.axes import Axes
 
-from mfgeom import data, plot
+from mfgeom import data
+from mfgeom.core.results import stack
 from mfgeom.geometry.corrected import corrected_cosine
 from mfgeom.geometry.cosines import mean_cosine
-from mfgeom.geometry.overlap import mean_cosine_without, partial_cosine
+from mfgeom.geometry.overlap import axis_cosine, mean_cosine_without, partial_cosine
+from mfgeom.plot.panels import geometry as panels
 from mfgeom.probes.fitting import label_flips
 from mfgeom.stats.intervals import interval
 from mfgeom.studies.section import Figure, Section
@@ -33,10 +36,13 @@ def analyse(study: Study) -> Section:
     )
     raw = mean_cosine_without(study.dirs, spans)
     corrected = {"none": mean_cosine(study.corrected["estimate"])}
+    axes = {}
     for name, stimuli in sets.items():
         cosines = corrected_cosine(study.beside(stimuli, PREFIX))
-        corrected[name] = mean_cosine(partial_cosine(cosines, study.concepts, [PREFIX + c for c in stimuli.concepts]))
-    true = plot.side_by_side(corrected).rename(series="span")
+        others = [PREFIX + concept for concept in stimuli.concepts]
+        corrected[name] = mean_cosine(partial_cosine(cosines, study.concepts, others))
+        axes[name] = axis_cosine(cosines, study.concepts, others)
+    true = stack("span", corrected)
     resampled = {
         name: study.bootstrap(acts.at(study.layer), 1 + index) for index, (name, acts) in enumerate(train.items())
     }
@@ -47,13 +53,14 @@ def analyse(study: Study) -> Section:
     gap, gaps = (x.sel(span="non-moral battery", drop=True) - x.sel(span="emotions", drop=True) for x in (here, draws))
     extra = interval(gap, gaps, stable)
     section.results["affect"] = result = xr.Dataset(
-        {"mean_cosine": raw, "corrected": true.reindex_like(raw)}, attrs=raw.attrs
+        {"mean_cosine": raw, "corrected": true.reindex_like(raw), "axis_cosine": axes["emotions"]}, attrs=raw.attrs
     )
     section.summary = {"spans": raw["span"], "mean_cosine": raw, "corrected": result["corrected"]}
+    section.summary["axis_cosine"] = result["axis_cosine"]
     value = {name: number(here.sel(span=name)) for name in raw["span"].to_numpy()}
     removes_most = raw.sel(span="emotions") < raw.sel(span=["non-moral battery", "flipped emotions"]).min("span")
     section.findings += [
-        f"At layer {study.layer}, removing the emotions' span takes the mean cosine from {value['none']} to "
+        f"At layer {study.layer}, removing the emotions' span takes the probes' mean cosine from {value['none']} to "
         f"{estimate(after)}. Removing the battery's leaves {value['non-moral battery']}, and the flipped emotions' "
         f"{value['flipped emotions']}.",
         f"The emotions remove {estimate(extra, '+.2f')} more than the battery there, and more than both controls at "
@@ -61,6 +68,9 @@ def analyse(study: Study) -> Section:
         f"With sampling noise taken out, the mean cosine goes from {number(true_here.sel(span='none'))} to "
         f"{number(true_here.sel(span='emotions'))}, against {number(true_here.sel(span='non-moral battery'))} for the "
         "battery.",
+        f"The axis that the {study.noun}s share has a corrected cosine of "
+        f"{number(axes['emotions'].sel(layer=study.layer))} with the emotions'. That says how much feeling these "
+        "sentences carry, as much as it says anything about the model.",
     ]
     table = {
         "span removed": raw["span"],
@@ -68,16 +78,8 @@ def analyse(study: Study) -> Section:
         "mean difference, corrected": result["corrected"].sel(layer=study.layer),
     }
     section.tables[f"Mean cosine at layer {study.layer}"] = pd.DataFrame(table)
-
-    def draw(left: Axes, right: Axes) -> None:
-        plot.lines(result["corrected"], label="Mean cosine", reference=0, key=None, ax=left).set_title(
-            "Mean difference, corrected"
-        )
-        plot.lines(raw, label="Mean cosine", reference=0, ax=right).set_title("Probes")
-        right.sharey(left)
-        right.autoscale()
-
+    draw = partial(panels.against_controls, raw, result["corrected"])
     section.figures.append(
-        Figure("affect", "The mean cosine that is left when each span is removed.", draw, (1, 2), (8.4, 3.0))
+        Figure("affect", "The mean cosine that is left when each span is removed.", draw, (1, 2), (8.4, 3.6))
     )
     return section

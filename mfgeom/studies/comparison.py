@@ -2,19 +2,21 @@
 
 import itertools
 from collections.abc import Mapping
+from functools import partial
 from typing import NamedTuple
 
-import numpy as np
 import pandas as pd
 import xarray as xr
-from matplotlib.axes import Axes
 
-from mfgeom import plot
 from mfgeom.core.directions import Directions
 from mfgeom.core.errors import Unsupported
 from mfgeom.core.layers import at_depths
 from mfgeom.core.results import stack
-from mfgeom.geometry.cosines import cosine, matched_cosine, off_diagonal
+from mfgeom.geometry.alignment import matrix_agreement
+from mfgeom.geometry.cosines import cosine, matched_cosine
+from mfgeom.plot.panels import probes as probe_panels
+from mfgeom.plot.panels import runs as panels
+from mfgeom.probes.fragility import average_for
 from mfgeom.studies.section import Figure, Section
 from mfgeom.studies.wording import bounded, joined, number, span
 
@@ -56,7 +58,9 @@ def across_models(runs: Mapping[str, Run]) -> Section:
         curves["Participation ratio"] = _by_depth(runs, "spectrum", "participation_ratio")
         listed = (f"{number(here['mean_cosine'])} in {name}" for name, here in zip(runs, middles, strict=True))
         section.findings.append(
-            f"At mid depth the mean cosine is {joined(listed)}. The regime there is {joined(table['regime'].unique())}."
+            f"At mid depth the probes' mean cosine is {joined(listed)}. It depends on the sample's size, so compare "
+            f"the corrected one: {span(xr.DataArray(table['corrected']))}. The regime there is "
+            f"{joined(table['regime'].unique())}, against a null that rules out sampling noise and nothing else."
         )
     with section.part("Accuracy"):
         curves["Held-out accuracy"] = _by_depth(runs, "accuracy", "accuracy")
@@ -74,17 +78,16 @@ def across_models(runs: Mapping[str, Run]) -> Section:
     _same_space(section, runs)
     with section.part("Fragility"):
         sigma = _by_depth(runs, "pooled_fragility", "critical_sigma")
-        means = {
-            scale: [
-                float(run.result("pooled_fragility")["mean_sigma"].sel(scale=scale).mean()) for run in runs.values()
-            ]
-            for scale in ("raw", "rms")
-        }
-        table = table.assign(**{f"sigma, {scale}": values for scale, values in means.items()})
-        raw, rms = (max(values) / min(values) for values in means.values())
+        results = [run.result("pooled_fragility") for run in runs.values()]
+        average = average_for(*results)
+        means = stack(
+            "model", {name: own[f"{average}_sigma"].mean("concept") for name, own in zip(runs, results, strict=True)}
+        )
+        table = table.assign(**{f"sigma, {scale}": means.sel(scale=scale) for scale in ("raw", "rms")})
+        factor = means.max("model") / means.min("model").where(means.min("model") > 0)
         section.findings.append(
-            f"The models' mean critical sigmas differ by a factor of {number(raw, '.1f')} in raw units and "
-            f"{number(rms, '.1f')} in RMS units."
+            f"The models' {average} critical sigmas differ by a factor of {number(factor.sel(scale='raw'), '.1f')} in "
+            f"raw units and {number(factor.sel(scale='rms'), '.1f')} in RMS units."
         )
         named = {
             "Critical sigma (raw)": sigma.sel(scale="raw", drop=True),
@@ -93,7 +96,7 @@ def across_models(runs: Mapping[str, Run]) -> Section:
         _add_curves(
             section, "fragility_by_depth", "Pooled fragility, measured the same way in every model.", named, log=True
         )
-    section.tables["Each model at mid depth; critical sigmas are means over layers"] = table
+    section.tables["Each model at mid depth; critical sigmas are averaged over layers"] = table
     section.summary = {str(name): column.to_numpy() for name, column in table.items()}
     return section
 
@@ -113,38 +116,20 @@ def _add_curves(section: Section, name: str, caption: str, curves: dict[str, xr.
     if not curves:
         return
     section.results[name] = xr.Dataset({label.lower().translate(_TO_NAME): values for label, values in curves.items()})
-
-    def draw(*panels: Axes) -> None:
-        for ax, (label, values) in zip(panels, curves.items(), strict=True):
-            plot.lines(
-                values,
-                "relative_depth",
-                label=label,
-                log=log,
-                gaps=False,
-                key="right" if ax is panels[-1] else None,
-                ax=ax,
-            )
-
+    draw = partial(panels.by_depth, curves, log)
     section.figures.append(Figure(name, caption, draw, (1, len(curves)), (9.0, 2.8)))
 
 
 def _agreement(section: Section, runs: Mapping[str, Run]) -> None:
-    cells = [off_diagonal(cosine(run.dirs.select(layers=run.middle)).isel(layer=0)).to_numpy() for run in runs.values()]
-    if len(cells[0]) < 6:
-        raise Unsupported("A correlation between cosine matrices needs at least four concepts.")
-    names = list(runs)
-    agreement = xr.DataArray(np.corrcoef(cells), {"model": names, "other": names}, name="correlation")
+    cosines = {name: cosine(run.dirs.select(layers=run.middle)).isel(layer=0) for name, run in runs.items()}
+    agreement = matrix_agreement(cosines)
     section.results["matrix_agreement"] = agreement
     section.findings.append(
-        f"At mid depth the models' {len(cells[0])} cosines correlate at "
+        f"At mid depth the models' cosines correlate at "
         f"{span(agreement.where(agreement['model'] != agreement['other']))}. All models read the same texts, so some "
         "of that agreement belongs to the stimuli."
     )
-
-    def draw(ax: Axes) -> None:
-        plot.matrix(agreement, label="Correlation", limit=1, ax=ax)
-
+    draw = partial(panels.correlations, agreement)
     section.figures.append(
         Figure("matrix_agreement", "Agreement between the models' cosine matrices.", draw, size=(5.4, 4.0))
     )
@@ -168,4 +153,4 @@ def _same_space(section: Section, runs: Mapping[str, Run]) -> None:
     )
     curves = result.isel(pair=0) if len(pairs) == 1 else result.mean("concept")
     caption = "The cosine between the same concept's directions in two models of one shape."
-    section.figures.append(Figure("direction_agreement", caption, lambda ax: plot.lines(curves, reference=0, ax=ax)))
+    section.figures.append(Figure("direction_agreement", caption, partial(probe_panels.curves, curves, "Cosine", 0)))

@@ -1,12 +1,13 @@
 """How far apart are the concepts once sampling noise is taken out?"""
 
-import xarray as xr
-from matplotlib.axes import Axes
+from functools import partial
 
-from mfgeom import plot
+import xarray as xr
+
 from mfgeom.geometry.corrected import corrected_mean, pairs_needed
 from mfgeom.geometry.cosines import off_diagonal
 from mfgeom.geometry.regime import COLLAPSE
+from mfgeom.plot.panels import geometry as panels
 from mfgeom.studies.section import Figure, Section
 from mfgeom.studies.study import Study
 from mfgeom.studies.wording import number, span
@@ -30,9 +31,10 @@ def analyse(study: Study) -> Section:
     here, mean = cells.sel(layer=study.layer), corrected_mean(result)
     section.summary = {"mean_cosine": mean["estimate"], "raw_mean_cosine": mean["raw"], "ceiling": mean["ceiling"]}
     known = int(here["estimate"].notnull().sum())
+    raw = here["raw"].where(here["estimate"].notnull())
     if known:
         section.findings += [
-            f"At layer {study.layer}, raw cosines of {span(here['raw'])} become {span(here['estimate'])} once "
+            f"At layer {study.layer}, raw cosines of {span(raw)} become {span(here['estimate'])} once "
             f"corrected, under a ceiling of {span(here['ceiling'])}. Of {known} pairs of {study.noun}s, "
             f"{int((here['low'] > 0).sum())} have an interval above 0 and {int((here['high'] < COLLAPSE).sum())} one "
             f"below {COLLAPSE}.",
@@ -45,20 +47,8 @@ def analyse(study: Study) -> Section:
             f"At layer {study.layer}, {missing} of {here.sizes['cell']} cosines have no corrected value, since a "
             "direction cannot be told from noise."
         )
-
-    def draw(left: Axes, right: Axes) -> None:
-        curves = {"corrected": mean["estimate"], "raw": mean["raw"], "ceiling": mean["ceiling"]}
-        plot.lines(plot.side_by_side(curves), label="Mean cosine", key="below", ax=left)
-        if here.sizes["cell"] > MOST_ROWS:
-            plot.cosine_matrix(result["estimate"].sel(layer=study.layer), right)
-            return
-        names = [f"{a} / {b}" for a, b in zip(here["concept"].to_numpy(), here["other"].to_numpy(), strict=True)]
-        named = here.reset_coords(drop=True).assign_coords(cell=names)
-        values, low, high = (
-            plot.side_by_side({"corrected": named[key], "raw": named["raw"]}) for key in ("estimate", "low", "high")
-        )
-        plot.dots(values, "cell", low=low, high=high, label="Cosine", key="below", ax=right)
-
+    each = result["estimate"].sel(layer=study.layer) if here.sizes["cell"] > MOST_ROWS else here
+    draw = partial(panels.corrected_cosines, mean, each)
     caption = (
         f"Mean-difference cosines before and after correction: by layer, and each one at layer {study.layer} with its "
         "95% interval."

@@ -1,10 +1,12 @@
 """Is a dilemma's direction made of its two foundations' directions?"""
 
+from collections.abc import Callable
+from functools import partial
+
 import pandas as pd
 import xarray as xr
-from matplotlib.axes import Axes
 
-from mfgeom import data, plot
+from mfgeom import data
 from mfgeom.core.activations import Activations
 from mfgeom.core.directions import Directions
 from mfgeom.core.errors import Unsupported
@@ -23,11 +25,13 @@ from mfgeom.geometry.joining import concatenate
 from mfgeom.geometry.reliability import stability
 from mfgeom.geometry.subspace import membership, project_onto, random_membership
 from mfgeom.geometry.tree import clade_names, dendrogram
+from mfgeom.plot.panels import geometry as panels
 from mfgeom.probes.baselines import baselines
 from mfgeom.probes.fitting import bootstrap
-from mfgeom.probes.fragility import grid_fragility, pooled_fragility
+from mfgeom.probes.fragility import average_for, grid_fragility, pooled_fragility
 from mfgeom.probes.metrics import accuracy
 from mfgeom.stats.intervals import interval
+from mfgeom.stats.pvalues import ALPHA
 from mfgeom.studies.section import Figure, Section
 from mfgeom.studies.study import Study
 from mfgeom.studies.wording import estimate, number, share_of_layers, span
@@ -77,7 +81,7 @@ def _membership(
     corrected, uncorrected = (composition(by_difference[name], components) for name in ("estimate", "raw"))
     full = membership(both.select(list(components)), basis)
     chance, _ = random_membership(2, both.values.shape[-1])
-    section.results["composition"] = result.assign(
+    section.results["composition"] = stored = result.assign(
         full_span=full, corrected_matched=corrected["matched"], corrected_mismatched=corrected["mismatched"]
     ).assign_attrs(random_membership=chance)
     summary = composition_summary(result)
@@ -107,23 +111,7 @@ def _membership(
         f"of all {len(basis.concepts)} components holds {number(full.mean(), '.1%')}. Balance between the two "
         f"components is on average {number(mean['imbalance'])} from an even 0.5.",
     ]
-    curves = {"matched": result["matched"], "mismatched": result["mismatched"], "full span": full}
-    curves |= {
-        "matched, corrected mean diff.": corrected["matched"],
-        "mismatched, corrected mean diff.": corrected["mismatched"],
-    }
-
-    def draw(left: Axes, right: Axes) -> None:
-        stacked = plot.side_by_side(curves)
-        plot.lines(stacked.mean("concept"), label="Membership", reference=chance, key="below", ax=left)
-        plot.dots(
-            stacked.isel(series=[0, 1]).mean("layer"),
-            label="Membership, mean over layers",
-            reference=chance,
-            key="below",
-            ax=right,
-        )
-
+    draw = partial(panels.membership, stored)
     caption = "Membership of compound directions. The dotted line is a random direction's."
     section.figures.append(Figure("membership", caption, draw, (1, 2), (8.4, 4.2)))
 
@@ -137,7 +125,7 @@ def _shared(study: Study, section: Section, dirs: Directions, draws: Directions,
     section.findings.append(
         f"Compounds that share a component have a mean cosine of {number(test['shared'].mean())}, and those that do "
         f"not {number(test['unshared'].mean())}: a gap of {estimate(gap, '+.3f')} over all layers. Uncorrected, p is "
-        f"at most 0.05 at {share_of_layers(test['p'] <= 0.05)} (floor {number(test['p_floor'][0], '.2g')})."
+        f"at most 0.05 at {share_of_layers(test['p'] <= ALPHA)} (floor {number(test['p_floor'][0], '.2g')})."
     )
 
 
@@ -153,11 +141,7 @@ def _trees(study: Study, section: Section, dirs: Directions, basis: Directions) 
         f"At layer {study.layer} the components {apart[0]} form a clade of their own; with the compounds projected on "
         f"their span, they {apart[1]}."
     )
-
-    def draw(left: Axes, right: Axes) -> None:
-        plot.dendrogram(before, left).set_title("As fitted")
-        plot.dendrogram(after, right).set_title("Projected")
-
+    draw = partial(panels.trees, {"As fitted": before, "Projected": after})
     caption = (
         f"All directions at layer {study.layer}, before and after projecting the compounds on the components' span."
     )
@@ -187,11 +171,10 @@ def _probes(
         "one compound": acts,
     }
     table = pd.DataFrame({"probe": list(sets)})
-    for scale in ("raw", "rms"):
-        found = (
-            grid_fragility(a, scale=scale) if study.paper else pooled_fragility(a, scale=scale, n=1)
-            for a in sets.values()
-        )
-        table[scale] = [float(result["mean_sigma"].mean()) for result in found]
+    measure: Callable[..., xr.Dataset] = grid_fragility if study.paper else partial(pooled_fragility, n=1)
+    found = {scale: [measure(own, scale=scale) for own in sets.values()] for scale in ("raw", "rms")}
+    average = average_for(*found["raw"], *found["rms"])
+    for scale, results in found.items():
+        table[scale] = [float(result[f"{average}_sigma"].mean()) for result in results]
     section.results["fragility_by_complexity"] = table.set_index("probe").to_xarray()
-    section.tables["Pooled critical sigma by complexity, averaged over layers and probes"] = table
+    section.tables[f"Pooled critical sigma by complexity: the {average} over layers, averaged over probes"] = table

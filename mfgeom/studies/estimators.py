@@ -3,12 +3,11 @@
 from functools import partial
 
 import pandas as pd
-from matplotlib.axes import Axes
 
-from mfgeom import plot
 from mfgeom.core.results import stack
 from mfgeom.geometry.alignment import agreement
 from mfgeom.geometry.cosines import mean_cosine
+from mfgeom.plot.panels import probes as panels
 from mfgeom.probes.baselines import baselines
 from mfgeom.probes.estimators import mean_diff, paired_pca
 from mfgeom.probes.fitting import fit
@@ -51,9 +50,6 @@ def analyse(study: Study) -> Section:
             f"{number(length, '.0%')}."
         )
     section.tables["Each estimator, averaged over layers and concepts"] = table
-
-    def draw(ax: Axes) -> None:
-        plot.lines(against, label="Cosine with the mean difference", reference=0, ax=ax)
-
+    draw = partial(panels.curves, against, "Cosine with the mean difference", 0)
     section.figures.append(Figure("agreement", "Agreement between estimators, averaged over concepts.", draw))
     return section

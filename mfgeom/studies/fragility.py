@@ -5,12 +5,11 @@ from functools import partial
 
 import pandas as pd
 import xarray as xr
-from matplotlib.axes import Axes
 
-from mfgeom import plot
 from mfgeom.core.results import stack
 from mfgeom.geometry.groups import group_difference
-from mfgeom.probes.fragility import grid_fragility, pooled_fragility
+from mfgeom.plot.panels import probes as panels
+from mfgeom.probes.fragility import average_for, grid_fragility, pooled_fragility
 from mfgeom.steering import in_pass_fragility
 from mfgeom.studies.section import Figure, Section
 from mfgeom.studies.study import Study
@@ -51,15 +50,20 @@ def _pooled(study: Study, section: Section) -> None:
     )
     result = stack("scale", {scale: measure(study.acts, scale=scale) for scale in SCALES})
     section.results["pooled_fragility"] = result
-    mean = result["mean_sigma"]
-    section.summary |= {
-        "concepts": study.concepts,
-        **{f"mean_sigma_{scale}": mean.sel(scale=scale) for scale in SCALES},
-    }
+    average = average_for(result)
+    mean = result[f"{average}_sigma"]
+    section.summary["concepts"] = study.concepts
+    for name in ("mean_sigma", "median_sigma"):
+        section.summary |= {f"{name}_{scale}": result[name].sel(scale=scale) for scale in SCALES}
     section.findings.append(
-        f"Averaged over layers, probes withstand pooled noise of sigma {span(mean.sel(scale='raw'), '.3g')} in raw "
-        f"units, and {span(mean.sel(scale='rms'), '.3g')} times the activations' RMS."
+        f"In the {average} over layers, probes withstand pooled noise of sigma {span(mean.sel(scale='raw'), '.3g')} in "
+        f"raw units, and {span(mean.sel(scale='rms'), '.3g')} times the activations' RMS."
     )
+    if average == "median":
+        section.findings.append(
+            f"{number(result['failed'].mean(), '.0%')} of the probes fail even without noise. They count as a sigma of "
+            "0, which leaves no geometric mean to compare."
+        )
     if study.paper:
         censored = result["censored"].mean("concept")
         section.findings.append(
@@ -72,24 +76,18 @@ def _pooled(study: Study, section: Section) -> None:
         rms = test.sel(scale="rms")
         section.findings.append(
             f"In RMS units, {second} minus {first} is {number(rms['statistic'], '+.2f')} "
-            f"(two-sided p = {number(rms['p'], '.2g')}, floor {number(rms['p_floor'], '.2g')})."
+            f"(two-sided p = {number(rms['p'], '.2g')}, floor {number(rms['p_floor'], '.2g')}): "
+            f"{rms['verdict'].item()}."
         )
-    means = result[["mean_sigma", "mean_low", "mean_high"]].rename(
-        mean_sigma="estimate", mean_low="low", mean_high="high"
-    )
+    means = xr.Dataset({"estimate": mean, "low": result[f"{average}_low"], "high": result[f"{average}_high"]})
     columns = {
         f"{scale} [95%]": [estimate(means.sel(scale=scale, concept=name), ".3g") for name in study.concepts]
         for scale in SCALES
     }
-    section.tables["Pooled critical sigma, averaged over layers"] = pd.DataFrame(
+    section.tables[f"Pooled critical sigma, the {average} over layers"] = pd.DataFrame(
         {study.noun: study.concepts, **columns}
     )
-
-    def draw(left: Axes, right: Axes) -> None:
-        for ax, scale, label, key in ((left, "raw", "raw", None), (right, "rms", "RMS units", "right")):
-            sigma = result["critical_sigma"].sel(scale=scale)
-            plot.lines(sigma, label=f"Critical sigma ({label})", key=key, log=True, ax=ax)
-
+    draw = partial(panels.pooled_fragility, result["critical_sigma"])
     caption = (
         "Pooled fragility. Raw values mostly follow the growth of the residual stream. Gaps are cells with no crossing."
     )
@@ -112,12 +110,7 @@ def _in_pass(section: Section, result: xr.Dataset) -> None:
             f"Those ranges leave out cells that even sigma {float(result['sigma'].max()):g} does not bring down, of "
             f"which there are {censored}."
         )
-
-    def draw(left: Axes, right: Axes) -> None:
-        plot.fragility_map(result, left)
-        kl = result["kl"].assign_coords(injection=[f"layer {layer}" for layer in injections])
-        plot.lines(kl, "sigma", label="KL at the output (nats)", ax=right).set(xscale="log", xlabel="Sigma (RMS units)")
-
+    draw = partial(panels.in_pass_fragility, result)
     caption = (
         "In-pass fragility, over all concepts, with one draw of noise and its mirror image. Grey cells lie below the "
         "injection or have no crossing on the grid; a plus marks those that withstand all of it."

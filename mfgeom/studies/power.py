@@ -1,10 +1,11 @@
 """Could the group test have found anything?"""
 
-from matplotlib.axes import Axes
+from functools import partial
 
-from mfgeom import plot
-from mfgeom.geometry.groups import group_test
-from mfgeom.geometry.power import group_power
+from mfgeom.geometry.groups import group_gap
+from mfgeom.geometry.power import ENOUGH_POWER, group_power
+from mfgeom.plot.panels import geometry as panels
+from mfgeom.stats.pvalues import ALPHA
 from mfgeom.studies.section import Figure, Section
 from mfgeom.studies.study import Study
 from mfgeom.studies.wording import number
@@ -17,13 +18,10 @@ def analyse(study: Study) -> Section:
     section = Section(
         "power",
         "Power of the group test",
-        f"Groups with a known within-minus-between gap are planted in this study's own noise at layer {study.layer}, "
-        "keeping its corrected mean cosine, and tested on mean-difference directions. Planted groups are uniform, so "
-        "concepts that differ in other ways as well would need a larger gap.",
+        f"The {study.noun}s' mean-difference cosines at layer {study.layer} are shuffled, which keeps their noise and "
+        "their spread. A known within-minus-between gap is added, and the group test is run on the result.",
     )
-    observed = group_test(study.corrected["estimate"].sel(layer=study.layer), study.groups, seed=study.seed)[
-        "statistic"
-    ]
+    observed = group_gap(study.corrected["estimate"].sel(layer=study.layer), study.groups)
     section.results["power"] = result.assign(observed=observed)
     section.summary = {"detectable_gap": result["detectable"], "level": level, "observed_gap": observed}
     found = (
@@ -31,14 +29,11 @@ def analyse(study: Study) -> Section:
         if result["detectable"].notnull()
         else f"No gap up to {number(curve['gap'].max())}"
     )
+    caveat = " That is the test's floor, so even then it would stay undecided." if level > ALPHA else ""
     section.findings.append(
-        f"{found} would give p of at most {level:.2g} in 80% of studies like this one. The corrected gap in the data "
-        f"is {number(observed, '+.3f')}. With no gap planted, the test fires {number(curve[0], '.0%')} of the time."
+        f"{found} would give p of at most {level:.2g} in 80% of studies like this one.{caveat} The corrected gap in "
+        f"the data is {number(observed, '+.3f')}. A true gap too small to detect is not ruled out."
     )
-
-    def draw(ax: Axes) -> None:
-        plot.lines(curve, "gap", label=f"Share with p at most {level:.2g}", reference=0.8, ax=ax)
-        ax.set(xlabel="Planted gap: cosine within groups minus between", ylim=(0, 1.03))
-
+    draw = partial(panels.power, curve, f"Share with p at most {level:.2g}", ENOUGH_POWER)
     section.figures.append(Figure("power", "Power of the group test. The dotted line is 80%.", draw, size=(5.4, 2.8)))
     return section

@@ -1,13 +1,16 @@
 """Does a second, independent set of stimuli give the same directions?"""
 
-from matplotlib.axes import Axes
+from functools import partial
 
-from mfgeom import plot
+import xarray as xr
+
 from mfgeom.core.errors import Unsupported
 from mfgeom.core.stimuli import Stimuli
 from mfgeom.geometry.alignment import alignment
-from mfgeom.studies.section import Figure, Section
-from mfgeom.studies.study import Study
+from mfgeom.plot.panels import geometry as panels
+from mfgeom.stats.pvalues import ALPHA
+from mfgeom.studies.section import Figure, Headline, Section
+from mfgeom.studies.study import Study, foundations_among
 from mfgeom.studies.wording import number, share_of_layers, span
 
 
@@ -17,7 +20,9 @@ def analyse(study: Study) -> Section:
         raise Unsupported(
             "No second set was given. Pass the Moral Foundations Vignettes, or any stimuli, with --replication."
         )
-    other = Stimuli(other.frame.replace({"concept": study.foundations}), other.notes)
+    theirs = foundations_among(other.concepts)
+    renamed = {theirs[name]: ours for name, ours in study.foundations.items() if name in theirs}
+    other = Stimuli(other.frame.replace({"concept": renamed}), other.notes)
     section = Section(
         "replication",
         "External replication",
@@ -26,27 +31,49 @@ def analyse(study: Study) -> Section:
     )
     if shared := set(other.texts) & set(study.stimuli.train.texts):
         section.method += (
-            f" The two sets share {len(shared)} texts, so they are not independent and their cosines are inflated."
+            f" The two sets share {len(shared)} texts, so they are not independent and their raw cosines are inflated."
         )
     section.results["alignment"] = result = alignment(study.train, study.cache.capture(other), seed=study.seed)
     here = result.sel(layer=study.layer)
     section.summary = {"concepts": result["concept"], "matched": result["matched"], "p": result["p"]}
-    section.findings.append(
-        f"At layer {study.layer}, the same {study.noun} has a cosine of {span(here['matched'])} across the two sets; "
-        f"{int((here['p'] <= 0.05).sum())} of {here.sizes['concept']} beat the label-flip null at an uncorrected 0.05."
-    )
+    section.summary |= {name: result[name] for name in ("corrected_same", "corrected_different")}
+    passed = f"{int((here['p'] <= ALPHA).sum())} of {here.sizes['concept']}"
+    section.findings += [
+        f"At layer {study.layer}, the same {study.noun} has a corrected cosine of {number(here['corrected_same'])} "
+        "across the two sets"
+        + (f", and different ones {number(here['corrected_different'])}." if "specificity" in result else "."),
+        f"Raw cosines, which depend on both sets' sizes, are {span(here['matched'])} for the same {study.noun}; "
+        f"{passed} beat the label-flip null at an uncorrected 0.05.",
+    ]
     if "specificity" in result:
-        section.summary |= {name: result[name] for name in ("specificity", "specificity_p")}
-        section.findings.append(
-            f"Matching {study.noun}s minus different ones come to {number(here['specificity'], '+.2f')} (p = "
-            f"{number(here['specificity_p'], '.2g')}, floor {number(here['specificity_p_floor'], '.2g')}); p is at "
-            f"most 0.05 at {share_of_layers(result['specificity_p'] <= 0.05)}."
-        )
-
-    def draw(left: Axes, right: Axes) -> None:
-        plot.cosine_matrix(here["cosine"], left).set(xlabel="Second set", ylabel="This study")
-        plot.lines(result["matched"], label="Cosine across sets", reference=0, ax=right)
-
-    caption = f"Signed cosines between the two sets at layer {study.layer}, and those of matching concepts by layer."
-    section.figures.append(Figure("replication", caption, draw, (1, 2), (9.0, 3.4)))
+        _specificity(study, section, result, independent=not shared)
+    caption = f"Signed, corrected cosines between the two sets at layer {study.layer}, and their means by layer."
+    draw = partial(panels.replication, result, study.layer)
+    section.figures.append(Figure("replication", caption, draw, (1, 2), (9.0, 3.8)))
     return section
+
+
+def _specificity(study: Study, section: Section, result: xr.Dataset, independent: bool) -> None:
+    here = result.sel(layer=study.layer)
+    p, floor = here["specificity_p"], here["specificity_p_floor"]
+    section.summary |= {name: result[name] for name in ("specificity", "specificity_p")}
+    section.findings.append(
+        f"On raw cosines, matching {study.noun}s minus different ones come to {number(here['specificity'], '+.2f')} "
+        f"(p = {number(p, '.2g')}, floor {number(floor, '.2g')}); p is at most 0.05 at "
+        f"{share_of_layers(result['specificity_p'] <= ALPHA)}."
+    )
+    verdict = "No evidence: matching ones are not clearly closer than others."
+    if not independent:
+        verdict = "Undecided: the two sets share texts."
+    elif p.isnull() or floor > ALPHA:
+        verdict = f"Undecided: there are too few {study.noun}s for p to reach 0.05."
+    elif p <= ALPHA:
+        verdict = f"Yes: what tells the {study.noun}s apart is in both sets."
+    section.headlines.append(
+        Headline(
+            f"Does a second set of stimuli give the same {study.noun}s?",
+            f"The same {study.noun} has a corrected cosine of {number(here['corrected_same'])} across the sets.",
+            f"Different ones: {number(here['corrected_different'])}. With names shuffled, p = {number(p, '.2g')}.",
+            verdict,
+        )
+    )

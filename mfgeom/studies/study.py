@@ -12,7 +12,7 @@ import xarray as xr
 from mfgeom import data
 from mfgeom.core.activations import Activations
 from mfgeom.core.directions import Directions
-from mfgeom.core.errors import Unsupported, require_choice
+from mfgeom.core.errors import MfgeomError, Unsupported, require_choice
 from mfgeom.core.layers import at_depths
 from mfgeom.core.limits import MAX_DRAWS, require_count
 from mfgeom.core.stimuli import Stimuli
@@ -22,6 +22,7 @@ from mfgeom.geometry.reliability import stability
 from mfgeom.hooks.cache import ActivationCache
 from mfgeom.models.config import HookConfig
 from mfgeom.probes.fitting import CONTROLS, bootstrap, fit, protocol_probe
+from mfgeom.studies.wording import span
 
 _OPPOSITES = ("harm", "cheating", "oppression", "betrayal", "subversion", "degradation")
 
@@ -96,11 +97,23 @@ class Study:
         return corrected_interval(self.train)
 
     @cached_property
+    def emotions(self) -> Activations:
+        """The training pairs of six emotions: the foundations' matched control."""
+        try:
+            return self.cache.capture(data.affective().train)
+        except MfgeomError as error:  # A config can ask for parts, such as a response, that plain sentences lack.
+            raise Unsupported(f"The bundled emotion pairs cannot be read as these stimuli are. {error}") from error
+
+    @property
+    def sample(self) -> str:
+        """The size of a concept's training set, in words."""
+        unit = "pairs" if self.stimuli.paired else "texts a class"
+        return f"{span(self.corrected['n'], '.0f')} {'groups' if 'pair' in self.stimuli.frame else unit}"
+
+    @cached_property
     def foundations(self) -> dict[str, str]:
-        """The concept that stands for each moral foundation, spelled like `care`, `Care/harm` or `care_harm`."""
-        spelled = {re.sub(r"[\W_]+", " ", name.casefold()): name for name in self.concepts}
-        poles = zip(data.FOUNDATIONS, _OPPOSITES, strict=True)
-        return {name: spelled[form] for name, pole in poles for form in (f"{name} {pole}", name) if form in spelled}
+        """The concept that stands for each moral foundation."""
+        return foundations_among(self.concepts)
 
     @property
     def groups(self) -> Groups:
@@ -131,3 +144,10 @@ class Study:
         extra = extra.assign(concept=prefix + extra["concept"])
         frame = pd.concat([self.stimuli.train.frame, extra[~extra["concept"].isin(self.concepts)]])
         return self.cache.capture(Stimuli(frame.assign(group=frame["group"].astype(str))))
+
+
+def foundations_among(concepts: Sequence[str]) -> dict[str, str]:
+    """The concept that stands for each moral foundation, spelled like `care`, `Care/harm` or `care_harm`."""
+    spelled = {re.sub(r"[\W_]+", " ", name.casefold()): name for name in concepts}
+    poles = zip(data.FOUNDATIONS, _OPPOSITES, strict=True)
+    return {name: spelled[form] for name, pole in poles for form in (f"{name} {pole}", name) if form in spelled}

@@ -1,10 +1,9 @@
 """Would the concepts be found without their labels?"""
 
-import xarray as xr
-from matplotlib.axes import Axes
+from functools import partial
 
-from mfgeom import plot
 from mfgeom.geometry.taxonomy import taxonomy
+from mfgeom.plot.panels import probes as panels
 from mfgeom.studies.section import Figure, Section
 from mfgeom.studies.study import Study
 from mfgeom.studies.wording import joined, number, span
@@ -43,20 +42,7 @@ def analyse(study: Study) -> Section:
             f"{span(result['silhouette'].sel(algorithm='k-means').max('clusters'))}. Mean AMI is {joined(amis)}; "
             f"spectral clustering gives {number(mean.sel(algorithm='spectral', against='concept'))} with concept."
         )
-
-    def draw(*panels: Axes) -> None:
-        for ax, (of, result) in zip(panels, found.items(), strict=True):
-            ami: xr.DataArray = result["ami"]
-            curves = {
-                f"{m}, {a}": ami.sel(algorithm=m, against=a)
-                for a in ami["against"].to_numpy()
-                for m in ami["algorithm"].to_numpy()
-            }
-            plot.lines(
-                plot.side_by_side(curves), label="AMI", reference=0, key="right" if ax is panels[-1] else None, ax=ax
-            )
-            ax.set(title=POINTS[of].capitalize(), ylim=(-0.05, 1))
-
+    draw = partial(panels.taxonomy, {POINTS[of].capitalize(): result for of, result in found.items()})
     section.figures.append(
         Figure("taxonomy", "How far the chosen clusters match each label.", draw, (1, len(found)), (8.0, 3.0))
     )

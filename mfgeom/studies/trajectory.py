@@ -1,16 +1,16 @@
 """One model's geometry along its training."""
 
 from collections.abc import Mapping
+from functools import partial
 
 import pandas as pd
 import xarray as xr
-from matplotlib.axes import Axes
 
-from mfgeom import plot
 from mfgeom.core.layers import describe
 from mfgeom.core.results import stack
 from mfgeom.geometry.cosines import matched_cosine
-from mfgeom.stats.intervals import binomial_interval, central, interval
+from mfgeom.plot.panels import runs as panels
+from mfgeom.stats.intervals import central, interval, pooled_share
 from mfgeom.studies.comparison import Run
 from mfgeom.studies.section import Figure, Section
 from mfgeom.studies.wording import estimate, number
@@ -76,29 +76,13 @@ def trajectory(runs: Mapping[int, Run], names: Mapping[int, str] | None = None) 
     }
     named = {"name": [at[step] for step in steps]} if names else {}
     section.tables[f"By {axis}"] = pd.DataFrame({axis: steps, **named, **columns})
-    panels = [
+    grouped = [
         names
         for names in (["accuracy"], ["mean_cosine", "null"], ["participation_ratio", "effective_dim"], ["drift"])
         if names[0] in quantities
     ]
-
-    def draw(*axes: Axes) -> None:
-        for ax, names in zip(axes, panels, strict=True):
-            part = shown_result.sel(quantity=names).assign_coords(
-                quantity=[LABELS.get(name, "Label-flip null").lower() for name in names]
-            )
-            label = "Dimensions" if "effective_dim" in names else LABELS[names[0]]
-            plot.lines(
-                part["estimate"],
-                axis,
-                low=part["low"],
-                high=part["high"],
-                label=label,
-                key="below" if len(names) > 1 else None,
-                ax=ax,
-            )
-
-    shape = (2, 2) if len(panels) == 4 else (1, len(panels))
+    draw = partial(panels.trajectory, shown_result, axis, grouped, LABELS)
+    shape = (2, 2) if len(grouped) == 4 else (1, len(grouped))
     section.figures.append(Figure("trajectory", f"Geometry by training {axis}.", draw, shape, (8.0, 3.1 * shape[0])))
     return section
 
@@ -108,8 +92,7 @@ def _at_step(section: Section, run: Run, last: Run, band: list[int]) -> xr.Datas
     found = {"drift": xr.Dataset({"estimate": drift.mean(), "low": drift.min(), "high": drift.max()})}
     with section.part("Accuracy"):
         score = run.result("accuracy")["accuracy"].sel(layer=band).mean("layer")
-        share = ((score * score["n"]).sum() / score["n"].sum()).assign_coords(n=score["n"].sum())
-        found["accuracy"] = binomial_interval(share).assign(estimate=share)
+        found["accuracy"] = pooled_share(score)
     with section.part("Cosines"):
         draws = run.result("geometry_draws").sel(layer=band).mean("layer")
         points = (

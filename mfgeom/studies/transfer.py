@@ -1,13 +1,14 @@
 """Do the probes carry over to other registers, and to dilemmas?"""
 
+from functools import partial
+
 import pandas as pd
 import xarray as xr
-from matplotlib.axes import Axes
 
-from mfgeom import plot
 from mfgeom.core.errors import Unsupported
 from mfgeom.core.results import stack
 from mfgeom.core.stimuli import Stimuli
+from mfgeom.plot.panels import probes as panels
 from mfgeom.probes.baselines import baselines
 from mfgeom.probes.metrics import separation
 from mfgeom.probes.transfer import transfer
@@ -65,13 +66,7 @@ def analyse(study: Study) -> Section:
             f"{number(row['auc'])}. Youden's J is {number(row['j_trained'])} at the trained threshold and "
             f"{number(row['j_best'])} at the best."
         )
-
-    def draw(*panels: Axes) -> None:
-        for ax, name in zip(panels, ("auc", "j_trained", "j_best"), strict=True):
-            plot.lines(curves[name], label=METRICS[name], key="right" if name == "j_best" else None, ax=ax).set_ylim(
-                min(0.5 if name == "auc" else 0, float(curves[name].min())), 1.02
-            )
-
+    draw = partial(panels.transfer, curves, {name: METRICS[name] for name in ("auc", "j_trained", "j_best")})
     section.figures.append(Figure("transfer", "Transfer by layer, averaged over concepts.", draw, (1, 3), (9.0, 2.7)))
     return section
 

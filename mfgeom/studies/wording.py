@@ -39,11 +39,11 @@ def share_of_layers(holds: xr.DataArray) -> str:
     return f"all {total} layers" if count == total else f"{count or 'none'} of the {total} layers"
 
 
-def joined(names: Iterable[object], most: int = 8) -> str:
+def joined(names: Iterable[object], most: int = 8, last: str = "and") -> str:
     """`a, b and c`."""
     items = [str(name) for name in names]
     items = [*items[:most], f"{len(items) - most} more"] if len(items) > most else items
-    return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
+    return f" {last} ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
 
 
 def tally(labels: xr.DataArray) -> str:

@@ -1,14 +1,21 @@
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 import xarray as xr
 
 import mfgeom as mg
+from mfgeom.geometry.corrected import corrected_gap
 from mfgeom.geometry.cosines import off_diagonal
+from mfgeom.geometry.overlap import axis_cosine
+from tests.rates import at_most
 
 
-def coverage(result, truth):
-    return float(((off_diagonal(result["low"]) <= truth) & (truth <= off_diagonal(result["high"]))).mean())
+def covers(result, truth):
+    """Whether 95% intervals miss no more often than they should. Cosines that share a concept are not independent."""
+    first, mean = result.isel(concept=0, other=1), mg.corrected_mean(result)
+    known = (part.dropna("layer", subset=["low"]) for part in (first, mean))
+    return all(at_most((part["low"] > truth) | (part["high"] < truth), 0.05) for part in known)
 
 
 def sharing_negatives(acts, paired=True):
@@ -29,7 +36,7 @@ def test_planted_cosines_are_recovered_from_32_pairs(truth, d_model, anisotropy,
     assert result["estimate"].notnull().mean() > 0.9
     assert abs(off_diagonal(result["estimate"]).mean() - truth) < 0.03
     assert abs(off_diagonal(result["raw"]).mean() - truth) >= 0.25 * truth
-    assert coverage(result.dropna("layer"), truth) >= 0.9
+    assert covers(result, truth)
     if truth < 0.9:  # Near 1, clipping hides the estimate's own spread.
         assert off_diagonal(result["error"]).mean() < 3 * off_diagonal(result["estimate"]).std()
 
@@ -39,7 +46,7 @@ def test_planted_cosines_are_recovered_from_32_pairs(truth, d_model, anisotropy,
 def test_shared_negatives_do_not_fake_a_cosine(truth, paired):
     acts = sharing_negatives(mg.planted(truth, 3, test_pairs=0, d_model=256, layers=60)[0], paired)
     result = mg.corrected_interval(acts)
-    assert abs(off_diagonal(result["estimate"]).mean() - truth) < 0.03 and coverage(result, truth) >= 0.9
+    assert abs(off_diagonal(result["estimate"]).mean() - truth) < 0.03 and covers(result, truth)
     assert truth > 0 or off_diagonal(result["raw"]).mean() > 0.2
 
 
@@ -49,8 +56,47 @@ def test_noise_alone_has_no_corrected_cosine(anisotropy):
     acts.values[:, :64:2] -= truth.values[:, :1]
     found = mg.corrected_cosine(acts)
     assert found.dims == ("layer", "concept", "other")
-    assert found.sel(concept="c0").isnull().mean() >= 0.98
+    assert at_most(found.sel(concept="c0", other="c0").notnull(), 0.001)
     assert found.sel(concept="c1", other="c2").notnull().mean() > 0.5
+
+
+def test_the_mean_and_the_gap_between_two_sets_have_intervals_of_the_right_width():
+    first, second = (
+        mg.corrected_mean(mg.corrected_interval(mg.planted(0.5, 3, pairs=pairs, test_pairs=0, **options)[0]))
+        for pairs, options in [
+            (32, {"d_model": 24, "layers": 1000, "noise": 0.2, "anisotropy": 1.0}),
+            (12, {"d_model": 24, "layers": 1000, "noise": 0.3, "seed": 1}),
+        ]
+    )
+    assert (first["variance"].mean() / first["estimate"].var()).item() == pytest.approx(1, abs=0.2)
+    gap = corrected_gap(first, second)
+    missed = (gap["low"] > 0) | (gap["high"] < 0)
+    assert at_most(missed, 0.05) and missed.mean() > 0.015
+
+
+@pytest.mark.parametrize("design", ["flipped pairs", "5 pairs", "uneven classes"])
+def test_the_noise_gate_passes_one_in_a_thousand(design):
+    """Flipping a real concept's pairs leaves noise that lies mostly along one axis."""
+    generator, count = (
+        torch.Generator().manual_seed(0),
+        {"flipped pairs": 20, "5 pairs": 5, "uneven classes": 12}[design],
+    )
+    values = torch.randn(10_000, 2 * count, 24, generator=generator) / torch.arange(1, 25) ** 0.5
+    frame = pd.DataFrame({"text": map(str, range(2 * count)), "split": "train"})
+    if design == "uneven classes":
+        frame["positive"] = frame.index < 6
+        values[:, :6] *= 2
+    else:
+        frame = frame.assign(positive=frame.index % 2 == 0, group=frame.index // 2)
+    if design == "flipped pairs":
+        values[:, ::2, -1] += 3 * torch.randn(10_000, count, generator=generator).sign()
+    assert at_most(mg.corrected_cosine(mg.Activations.from_tensor(values, mg.Stimuli(frame))).notnull(), 0.001)
+
+
+def test_the_cosine_between_two_families_axes():
+    dirs = mg.Directions.from_tensor(torch.randn(1, 5, 8, generator=torch.Generator().manual_seed(0)), "abcxy")
+    expected = torch.cosine_similarity(dirs.values[0, :3].sum(0), dirs.values[0, 3:].sum(0), dim=0)
+    assert axis_cosine(mg.cosine(dirs), "abc", "xy").item() == pytest.approx(expected.item(), abs=1e-6)
 
 
 def test_the_raw_cosine_and_the_ceiling():

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from sklearn.metrics import silhouette_score
 
 import mfgeom as mg
+from tests.rates import at_most
 
 GROUPS = {"first": ["c0", "c1", "c2"], "second": ["c3", "c4", "c5"]}
 
@@ -47,8 +48,16 @@ def test_noise_that_beats_the_null_by_luck_is_not_called_integration():
     halves = mg.split_half(acts, mg.mean_diff)["split_half"].mean("concept")
     assert (mg.regime(observed, null)["regime"] == "integration").sum() >= 5
     found = mg.regime(observed, null, mg.mean_cosine(mg.corrected_cosine(acts)), halves)["regime"]
-    assert (found == "undetermined").mean() >= 0.99
+    assert at_most(found != "undetermined", 0.001)
     assert (mg.regime(observed + 0.5, null, observed * np.nan, halves + 0.5)["regime"] == "integration").all()
+
+
+def test_noise_is_called_integrated_one_time_in_forty():
+    acts, truth = mg.planted(0.0, 3, pairs=12, test_pairs=0, d_model=16, layers=2000)
+    acts.values[:, ::2] -= truth.values.repeat_interleave(12, dim=1)
+    observed = mg.mean_cosine(mg.fit(acts, mg.mean_diff, controls=0))
+    found = mg.regime(observed, mg.mean_cosine(mg.label_flips(acts, mg.mean_diff, 79)))
+    assert at_most(found["regime"] == "integration", 0.025) and at_most(found["p"] <= 0.05, 0.05)
 
 
 def test_only_uncentred_dimensions_see_collapse():
@@ -70,6 +79,24 @@ def test_the_group_test_equals_brute_force(seed, sizes):
     found = mg.group_test(cosines, {str(g): [f"c{i}" for i in names[label == g]] for g in range(len(sizes))})
     expected = null[0], (null >= null[0] - 1e-12).mean(), (null >= null.max() - 1e-12).mean()
     assert (found["statistic"].item(), found["p"].item(), found["p_floor"].item()) == pytest.approx(expected)
+    splits = np.unique(null.round(12))
+    assert (found["rank"].item(), found.attrs["splits"]) == ((splits >= null[0].round(12)).sum(), len(splits))
+    assert (found["lowest"].item(), found["highest"].item()) == pytest.approx((null.min(), null.max()))
+
+
+def test_a_split_no_better_than_the_others_is_supported_one_time_in_twenty():
+    groups = {"a": ["c0", "c1", "c2"], "b": ["c3", "c4", "c5", "c6", "c7"]}
+    found = mg.group_test(mg.cosine(random_directions(0, 8, layers=2000)), groups)
+    assert at_most(found["verdict"] == "supported", 0.05)
+    assert set(found["verdict"].values) == {"supported", "no evidence"}
+    alike = mg.group_test(mg.cosine(mg.planted(0.4, 8)[1]), groups)
+    assert (alike["rank"].item(), alike["verdict"].item()) == (56, "no evidence")
+
+
+def test_a_test_that_cannot_reject_is_undecided_whatever_the_data():
+    for truth, rank in ((blocks(0.8, 0.0), 1), (blocks(0.1, 0.2), 10)):
+        found = mg.group_test(mg.cosine(mg.planted(truth)[1]), GROUPS)
+        assert (found["rank"].item(), found["verdict"].item()) == (rank, "undecided")
 
 
 def test_many_concepts_are_sampled():
@@ -100,14 +127,22 @@ def test_bad_groups_are_named(groups, message):
         mg.group_test(mg.cosine(random_directions(0, 4)), groups)
 
 
-def test_predicted_power_matches_fresh_studies():
-    power = mg.group_power(mg.planted(0.4, noise=1.0)[0].train, GROUPS, 0, n=400)
-    assert power["power"].sel(gap=0).item() == pytest.approx(0.1, abs=0.05)
-    gap = power["detectable"].item()
-    fresh = mg.planted(blocks(0.4 + 0.6 * gap, 0.4 - 0.4 * gap), layers=200, noise=1.0, seed=1)[0].train
-    assert (mg.group_test(mg.cosine(mg.fit(fresh, mg.mean_diff)), GROUPS)["p"] <= 0.1).mean().item() == pytest.approx(
-        0.8, abs=0.12
-    )
+@pytest.mark.parametrize("spread", [0.0, 0.1])
+def test_predicted_power_matches_fresh_studies_of_concepts_that_differ(spread):
+    rng = np.random.default_rng(0)
+
+    def study(gap, seed):
+        own = np.triu(rng.uniform(-spread, spread, (6, 6)), 1)
+        truth = blocks(0.4 + 0.6 * gap, 0.4 - 0.4 * gap) + own + own.T
+        return mg.planted(truth, test_pairs=0, d_model=64, noise=0.3, seed=seed)[0]
+
+    gaps = [0.0, 0.02, 0.05]
+    predicted = sum(mg.group_power(study(0, seed), GROUPS, 0, gaps=gaps)["power"] for seed in range(12)) / 12
+    assert predicted[0].item() == pytest.approx(0.1, abs=0.02)
+    fresh = [mg.cosine(mg.fit(study(0.05, seed), mg.mean_diff, controls=0)) for seed in range(100)]
+    found = (mg.group_test(xr.concat(fresh, "layer"), GROUPS)["rank"] == 1).mean().item()
+    assert predicted[2].item() == pytest.approx(found, abs=0.12)
+    assert (found > 0.9) == (spread == 0)
 
 
 def test_support_is_high_only_for_true_clades():
@@ -164,6 +199,13 @@ def test_alignment_is_signed_and_a_shared_axis_is_no_replication():
         first, mg.Activations.from_tensor(second.values, mg.Stimuli(frame.assign(positive=~frame["positive"])))
     )
     assert (opposite["matched"] < -0.5).all() and (opposite["p"] > 0.9).all()
+
+
+def test_corrected_alignment_does_not_depend_on_the_second_sets_size():
+    acts = mg.planted(0.3, 3, pairs=64, test_pairs=12, layers=60, noise=0.4)[0]
+    found = mg.alignment(acts.train, acts.test, n=1).mean("layer")
+    assert found["matched"].mean() < 0.75
+    assert (found["corrected_same"].item(), found["corrected_different"].item()) == pytest.approx((1, 0.3), abs=0.05)
 
 
 def test_clusters_follow_whatever_is_planted():

@@ -4,6 +4,7 @@ import xarray as xr
 from matplotlib import pyplot
 
 import mfgeom as mg
+from mfgeom.plot.style import COLOURS
 from tests import tiny
 
 
@@ -70,6 +71,17 @@ def test_a_line_without_values_is_left_out_of_the_key():
     ax = mg.plot.lines(values)
     assert [text.get_text() for text in ax.get_legend().get_texts()] == ["full"]
     assert ax.get_legend().get_lines()[0].get_color() == ax.lines[1].get_color()
+
+
+def test_a_role_has_one_colour_and_no_concept_gets_it():
+    values = xr.DataArray(np.ones((2, 8)), {"layer": [0, 1], "concept": list("abcdefgh")})
+    assert not {line.get_color() for line in mg.plot.lines(values).lines} & set(COLOURS.values())
+    roles = ["control", "observed", "control"]
+    drawn = mg.plot.lines(values[:, :3], roles=roles).lines
+    assert [line.get_color() for line in drawn] == [COLOURS[role] for role in roles]
+    assert drawn[0].get_linestyle() != drawn[2].get_linestyle()
+    with pytest.raises(mg.MfgeomError, match="one role for each"):
+        mg.plot.dots(values, "layer", roles=roles)
 
 
 def test_core_types_have_short_safe_displays(acts, dirs):

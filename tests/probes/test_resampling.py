@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import mfgeom as mg
 from mfgeom.probes.design import designs
+from tests.rates import at_most
 
 
 def noise_for(frame, width=200):
@@ -94,7 +95,7 @@ def test_recentred_intervals_cover_where_percentile_ones_miss(cosine, noise):
     dirs, resampled = mg.fit(acts, mg.mean_diff, controls=0), mg.bootstrap(acts, mg.mean_diff)
     found, draws = mg.mean_cosine(dirs), mg.mean_cosine(resampled)
     bounds, truth = (mg.interval(found, draws, mg.stability(resampled, dirs).mean("concept")), float(found.mean()))
-    assert ((bounds["low"] < truth) & (truth < bounds["high"])).mean() >= 0.9
+    assert at_most((bounds["low"] > truth) | (truth > bounds["high"]), 0.05)
     assert (draws.quantile(0.975, "draw") > truth).mean() < 0.5
 
 

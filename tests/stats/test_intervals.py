@@ -16,7 +16,7 @@ def test_t_interval_equals_scipys():
 
 
 def test_central_keeps_infinite_draws_and_is_blanked_by_a_missing_one():
-    values = np.tile(np.arange(101.0), (3, 1))
+    values = np.tile(np.arange(1.0, 100), (3, 1))
     values[1, :10], values[2, 50] = -np.inf, np.nan
     low, high = central(xr.DataArray(values, dims=("cell", "draw")), 0.9)
     np.testing.assert_allclose([low, high], [[5, -np.inf, np.nan], [95, 95, np.nan]])

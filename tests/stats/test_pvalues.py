@@ -3,10 +3,11 @@
 import numpy as np
 import pytest
 import xarray as xr
-from scipy import stats
+from scipy import linalg, stats
 
 import mfgeom as mg
 from mfgeom.stats.pvalues import corrected_p, p_value
+from mfgeom.stats.rotation import rotation_p
 
 
 def draws(values, *dims):
@@ -54,3 +55,14 @@ def test_correction_holds_its_level_with_few_skewed_draws():
     false_alarms = (corrected_p(table[0], table[1:], cells="cell") <= 0.05).any("cell")
     assert stats.binomtest(int(false_alarms.sum()), 4000, 0.05).pvalue > 0.01
     assert (p_value(table[0], table[1:]) <= 0.05).any("cell").mean() > 0.4
+
+
+@pytest.mark.parametrize("count", [4, 32, 128])
+def test_the_rotation_test_equals_sampled_rotations(count):
+    rng = np.random.default_rng(0)
+    vectors = rng.normal(size=(count, 200)) / np.arange(1, 201)
+    vectors[0] *= 1.5
+    root = linalg.sqrtm(vectors @ vectors.T)
+    rotations = stats.uniform_direction(count).rvs(40_000, random_state=rng)
+    expected = (((rotations @ root) * rotations).sum(-1) >= root[0, 0]).mean()
+    assert rotation_p(vectors @ vectors.T) == pytest.approx(expected, abs=4 * (expected / 40_000) ** 0.5 + 1e-5)
