@@ -15,12 +15,14 @@ from scipy import sparse
 from torch import Tensor
 
 from mfgeom.core.activations import Activations
-from mfgeom.probes.design import Design
-from mfgeom.stats.rotation import rotation_p
+from mfgeom.probes.design import MIXED, Design
+from mfgeom.stats.signal import MOST_FLIPPED, rotation_p, sign_flip_p
 
 SIGNAL_LEVEL = 0.001
 """A direction counts as real when noise alone would stand out as far less often than this."""
 MIN_GROUPS = 4
+FEWEST_FLIPPED = 11
+"""Fewer pairs have too few patterns of signs for a p-value to reach that level."""
 MOST_NOISE_SAMPLES = 127
 
 
@@ -55,7 +57,13 @@ def is_real(estimate: Contrast, design: Design) -> Bool[Tensor, " layer"]:
         return torch.zeros(len(estimate.vector), dtype=torch.bool)
     samples = torch.from_numpy(_noise_mixtures(design)) @ estimate.residuals
     vectors, _ = einops.pack([estimate.vector, samples], "layer * d")
-    return torch.from_numpy(rotation_p((vectors @ vectors.mT).numpy()) <= SIGNAL_LEVEL) & (estimate.signal > 0)
+    real = (rotation_p((vectors @ vectors.mT).numpy()) <= SIGNAL_LEVEL) & (estimate.signal > 0).numpy()
+    count = len(design.kinds)
+    if (design.kinds == MIXED).all() and FEWEST_FLIPPED <= count <= MOST_FLIPPED and real.any():
+        share = einops.rearrange(estimate.vector[real] / count, "layer d -> layer 1 d")
+        pairs = share + estimate.residuals[real] * np.sqrt((count - 1) / count)
+        real[np.flatnonzero(real)] = sign_flip_p((pairs @ pairs.mT).numpy()) <= SIGNAL_LEVEL
+    return torch.from_numpy(real)
 
 
 def _noise_mixtures(design: Design) -> Float[np.ndarray, "sample group"]:

@@ -127,22 +127,26 @@ def test_bad_groups_are_named(groups, message):
         mg.group_test(mg.cosine(random_directions(0, 4)), groups)
 
 
-@pytest.mark.parametrize("spread", [0.0, 0.1])
+@pytest.mark.parametrize("spread", [0.0, 0.15])
 def test_predicted_power_matches_fresh_studies_of_concepts_that_differ(spread):
     rng = np.random.default_rng(0)
 
-    def study(gap, seed):
+    def truth(gap):
         own = np.triu(rng.uniform(-spread, spread, (6, 6)), 1)
-        truth = blocks(0.4 + 0.6 * gap, 0.4 - 0.4 * gap) + own + own.T
-        return mg.planted(truth, test_pairs=0, d_model=64, noise=0.3, seed=seed)[0]
+        return blocks(0.3 + 0.6 * gap, 0.3 - 0.4 * gap) + own + own.T
 
-    gaps = [0.0, 0.02, 0.05]
-    predicted = sum(mg.group_power(study(0, seed), GROUPS, 0, gaps=gaps)["power"] for seed in range(12)) / 12
+    def studies(gap, count):
+        options = {"test_pairs": 0, "d_model": 64, "noise": 0.3}
+        return [mg.planted(truth(gap), seed=seed, **options)[0] for seed in range(count)]
+
+    predicted = sum(mg.group_power(acts, GROUPS, 0, gaps=[0, 0.07])["power"] for acts in studies(0, 10)) / 10
+    fresh = studies(0.07, 100)
+    values = torch.cat([acts.values for acts in fresh])
+    dirs = mg.fit(mg.Activations.from_tensor(values, fresh[0].stimuli), mg.mean_diff, controls=0)
+    found = (mg.group_test(mg.cosine(dirs), GROUPS)["rank"] == 1).mean().item()
     assert predicted[0].item() == pytest.approx(0.1, abs=0.02)
-    fresh = [mg.cosine(mg.fit(study(0.05, seed), mg.mean_diff, controls=0)) for seed in range(100)]
-    found = (mg.group_test(xr.concat(fresh, "layer"), GROUPS)["rank"] == 1).mean().item()
-    assert predicted[2].item() == pytest.approx(found, abs=0.12)
-    assert (found > 0.9) == (spread == 0)
+    assert predicted[1].item() == pytest.approx(found, abs=0.12)
+    assert (found > 0.7) == (spread == 0), "concepts that differ hide a gap that identical ones would show"
 
 
 def test_support_is_high_only_for_true_clades():

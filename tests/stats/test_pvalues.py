@@ -7,7 +7,7 @@ from scipy import linalg, stats
 
 import mfgeom as mg
 from mfgeom.stats.pvalues import corrected_p, p_value
-from mfgeom.stats.rotation import rotation_p
+from mfgeom.stats.signal import rotation_p, sign_flip_p
 
 
 def draws(values, *dims):
@@ -66,3 +66,9 @@ def test_the_rotation_test_equals_sampled_rotations(count):
     rotations = stats.uniform_direction(count).rvs(40_000, random_state=rng)
     expected = (((rotations @ root) * rotations).sum(-1) >= root[0, 0]).mean()
     assert rotation_p(vectors @ vectors.T) == pytest.approx(expected, abs=4 * (expected / 40_000) ** 0.5 + 1e-5)
+
+
+def test_the_sign_flip_test_equals_scipys_on_one_axis():
+    sample = np.random.default_rng(0).normal(0.5, 1, 11)
+    theirs = stats.permutation_test((sample,), np.mean, permutation_type="samples")
+    assert sign_flip_p(np.array([np.outer(sample, sample)])).item() == pytest.approx(theirs.pvalue)

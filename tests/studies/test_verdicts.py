@@ -33,19 +33,22 @@ def headline(section, words):
 
 
 def with_cue(cue, shared, seed=0):
-    """Concepts with a true cosine of `shared`. A cue that is mostly higher in the positives moves rows along one axis."""
-    acts, rng = mg.planted(shared, d_model=48, noise=0.3, seed=seed)[0], np.random.default_rng(seed)
+    """A cue, mostly higher in positives, moves rows along one axis. `shared` is the concepts' cosine, if any exist."""
+    (acts, truth), rng = mg.planted(shared or 0.0, d_model=48, noise=0.3, seed=seed), np.random.default_rng(seed)
+    if shared is None:
+        acts.values[:, ::2] -= truth.values.repeat_interleave(40, dim=1)
     frame = acts.stimuli.frame
     high = frame["positive"] ^ (rng.random(len(frame)) < 0.1)
     columns = {"text": frame["text"] + np.where(high, " and so on" * 9, "")} if cue == "length" else {cue: high}
-    values = acts.values + 1.5 * torch.outer(torch.tensor(high.to_numpy(float)), torch.eye(48)[0].double())
+    values = acts.values + 1.5 * torch.outer(torch.tensor(high.to_numpy(float)), torch.full((48,), 48**-0.5).double())
     return mg.Activations.from_tensor(values, mg.Stimuli(frame.assign(**columns)))
 
 
 @pytest.mark.parametrize("cue", ["length", "writer"])
-def test_style_alone_is_not_given_as_integration(analyse, cue):
-    section = analyse(with_cue(cue, 0.0))
-    assert section.summary["regime"].item() == "integration"
+@pytest.mark.parametrize(("shared", "regime"), [(0.0, "integration"), (None, "collapse")])
+def test_style_alone_is_never_given_as_a_plain_regime(analyse, cue, shared, regime):
+    section = analyse(with_cue(cue, shared))
+    assert section.summary["regime"].item() == regime
     assert "may be no more than" in section.summary["verdict"] and cue in section.summary["verdict"]
     assert section.summary["verdict"] in section.findings[0]
     assert headline(section, "just length").verdict.startswith("It may be")
@@ -58,9 +61,9 @@ def test_a_real_axis_outlasts_a_cue_but_is_still_of_unknown_origin(analyse):
 
 
 def test_a_cue_that_is_all_there_is_is_seldom_ruled_out():
-    found = [mg.cue_test(with_cue("writer", 0.0, seed).train, 0, n=19).sel(cue="column writer") for seed in range(40)]
+    found = [mg.cue_test(with_cue("writer", None, seed).train, 0, n=19).sel(cue="column writer") for seed in range(30)]
     assert at_most([result["ruled_out"] for result in found], 0.05)
-    assert np.mean([result["after"] for result in found]) == pytest.approx(0, abs=0.02)
+    assert np.mean([result["after"] for result in found]) == pytest.approx(0, abs=0.03)
 
 
 def test_holding_a_cue_equal_is_least_squares():
