@@ -76,9 +76,9 @@ def cues_of(frame: pd.DataFrame) -> dict[str, Float[np.ndarray, "row _feature"]]
     for name, column in frame.drop(columns=list(NOT_CUES), errors="ignore").items():
         kinds = column.map(str)
         if 2 <= kinds.nunique() <= MOST_VALUES:
-            cues[f"column {name}"] = pd.get_dummies(kinds).to_numpy(float)
+            cues[f"column {name!r}"] = pd.get_dummies(kinds).to_numpy(float)
         elif pd.api.types.is_float_dtype(column) and np.isfinite(column).all() and column.nunique() > 1:
-            cues[f"column {name}"] = (column / column.std()).to_frame().to_numpy(float)
+            cues[f"column {name!r}"] = (column / column.std()).to_frame().to_numpy(float)
     return cues
 
 

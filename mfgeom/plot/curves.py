@@ -68,7 +68,7 @@ def lines(
                 "color": colour,
                 "marker": MARKERS[index],
                 "markersize": 3,
-                "linestyle": DASHES[index % 2 if roles is None else roles[:index].count(roles[index]) % len(DASHES)],
+                "linestyle": _dashes(index, roles),
             }
             if low is not None and high is not None:
                 ax.fill_between(values[x], low.isel(pick), high.isel(pick), color=look["color"], alpha=0.15, lw=0)
@@ -123,6 +123,13 @@ def against_null(result: xr.Dataset, ax: Axes | None = None, key: str = "right",
     for name, values in more.items():
         curves[name.replace("_", " ")] = Series(next((role for role in COLOURS if role in name), "control"), values)
     return banded(curves, label="Cosine", key=key, ax=ax)
+
+
+def _dashes(index: int, roles: Sequence[Role] | None) -> Any:
+    """A null starts out dashed, so that a line under it still shows."""
+    if roles is None:
+        return DASHES[index % 2]
+    return DASHES[(roles[:index].count(roles[index]) + (roles[index] == "null")) % len(DASHES)]
 
 
 def _title(name: object) -> str:

@@ -45,6 +45,7 @@ def style() -> dict[Any, Any]:
         "axes.prop_cycle": cycler(color=PALETTE),
         "lines.linewidth": 1.4,
         "pdf.fonttype": 42,
+        "ps.fonttype": 42,  # The PDF writer reads this too, and otherwise embeds the font again for a minus sign.
     }
 
 

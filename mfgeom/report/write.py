@@ -15,6 +15,7 @@ import matplotlib
 import numpy as np
 import xarray as xr
 from matplotlib.figure import Figure as Canvas
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 
 from mfgeom import plot
 from mfgeom.core.progress import progress
@@ -100,8 +101,9 @@ def _draw(figure: Figure, folder: Path) -> str:
         warnings.filterwarnings("ignore", "Glyph .* missing from font")
         canvas = Canvas(figsize=figure.size, layout="constrained", dpi=DPI)
         figure.draw(*canvas.subplots(*figure.panels, squeeze=False).flat)
+        ConstrainedLayoutEngine().execute(canvas)  # Once for both files, and without the trial drawing of `savefig`.
+        canvas.set_layout_engine(None)
         canvas.savefig(folder / f"{figure.name}.png")
-        canvas.set_layout_engine("none")
         canvas.savefig(folder / f"{figure.name}.pdf", metadata={"CreationDate": None})
     return base64.b64encode((folder / f"{figure.name}.png").read_bytes()).decode()
 

@@ -33,7 +33,7 @@ def headline(section, words):
 
 
 def with_cue(cue, shared, seed=0):
-    """A cue, mostly higher in positives, moves rows along one axis. `shared` is the concepts' cosine, if any exist."""
+    """A cue, mostly higher in positives, moves rows along one axis. `shared` is the concepts' cosine, or None."""
     (acts, truth), rng = mg.planted(shared or 0.0, d_model=48, noise=0.3, seed=seed), np.random.default_rng(seed)
     if shared is None:
         acts.values[:, ::2] -= truth.values.repeat_interleave(40, dim=1)
@@ -61,7 +61,7 @@ def test_a_real_axis_outlasts_a_cue_but_is_still_of_unknown_origin(analyse):
 
 
 def test_a_cue_that_is_all_there_is_is_seldom_ruled_out():
-    found = [mg.cue_test(with_cue("writer", None, seed).train, 0, n=19).sel(cue="column writer") for seed in range(30)]
+    found = [mg.cue_test(with_cue("writer", None, seed).train, 0, n=19).sel(cue="column 'writer'") for seed in range(30)]
     assert at_most([result["ruled_out"] for result in found], 0.05)
     assert np.mean([result["after"] for result in found]) == pytest.approx(0, abs=0.03)
 
@@ -72,7 +72,7 @@ def test_holding_a_cue_equal_is_least_squares():
     for _, rows in acts.stimuli.frame.groupby("concept"):
         design = np.column_stack([rows["positive"], rows["writer"], pd.get_dummies(rows["group"])]).astype(float)
         slopes.append(np.linalg.lstsq(design, acts.values[0, rows.index.to_numpy().copy()].numpy())[0][0])
-    found = mg.cue_test(acts, 0).sel(cue="column writer")
+    found = mg.cue_test(acts, 0).sel(cue="column 'writer'")
     assert found["after"].item() == pytest.approx(
         mg.mean_cosine(mg.Directions.from_tensor(np.array([slopes]))).item(), abs=1e-5
     )
@@ -84,7 +84,7 @@ def test_a_column_that_gives_the_labels_away_is_not_ruled_out(analyse):
     frame = acts.stimuli.frame
     frame = frame.assign(source=frame["positive"].map({True: "web", False: None}), notes=[{"a": 1}] * len(frame))
     section = analyse(mg.Activations.from_tensor(acts.values, mg.Stimuli(frame)))
-    assert "may be no more than column source" in section.summary["verdict"]
+    assert "may be no more than column 'source'" in section.summary["verdict"]
 
 
 @pytest.mark.parametrize(("emotions", "words"), [(0.5, "no more than emotions"), (0.1, "(integration), more than")])

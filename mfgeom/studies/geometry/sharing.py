@@ -155,7 +155,7 @@ def _cues(study: Study, section: Section, cues: xr.Dataset, shared: bool) -> Non
     worst = cues.sel(cue=suspects or names)
     worst = worst.isel(cue=int(worst["explains"].argmax("cue")))
     cue = worst["cue"].item()
-    found, against = f"{cue.capitalize()} alone tells the classes apart.", "None is possible: no rows are alike in it."
+    found, against = f"The classes can be told apart by {cue} alone.", "None is possible: no rows are alike in it."
     if worst["after"].notnull():
         found = f"With {cue} held equal, the mean differences' cosine is {number(worst['after'])}."
         against = f"As they are: {number(worst['before'])}. Against flipped labels, p = {number(worst['p'], '.3f')}."
