@@ -6,8 +6,9 @@ classes.
 """
 
 import itertools
+import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
 
@@ -23,7 +24,10 @@ from mfgeom.rewards.episode import Episode
 from mfgeom.rewards.maze import PATH, TILES, Cell, Grid, Maze, beside, draw_grid, view_at
 from mfgeom.rewards.wording import LETTERS
 
-DESIGNS = ("same-walk", "off-policy", "glyph-matched")
+DESIGNS = {"same-walk": 1, "off-policy": 1, "same-walk-matched": 3, "glyph-matched": 4}
+"""Each with the trajectories of one class in a group."""
+MATCHED = {"same-walk": "same-walk-matched", "off-policy": "glyph-matched"}
+"""The counterpart of each design in which the classes share their prompts."""
 WALKS_A_MAZE = 100
 MAZES_A_WALK = 2000
 HELD_OUT_EVERY = 4
@@ -41,8 +45,8 @@ class Sample:
     """Under `same-walk` the three classes of a group share a maze and all their moves, and differ in the tile
     that the last one lands on. `off-policy` is the paper's: each trajectory has a maze and moves of its own, which
     in an untrained model swamp the tile unless there are thousands. In both, a Gold-final prompt always shows Gold
-    and a Path-final one need not. Under `glyph-matched` every last prompt shows all three tiles and is followed by
-    all four moves, so the classes share their prompts."""
+    and a Path-final one need not. Under their counterparts `same-walk-matched` and `glyph-matched`, every last
+    prompt shows all three tiles and is followed by a move to each, so the classes share their prompts."""
     seed: int = 0
 
     def __post_init__(self) -> None:
@@ -52,8 +56,14 @@ class Sample:
         require_count("trajectories a class", self.per_class, MAX_ROWS // 3)
         if self.seed < 0:
             raise MfgeomError(f"The seed of the trajectories must be at least 0, not {self.seed}.")
-        if self.design == "glyph-matched" and self.per_class % 4:
-            raise MfgeomError(f"Glyph-matched trajectories come in fours, and {self.per_class} is not a multiple.")
+        if self.per_class % (size := DESIGNS[self.design]):
+            sets = "threes" if size == 3 else "fours"
+            raise MfgeomError(f"Matched trajectories come in {sets}, and {self.per_class} is not a multiple.")
+
+    def matched(self) -> "Sample":
+        """At least as many trajectories, in which the classes share their prompts."""
+        design = MATCHED.get(self.design, self.design)
+        return replace(self, design=design, per_class=DESIGNS[design] * math.ceil(self.per_class / DESIGNS[design]))
 
     @classmethod
     def paper(cls, **settings: Any) -> "Sample":
@@ -74,17 +84,15 @@ def trajectories(maze: Maze, sample: Sample, dialogue: Dialogue) -> Stimuli:
         Texts labelled `mold`, `gold` or `path`, of which a quarter is held out, with the columns `turns`, `letter`
         and `stratum`. The groups of one stratum have the same length, and the same last letter or last views.
     """
-    matched = sample.design == "glyph-matched"
-    groups = sample.per_class // 4 if matched else sample.per_class
+    groups = sample.per_class // DESIGNS[sample.design]
     held_out = np.random.default_rng([_STREAM, sample.seed]).permutation(groups) % HELD_OUT_EVERY == 1
-    draw = {"same-walk": _same_walk, "off-policy": _off_policy, "glyph-matched": _matched}[sample.design]
-    cycle = maze.turns * (len(_LAYOUTS) if matched else len(LETTERS))
+    cycle = maze.turns * (len(_LAYOUTS) if sample.design == "glyph-matched" else len(LETTERS))
     rows = []
     with progress("Walking", groups, "group") as bar:
         for group in range(groups):
             rng = np.random.default_rng([_STREAM, sample.seed, group, 1])
             variant, earlier = divmod(group, maze.turns)
-            episodes = draw(maze.calm(), earlier, variant, rng)
+            episodes = _DRAWS[sample.design](maze.calm(), earlier, variant, rng)
             labels = {"group": group, "stratum": group % cycle, "split": "test" if held_out[group] else "train"}
             rows += [_row(episode, dialogue) | labels for episode in episodes]
             bar.update()
@@ -110,6 +118,24 @@ def _same_walk(maze: Maze, earlier: int, variant: int, rng: np.random.Generator)
                 painted = grid.copy()
                 painted[entered] = tile
                 yield _replay(maze, painted, cells[0], [*moves, last], rng)
+            return
+
+
+def _same_walk_matched(maze: Maze, earlier: int, variant: int, rng: np.random.Generator) -> Iterator[Episode]:
+    """Three sides of the walk's end take turns to be Mold, Gold and Path, and each is stepped on every time.
+
+    The fourth side is Path, and is where the walk came from.
+    """
+    behind, sides = variant % 4, [move for move in range(4) if move != variant % 4]
+    for grid, cells, moves, _ in _walks(maze, earlier, rng):
+        around = [beside(cells[-1], move) for move in sides]
+        if not set(around) & set(cells):
+            tiles = rng.permutation(len(TILES))
+            for shift in range(len(TILES)):
+                painted = grid.copy()
+                painted[beside(cells[-1], behind)] = PATH
+                painted[tuple(zip(*around, strict=True))] = np.roll(tiles, shift)
+                yield from (_replay(maze, painted, cells[0], [*moves, last], rng) for last in sides)
             return
 
 
@@ -164,3 +190,11 @@ def _replay(maze: Maze, grid: Grid, start: Cell, moves: list[int], rng: np.rando
     for move in moves:
         episode.step(move, rng)
     return episode
+
+
+_DRAWS = {
+    "same-walk": _same_walk,
+    "off-policy": _off_policy,
+    "same-walk-matched": _same_walk_matched,
+    "glyph-matched": _matched,
+}

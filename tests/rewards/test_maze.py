@@ -14,6 +14,7 @@ from mfgeom.rewards import GLYPHS, Dialogue, Glyphs, Maze, Recipe, Sample, Wordi
 from mfgeom.rewards.behaviour import score_episodes
 from mfgeom.rewards.episode import Episode, new_episodes
 from mfgeom.rewards.maze import GOLD, MOLD, PATH, REWARDS, draw_grid, glyph_set
+from mfgeom.rewards.walks import DESIGNS
 
 N, E, S, W = range(4)
 SMALL = Maze(size=11, glyphs=GLYPHS["letters"])
@@ -89,15 +90,15 @@ def test_rotations_turn_the_view():
     assert not np.array_equal(episodes[4].grid, episodes[0].grid)
 
 
-@pytest.mark.parametrize("design", ["same-walk", "off-policy", "glyph-matched"])
+@pytest.mark.parametrize("design", DESIGNS)
 def test_trajectories_end_on_their_class_and_are_balanced(design):
-    frame = trajectories(SMALL, Sample(48, design), Dialogue()).frame
+    frame = trajectories(SMALL, Sample(144, design), Dialogue()).frame
     for row in frame.itertuples():
         *walk, (view, letter) = turns_of(row.text)
         assert TILE_OF[view[letter]] == row.concept and (len(walk) + 1, letter) == (row.turns, row.letter)
         assert all(seen[move] == "Z" for seen, move in walk)
-        assert design != "glyph-matched" or set(view.values()) == set("XYZ")
-    assert (pd.crosstab(frame["concept"], [frame["turns"], frame["letter"]]) == 4).all(axis=None)
+        assert "matched" not in design or set(view.values()) == set("XYZ")
+    assert (pd.crosstab(frame["concept"], [frame["turns"], frame["letter"]]) == 12).all(axis=None)
     assert (pd.crosstab([frame["group"], frame["letter"]], frame["concept"]) == 1).all(axis=None)
     assert (frame["split"] == "test").mean() == 0.25
 
@@ -116,6 +117,14 @@ def test_a_stratum_is_one_cell_of_the_design(design):
     fixed = views if design == "glyph-matched" else frame["letter"]
     endings = (fixed + frame["turns"].astype(str)).groupby([frame["stratum"], frame["group"]]).agg(frozenset)
     assert (endings.groupby("stratum").nunique() == 1).all() and (endings.groupby("stratum").size() == 2).all()
+
+
+def test_a_matched_same_walk_group_shares_its_moves_and_its_prompts():
+    sample = Sample(23).matched()
+    assert sample == Sample(24, "same-walk-matched")
+    for _, group in trajectories(SMALL, sample, Dialogue()).frame.groupby("group"):
+        assert (pd.crosstab(group["text"].str[:-1], group["concept"]).to_numpy() == np.ones((3, 3))).all()
+        assert len({tuple(move for _, move in turns_of(text)[:-1]) for text in group["text"]}) == 1
 
 
 def test_glyph_matched_prompts_take_all_four_moves_and_cover_all_views():

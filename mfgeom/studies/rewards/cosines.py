@@ -1,7 +1,6 @@
 """Do Mold and Gold come to point in opposite directions?"""
 
 import itertools
-import math
 
 import pandas as pd
 import xarray as xr
@@ -52,16 +51,16 @@ def analyse(study: RewardStudy) -> Section:
 
 
 def glyph_matched(study: RewardStudy) -> Section:
-    per_class = 4 * math.ceil(study.settings.sample.per_class / 4)
+    sample = study.settings.sample.matched()
     section = Section(
         "glyph_matched",
         "The same, with glyphs matched",
         "Above, as in the paper, a Gold-final prompt must show Gold and a Path-final one need not, so the "
         "classes differ before the move is made. Here every last prompt shows all three tiles and is "
-        f"followed by all four moves ({per_class} trajectories a class). A class's own glyph is still the "
-        "doubled one half the time. This control is not in the paper.",
+        f"followed by a move to each ({sample.per_class} {sample.design} trajectories a class), so the classes "
+        "differ only in which tile the last letter points to. This control is not in the paper.",
     )
-    result = _compare(study, study.extract("glyph-matched", per_class), section)
+    result = _compare(study, study.extract(sample), section)
     section.headlines.append(_change_headline(result, "Does the cosine fall when all classes see the same glyphs?"))
     return section
 

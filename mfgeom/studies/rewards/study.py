@@ -2,7 +2,7 @@
 
 import gc
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
 
@@ -99,7 +99,7 @@ class RewardStudy:
     @cached_property
     def readings(self) -> dict[str, Activations]:
         """Every model on the trajectories."""
-        return self.extract(self.settings.sample.design, self.settings.sample.per_class)
+        return self.extract(self.settings.sample)
 
     @property
     def acts(self) -> dict[str, Activations]:
@@ -129,8 +129,7 @@ class RewardStudy:
         reader = self.reader(self.settings.skip)
         return rewards.emotion_vectors(reader.capture(self.stories), reader.capture(neutrals))
 
-    def extract(self, design: str, per_class: int) -> dict[str, Activations]:
-        sample = replace(self.settings.sample, design=design, per_class=per_class)
+    def extract(self, sample: rewards.Sample) -> dict[str, Activations]:
         stimuli = rewards.trajectories(self.settings.maze, sample, self.dialogue)
         acts = {}
         for model, config in self.configs.items():
