@@ -61,7 +61,9 @@ def test_a_real_axis_outlasts_a_cue_but_is_still_of_unknown_origin(analyse):
 
 
 def test_a_cue_that_is_all_there_is_is_seldom_ruled_out():
-    found = [mg.cue_test(with_cue("writer", None, seed).train, 0, n=19).sel(cue="column 'writer'") for seed in range(30)]
+    found = [
+        mg.cue_test(with_cue("writer", None, seed).train, 0, n=19).sel(cue="column 'writer'") for seed in range(30)
+    ]
     assert at_most([result["ruled_out"] for result in found], 0.05)
     assert np.mean([result["after"] for result in found]) == pytest.approx(0, abs=0.03)
 

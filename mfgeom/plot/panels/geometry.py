@@ -9,6 +9,7 @@ from matplotlib.axes import Axes
 from mfgeom.plot.curves import Series, against_null, banded, lines, side_by_side
 from mfgeom.plot.dots import dots
 from mfgeom.plot.matrices import cosine_matrix
+from mfgeom.plot.style import Role
 from mfgeom.plot.trees import dendrogram
 
 
@@ -106,10 +107,10 @@ def membership(result: xr.Dataset, left: Axes, right: Axes) -> None:
 
 def against_controls(probes: xr.DataArray, corrected: xr.DataArray, left: Axes, right: Axes) -> None:
     """Mean cosines by layer, along one more axis whose first entry is the study's own and the rest controls."""
-    controls = probes.size // probes.sizes["layer"] - 1
+    controls: list[Role] = ["control" for _ in range(probes.size // probes.sizes["layer"] - 1)]
     shared: dict[str, Any] = {"label": "Mean cosine", "reference": 0, "key": "below"}
-    lines(corrected, roles=["corrected", *["control"] * controls], ax=left, **shared)
-    lines(probes, roles=["observed", *["control"] * controls], ax=right, **shared)
+    lines(corrected, roles=["corrected", *controls], ax=left, **shared)
+    lines(probes, roles=["observed", *controls], ax=right, **shared)
     left.set_title("Mean differences, corrected")
     right.set_title("Probes")
     right.sharey(left)
