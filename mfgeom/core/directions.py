@@ -10,13 +10,14 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mfgeom.core.display import card
-from mfgeom.core.errors import MfgeomError, listing, require_choice
+from mfgeom.core.errors import MfgeomError, listing, require_choice, unknown
 from mfgeom.core.files import PathLike
 from mfgeom.core.layers import Layers, as_layers, choose_layers, describe
+from mfgeom.core.protocol import PROTOCOLS
 from mfgeom.core.provenance import Provenance
 from mfgeom.core.tensors import load_tensors, save_tensors, unit
 
-_TENSORS = ("values", "bias", "centre", "norms", "controls")
+_TENSORS = ("values", "bias", "centre", "norms", "controls", "lengths")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -34,17 +35,33 @@ class Directions:
     bias: Float[Tensor, "*draw layer concept"] | None = None
     """A row is classed as positive when `activation @ direction + bias > 0`."""
     centre: Float[Tensor, "layer d_model"] | None = None
-    """The mean training activation, which `ablate(to="mean")` moves to."""
+    """The mean training activation, which `ablate` moves to."""
     norms: Float[Tensor, " layer"] | None = None
     """The median token norm in the training texts: the length of a relative dose of 1."""
-    controls: Float[Tensor, "layer control d_model"] | None = None
-    """Directions refitted on flipped labels, which `steering.sweep` runs as a null."""
+    controls: Float[Tensor, "layer control *per_concept d_model"] | None = None
+    """Each concept refitted on labels flipped by a coin, which `steering.sweep` runs as a null. A control's length
+    is that of its classes' mean difference, as a share of the real one's. Version 1 files have no concept axis."""
+    lengths: Float[Tensor, "*draw layer concept"] | None = None
+    """The length of each mean difference: a fitted dose of 1."""
 
     @classmethod
     def from_tensor(
-        cls, values: Any, concepts: Iterable[str] | None = None, layers: Layers | None = None
+        cls, values: Any, concepts: Iterable[str] | None = None, layers: Layers | None = None, *, dead: bool = False
     ) -> "Directions":
-        """Normalise a `[layer, concept, d_model]` tensor or array that was made elsewhere."""
+        """Normalise vectors that were made elsewhere.
+
+        Args:
+            values: A `[layer, concept, d_model]` tensor or array.
+            concepts: Their names. By default, their numbers.
+            layers: Their layers. By default, 0 onward.
+            dead: Accept zero vectors, as a sparse autoencoder has. They become NaN, and so do their results.
+
+        Returns:
+            Unit directions, with the vectors' own `lengths`.
+
+        >>> Directions.from_tensor(torch.tensor([[[3.0, 4.0]]]), ["calm"], layers=[7]).lengths.item()
+        5.0
+        """
         tensor = torch.as_tensor(values).detach().to("cpu", torch.float64)
         if tensor.ndim not in (3, 4):
             raise MfgeomError(f"Directions need the shape [layer, concept, d_model], not {list(tensor.shape)}.")
@@ -56,8 +73,9 @@ class Directions:
                 f"The tensor holds {n_layers} layers and {n_concepts} concepts, but {len(numbers)} distinct "
                 f"layers and {len(set(names))} distinct concepts are named."
             )
-        dirs = cls(unit(tensor).float(), names, numbers)
-        dirs.require_finite()
+        dirs = cls(unit(tensor).float(), names, numbers, lengths=torch.linalg.vector_norm(tensor, dim=-1).float())
+        if not (dead and tensor.isfinite().all()):
+            dirs.require_finite()
         return dirs
 
     def __repr__(self) -> str:
@@ -84,24 +102,49 @@ class Directions:
         chosen = choose_layers(layers, self.layers, "this set of directions")
         wanted = [concepts] if isinstance(concepts, str) else concepts
         names = self.concepts if wanted is None else tuple(wanted)
-        for name in names:
-            require_choice("concept", name, self.concepts)
         if (names, chosen) == (self.concepts, self.layers):
             return self
+        places = {name: place for place, name in enumerate(self.concepts)}
+        for name in (name for name in names if name not in places):
+            raise unknown("concept", name, self.concepts)
         rows = torch.tensor([self.layers.index(layer) for layer in chosen])
-        columns = torch.tensor([self.concepts.index(name) for name in names], dtype=torch.long)
+        columns = torch.tensor([places[name] for name in names], dtype=torch.long)
+        grid = rows.unsqueeze(-1), columns
+        centre, norms, controls = (
+            None if part is None else part[rows] for part in (self.centre, self.norms, self.controls)
+        )
+        bias, lengths = (None if part is None else part[..., *grid] for part in (self.bias, self.lengths))
+        if controls is not None and controls.ndim == 4:
+            controls = controls[:, :, columns]
         return Directions(
-            self.values[..., rows[:, None], columns, :],
-            names,
-            chosen,
-            self.provenance,
-            None if self.bias is None else self.bias[..., rows[:, None], columns],
-            *(None if extra is None else extra[rows] for extra in (self.centre, self.norms, self.controls)),
+            self.values[..., *grid, :], names, chosen, self.provenance, bias, centre, norms, controls, lengths
         )
 
     def transferable(self) -> "Directions":
-        """The same directions, free to be applied to another model or site of the same width."""
-        return replace(self, provenance=replace(self.provenance, model=None, revision=None, site=None))
+        """The same directions, free to be applied to another model, site or pooling of the same width."""
+        return replace(self, provenance=replace(self.provenance, model=None, revision=None, site=None, pooling=None))
+
+    def dose_units(self, scale: str) -> tuple[Float[Tensor, "layer concept"], bool]:
+        """The length of a dose of 1, and whether it is further multiplied by each token's own norm."""
+        require_choice("dose scale", scale, ["relative", "fitted", "raw"])
+        ones = torch.ones(self.values.shape[-3:-1])
+        if scale == "fitted":
+            if self.lengths is None:
+                raise MfgeomError("These directions do not record their lengths. Fit them again, or `calibrate` them.")
+            return self.lengths, False
+        if scale == "raw" or self.norms is None:
+            return ones, scale == "relative"
+        return ones * self.norms.unsqueeze(-1), False
+
+    def ablation_target(self, to: str | None, protocol: str | None = None) -> str:
+        """`to`, checked. By default the training mean if there is one, unless the protocol says zero."""
+        if to is None:
+            rules = PROTOCOLS[protocol or self.provenance.protocol or "default"]
+            return "zero" if self.centre is None else rules.ablate_to
+        require_choice("target of ablation", to, ["zero", "mean"])
+        if to == "mean" and self.centre is None:
+            raise MfgeomError("These directions carry no training mean. Use to='zero', or `calibrate` them first.")
+        return to
 
     def label(self, values: Any, name: str, **more_axes: Sequence[Any]) -> xr.DataArray:
         """Name the axes of a result shaped `[*draw, layer, concept, *more_axes]`."""

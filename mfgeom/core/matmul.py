@@ -48,6 +48,15 @@ def linear(
     return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, "none", [], "")
 
 
+def packed_linear(
+    weight: Float[Tensor, "d_out d_in"], bias: Float[Tensor, " d_out"] | None, rows: int
+) -> Callable[[Tensor], Tensor]:
+    """`linear` with a copy of the weight in oneDNN's own layout, which it would otherwise make on every call."""
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach().contiguous(), rows)
+    bias = None if bias is None else bias.detach().contiguous()
+    return lambda x: torch.ops.mkldnn._linear_pointwise(x.contiguous(), packed, bias, "none", [], "")
+
+
 class _FrozenLinear(torch.autograd.Function):
     """A layer that passes gradients through and takes none, as under LoRA."""
 
@@ -58,7 +67,7 @@ class _FrozenLinear(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return linear(gradient, context.saved_tensors[0].T), None, None
+        return linear(gradient, context.saved_tensors[0].T.to(gradient.dtype)), None, None
 
 
 def in_threads(work: Callable[[Any], None], parts: Sequence[Any]) -> None:

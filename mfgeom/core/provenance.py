@@ -8,6 +8,7 @@ from pathlib import PurePath, PureWindowsPath
 from typing import Any
 
 from mfgeom.core.errors import MfgeomError
+from mfgeom.core.sites import HOOK_NAME, real_site
 
 
 @cache
@@ -50,6 +51,12 @@ class Provenance:
     data_hash: str | None = None
     estimator: str | None = None
     versions: str = field(default_factory=versions)
+    positions: str | None = None
+    """The tokens that were read, where they were not the default ones."""
+    clip: float | None = None
+    """0 for the plain mean."""
+    system: str | None = None
+    template_options: str | None = None
 
     def __post_init__(self) -> None:
         if self.model:
@@ -67,10 +74,24 @@ class Provenance:
                 "so the two cannot be mixed. Capture both from a model loaded the same way."
             )
 
-    def require_same_site(self, other: "Provenance") -> None:
-        if self.site and other.site and self.site != other.site:
+    @property
+    def real_site(self) -> str | None:
+        """Version 1 files record a site that their `hook_name` may overrule."""
+        return self.site and real_site(self.site, self.hook_name or HOOK_NAME)
+
+    def require_same_pooling(self, other: "Provenance") -> None:
+        """Single tokens may be read along any directions."""
+        poolings = {self.pooling, other.pooling}
+        if poolings == {"mean", "last"}:
             raise MfgeomError(
-                f"These directions were fitted at the site {self.site}, not {other.site}. "
+                f"These directions were fitted with {self.pooling} pooling, and the activations have {other.pooling} "
+                "pooling. Use one for both, or call `dirs.transferable()` if the transfer is intended."
+            )
+
+    def require_same_site(self, other: "Provenance") -> None:
+        if self.site and other.site and self.real_site != other.real_site:
+            raise MfgeomError(
+                f"These directions were fitted at the site {self.real_site}, not {other.real_site}. "
                 "Use one site for both, or call `dirs.transferable()` if the transfer is intended."
             )
 

@@ -18,7 +18,7 @@ from torch import Tensor
 from mfgeom.core.errors import MfgeomError
 from mfgeom.core.files import PathLike, atomic, cache_folder, existing_file
 
-FORMAT_VERSIONS = {"directions": 1, "vectors": 1, "activations": 1, "progress": 1}
+FORMAT_VERSIONS = {"directions": 2, "vectors": 2, "activations": 2, "progress": 1}
 MEMORY_SHARE = 0.25
 """A tensor that needs more than this share of the free memory is kept on disk."""
 

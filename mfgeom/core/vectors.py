@@ -57,8 +57,9 @@ class Vectors:
         return replace(self, values=chosen.values, concepts=chosen.concepts, layers=chosen.layers)
 
     def directions(self) -> Directions:
-        """At unit length. A zero vector gives NaN."""
-        return self._labelled(unit(self.values).float())
+        """At unit length, with the vectors' own `lengths`. A zero vector gives NaN."""
+        lengths = torch.linalg.vector_norm(self.values, dim=-1).float()
+        return replace(self._labelled(unit(self.values).float()), lengths=lengths)
 
     def lengths(self) -> xr.DataArray:
         """Over `(layer, concept)`. Adding a direction at this `raw` dose adds the vector itself."""

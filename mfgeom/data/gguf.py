@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from mfgeom.core.directions import Directions
-from mfgeom.core.errors import MfgeomError, import_extra, listing, require_choice
+from mfgeom.core.errors import MfgeomError, import_extra, listing
 from mfgeom.core.files import PathLike, atomic, existing_file
 from mfgeom.core.layers import Layers
 from mfgeom.core.provenance import Provenance
@@ -43,7 +43,7 @@ def export_gguf(
         writer.add_uint32("controlvector.layer_count", len(vectors))
         record = {**chosen.provenance.attrs(), "concept": concept, "dose": str(dose), "scale": scale}
         for name, value in record.items():
-            writer.add_string(f"mfgeom.{name}", value)
+            writer.add_string(f"mfgeom.{name}", str(value))
         for layer, vector in zip(chosen.layers, vectors, strict=True):
             writer.add_tensor(f"direction.{layer}", vector)
         try:
@@ -82,7 +82,7 @@ def _exportable(dirs: Directions) -> Directions:
     dirs.require_single()
     if min(dirs.layers) < 1:
         raise MfgeomError("llama.cpp rejects a control vector for layer 0. Choose layers from 1 on.")
-    if dirs.provenance.site not in (None, "resid_post"):
+    if dirs.provenance.real_site not in (None, "resid_post"):
         raise MfgeomError(
             f"These directions were fitted at the site {dirs.provenance.site}, but llama.cpp adds a control "
             "vector at resid_post. Fit them there."
@@ -97,15 +97,13 @@ def _exportable(dirs: Directions) -> Directions:
 
 
 def _dosed(dirs: Directions, dose: float, scale: str) -> np.ndarray:
-    require_choice("scale", scale, ["relative", "raw"])
-    vectors = dirs.values[:, 0].detach().cpu().float()
-    if scale == "relative":
-        if dirs.norms is None:
-            raise MfgeomError(
-                "These directions hold no norms to measure a relative dose against. "
-                'Fit them on captured activations, or pass `scale="raw"`.'
-            )
-        vectors = vectors * dirs.norms[:, None].float()
+    lengths, per_token = dirs.dose_units(scale)
+    if per_token:
+        raise MfgeomError(
+            "These directions hold no norms to measure a relative dose against. "
+            'Fit them on captured activations, or pass `scale="raw"`.'
+        )
+    vectors = (dirs.values[:, 0] * lengths).detach().cpu().float()
     if not math.isfinite(dose) or dose == 0 or not (dose * vectors).isfinite().all():
         raise MfgeomError(f"A dose of {dose} gives zero or non-finite vectors. Check the dose and the norms.")
     return (dose * vectors).numpy()

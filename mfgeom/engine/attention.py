@@ -1,7 +1,7 @@
-"""PyTorch's fused attention for long texts.
+"""PyTorch's fused attention.
 
 The bridge computes attention itself so that patterns can be hooked, which takes time and memory quadratic in a
-text's length. When nothing is hooked there, one pass can run Hugging Face's own attention instead.
+text's length, and copies grouped keys. When nothing is hooked there, a pass can run Transformers' own instead.
 """
 
 from collections.abc import Iterator
@@ -10,26 +10,17 @@ from contextlib import ExitStack, contextmanager
 from mfgeom.engine.swap import forward_replaced
 from mfgeom.models.info import ModelInfo
 
-LONG = 128
-"""Under this many tokens, attention is too small a part of the work to matter."""
-
 
 def has_fused_attention(info: ModelInfo) -> bool:
     """The fused kernel has no soft cap, and a short trial could miss that."""
-    if not info.is_bridge:
-        return False
-    plain = info.model.original_model
-    return bool(plain._supports_sdpa) and not getattr(plain.config, "attn_logit_softcapping", None)
-
-
-def is_attention_hooked(info: ModelInfo) -> bool:
-    """The fused kernel would pass such a hook by."""
-    return any(getattr(part, "fwd_hooks", None) for block in info.model.blocks for part in block.attn.modules())
+    architecture = info.kind.architecture
+    supported = architecture is not None and getattr(info.kind.root, "_supports_sdpa", False)
+    return bool(supported) and not getattr(architecture, "attn_logit_softcapping", None)
 
 
 @contextmanager
 def fused_attention(info: ModelInfo) -> Iterator[None]:
-    config = info.model.original_model.config
+    config = info.kind.architecture
     with ExitStack() as stack:
         stack.callback(setattr, config, "_attn_implementation", config._attn_implementation)
         config._attn_implementation = "sdpa"

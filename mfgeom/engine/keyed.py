@@ -11,7 +11,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from mfgeom.engine.batch import Layout
+from mfgeom.engine.batch import Batch
 
 _GOLDEN, _FIRST, _SECOND = (n - 2**64 for n in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB))
 
@@ -24,8 +24,8 @@ def mix(key: Int[Tensor, "..."], salt: Int[Tensor, "..."] | int) -> Int[Tensor, 
     return x ^ (x >> 31) & (2**33 - 1)
 
 
-def position_keys(layout: Layout, seed: int) -> Int[Tensor, "batch position"]:
-    prefix = (mix(mix(layout.tokens.long(), 0), layout.position) * layout.real).cumsum(-1)
+def position_keys(batch: Batch, seed: int) -> Int[Tensor, "batch position"]:
+    prefix = (mix(mix(batch.known("tokens").long(), 0), batch.position) * batch.known("real")).cumsum(-1)
     return mix(prefix, seed)
 
 
@@ -36,5 +36,5 @@ def uniform(keys: Int[Tensor, "*shape"]) -> Float[Tensor, "*shape"]:
 
 def normal(keys: Int[Tensor, "*shape"], width: int) -> Float[Tensor, "*shape width"]:
     """`width` independent standard normal numbers for each key."""
-    spread = mix(keys[..., None], torch.arange(width, device=keys.device))
+    spread = mix(keys.unsqueeze(-1), torch.arange(width, device=keys.device))
     return torch.erfinv(2 * uniform(spread) - 1) * math.sqrt(2)

@@ -1,11 +1,10 @@
 """Running a batch again from the middle of the model, without recomputing the blocks below an edit.
 
 The bridge's `start_at_layer` still runs the lower blocks, so this replaces their `forward` for one pass:
-they hand on the stream that the first pass recorded. That is outside TransformerLens's public interface, so
-each model is tested once, and one that does not reproduce its own logits takes the plain path.
+they hand on the stream that the first pass recorded.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -13,63 +12,40 @@ from typing import Any
 import einops
 from torch import Tensor
 
-from mfgeom.engine.forward import logits_at, relative_error, trial_batch
+from mfgeom.engine.conditions import stream_point
 from mfgeom.engine.swap import forward_replaced
-from mfgeom.models.config import HOOK_NAME, HookConfig
 from mfgeom.models.info import ModelInfo
 
 
 class Replay:
-    """Run a batch inside `recording()`, then again, with edits at `layer` or above, inside `from_layer(layer)`."""
+    """Run a batch inside `recording()`, and then again inside `from_block(block)`, for any of `blocks`."""
 
-    def __init__(self, info: ModelInfo, config: HookConfig, layers: Sequence[int]) -> None:
-        self.info = info
-        # An edit at a block's output needs nothing of that block but its hook point.
-        offset = 0 if (config.site, config.hook_name) == ("resid_post", HOOK_NAME) else 1
-        self._last_skipped = {
-            layer: layer - offset for layer in layers if layer >= offset and info.trusts("resume", resume_error)
-        }
+    def __init__(self, info: ModelInfo, blocks: Iterable[int]) -> None:
+        self.info, self.blocks = info, set(blocks) - {0}
         self._streams: dict[int, Tensor] = {}
 
     @contextmanager
     def recording(self) -> Iterator[None]:
         """Streams are recorded before any hook changes them, since those hooks fire again in the replay."""
         with ExitStack() as stack:
-            for block in set(self._last_skipped.values()):
-                handle = self._exit_of(block).register_forward_pre_hook(partial(self._record, block))
-                stack.callback(handle.remove)
+            for block in self.blocks:
+                stack.enter_context(self._entry_of(block).register_forward_pre_hook(partial(self._record, block)))
             yield
 
     @contextmanager
-    def from_layer(self, layer: int, copies: int = 1) -> Iterator[None]:
-        """The pass must hold the recorded batch `copies` times over, as `Layout.repeat` gives it."""
-        last = self._last_skipped.get(layer)
+    def from_block(self, block: int, copies: int = 1) -> Iterator[None]:
+        """The pass must hold the recorded batch `copies` times over, as `Batch.repeat` gives it."""
         with ExitStack() as stack:
-            if last is not None:
-                stream = einops.repeat(self._streams[last], "b ... -> (copy b) ...", copy=copies).clone()
-                exit_point = self._exit_of(last)
-                for block in list(self.info.model.blocks)[:last]:
-                    stack.enter_context(forward_replaced(block, lambda *_, **__: stream))
-                stack.enter_context(forward_replaced(self.info.model.blocks[last], lambda *_, **__: exit_point(stream)))
+            if block in self._streams:
+                stream = einops.repeat(self._streams[block], "b ... -> (copy b) ...", copy=copies).clone()
+                *lower, last = list(self.info.model.blocks)[:block]
+                for skipped in lower:
+                    stack.enter_context(forward_replaced(skipped, lambda *_, **__: stream))
+                stack.enter_context(forward_replaced(last, lambda *_, **__: self._entry_of(block)(stream)))
             yield
 
-    def _exit_of(self, block: int) -> Any:
-        return self.info.model.hook_dict[HookConfig().hook(block)]
+    def _entry_of(self, block: int) -> Any:
+        return stream_point(self.info, block - 1, "resid_post")
 
     def _record(self, block: int, module: Any, args: tuple[Any, ...]) -> None:
-        self._streams[block] = args[0].clone()
-
-
-def resume_error(info: ModelInfo) -> float:
-    """The relative difference in logits between a full pass and one resumed, with the same edit."""
-    layout = trial_batch(info)
-    rows, columns = layout.real.nonzero().T
-    config, layer = HookConfig(), (len(info.layers) - 1) // 2
-    replay = Replay(info, config, [layer])
-    with replay.recording():
-        logits_at(info, layout, rows, columns)
-    edit = [(config.hook(layer), lambda stream, hook: stream.flip(-1))]
-    full = logits_at(info, layout, rows, columns, edit)
-    with replay.from_layer(layer):
-        resumed = logits_at(info, layout, rows, columns, edit)
-    return relative_error(resumed, full)
+        self._streams[block] = args[0].detach().clone()

@@ -1,22 +1,31 @@
 """Computing each distinct position of a batch once.
 
 In a causal model, texts with the same prefix have the same activations along it, and padding is never read.
-MLPs and projections treat every position alone and are nearly all of the work, so for one pass they are fed
-only the distinct real positions, and their outputs are spread back. Attention still sees the plain batch.
+MLPs and projections treat every position alone and are nearly all of the work.
+
+1. Give each position a key: a hash of the text up to it, and of the edits that have touched that text so far.
+2. Feed MLPs and projections one position for each key, and spread their outputs back.
+3. Attention still sees the plain batch.
+
+Gradients cannot be shared, since each row needs its own. With them, only linear layers' forward products are.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
 import einops
+import torch
 from jaxtyping import Bool, Int
 from torch import Tensor, nn
 
+from mfgeom.core.matmul import linear
 from mfgeom.engine import keyed
-from mfgeom.engine.batch import Layout
-from mfgeom.engine.kernels import is_linear
+from mfgeom.engine.batch import Batch
+from mfgeom.engine.conditions import Placed, TokenWise, first_block_after
+from mfgeom.engine.kernels import is_linear, weight_of
+from mfgeom.engine.swap import forward_replaced
 from mfgeom.models.info import ModelInfo
 
 WORTHWHILE = 0.97
@@ -29,47 +38,99 @@ class _Plan(NamedTuple):
     spread: Int[Tensor, "batch position"]
     """For every position, the computed one that it takes its value from."""
 
+    def gather(self, stream: Tensor) -> Tensor:
+        flat = stream.flatten(0, 1).index_select(0, self.sources.to(stream.device))
+        return flat.unsqueeze(0)
+
+    def scatter(self, computed: Tensor) -> Tensor:
+        return nn.functional.embedding(self.spread.to(computed.device), computed[0])
+
 
 @contextmanager
-def shared_positions(info: ModelInfo, layout: Layout, read_at_end: Bool[Tensor, "batch position"]) -> Iterator[None]:
+def shared_positions(
+    info: ModelInfo,
+    batch: Batch,
+    hooks: Sequence[Placed],
+    read_at_end: Bool[Tensor, "batch new"] | None,
+    gradients: bool = False,
+) -> Iterator[None]:
     """Nothing attends to the last block's MLP, so that runs only for the positions that are `read_at_end`."""
-    everywhere = _plan(layout, layout.real)
-    blocks = list(info.model.blocks)
+    real = batch.known("real")[:, batch.window]
+    keys, plan = keyed.position_keys(batch, 0), None
+    edits: dict[int, list[tuple[int, Placed]]] = {}
+    for number, hook in enumerate(hooks):
+        edits.setdefault(first_block_after(info, hook.point), []).append((number, hook))
     with ExitStack() as stack:
-        for block in blocks:
-            for name, module in _position_wise(block):
-                plan = _plan(layout, read_at_end) if name == "mlp" and block is blocks[-1] else everywhere
-                if len(plan.sources) <= WORTHWHILE * layout.tokens.numel():
-                    before = module.register_forward_pre_hook(partial(_gather, plan))
-                    after = module.register_forward_hook(partial(_spread, plan), prepend=True)
-                    stack.callback(before.remove)
-                    stack.callback(after.remove)
+        for index, parts in enumerate(_position_wise(info, gradients)):
+            for number, hook in edits.get(index, []):
+                _mark_edited(keys, batch, hook, number)
+            if plan is None or index in edits:
+                plan = _plan(keys[:, batch.window], real, info.device)
+            for is_mlp, module in parts:
+                own = plan
+                if is_mlp and index == info.layers[-1] and read_at_end is not None:
+                    own = _plan(keys[:, batch.window], read_at_end, info.device)
+                if len(own.sources) <= WORTHWHILE * real.numel():
+                    shared = partial(_linear, own, module) if gradients else partial(_forward, own, module.forward)
+                    stack.enter_context(forward_replaced(module, shared))
         yield
 
 
-def _position_wise(block: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-    if isinstance(getattr(block, "mlp", None), nn.Module):
-        yield "mlp", block.get_submodule("mlp")
-    if isinstance(getattr(block, "attn", None), nn.Module):
-        modules = block.get_submodule("attn").modules()
-        yield from (("projection", part) for part in modules if is_linear(part))
+def _mark_edited(keys: Int[Tensor, "batch position"], batch: Batch, hook: Placed, number: int) -> None:
+    """Change the keys from each edited token on. A hook that we do not know may treat every row differently."""
+    parts = {None: (slice(None), batch)} if hook.condition is None else batch.by_condition()
+    if hook.condition not in parts:
+        return
+    rows, part = parts[hook.condition]  # type: ignore[index]
+    if isinstance(hook.function, TokenWise):
+        salt = (keyed.mix(part.position, number) * hook.function.selected(part)).cumsum(-1)
+    else:
+        salt = keyed.mix(einops.rearrange(torch.arange(len(batch))[rows], "row -> row 1"), -2 - number)
+    keys[rows] += salt
 
 
-def _plan(layout: Layout, wanted: Bool[Tensor, "batch position"]) -> _Plan:
+def _position_wise(info: ModelInfo, only_linear: bool) -> list[list[tuple[bool, nn.Module]]]:
+    """For each block, the modules to share, and whether each belongs to the MLP."""
+
+    def of_block(block: nn.Module) -> Iterator[tuple[bool, nn.Module]]:
+        for name in ("mlp", "attn"):
+            sublayer = getattr(block, name, None)
+            if isinstance(sublayer, nn.Module) and name == "mlp" and not only_linear:
+                yield True, sublayer
+            elif isinstance(sublayer, nn.Module):
+                yield from ((name == "mlp", part) for part in sublayer.modules() if is_linear(part))
+
+    key = ("position-wise", only_linear)
+    if key not in info.measured:
+        info.measured[key] = [list(of_block(block)) for block in info.model.blocks]
+    return info.measured[key]
+
+
+def _plan(keys: Int[Tensor, "batch new"], wanted: Bool[Tensor, "batch new"], device: torch.device) -> _Plan:
     places = wanted.flatten().nonzero()[:, 0]
-    keys = keyed.mix(keyed.position_keys(layout, 0), layout.condition[:, None]).flatten()[places]
-    distinct, inverse = keys.unique(return_inverse=True)
+    distinct, inverse = keys.flatten()[places].unique(return_inverse=True)
     sources = places.new_empty(len(distinct)).scatter_(0, inverse, places)
     spread = places.new_zeros(wanted.numel()).scatter_(0, places, inverse)
-    return _Plan(sources, spread.view(wanted.shape))
+    return _Plan(sources.to(device), spread.view(wanted.shape).to(device))
 
 
-def _gather(plan: _Plan, module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
-    flat = einops.rearrange(args[0], "batch position d -> (batch position) d")
-    return (flat.index_select(0, plan.sources.to(flat.device))[None], *args[1:])
+def _forward(plan: _Plan, forward: Any, stream: Tensor, *args: Any, **kwargs: Any) -> Any:
+    output = forward(plan.gather(stream), *args, **kwargs)
+    return (plan.scatter(output[0]), *output[1:]) if isinstance(output, tuple) else plan.scatter(output)
 
 
-def _spread(plan: _Plan, module: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
-    computed = output[0] if isinstance(output, tuple) else output
-    spread = nn.functional.embedding(plan.spread.to(computed.device), computed[0])
-    return (spread, *output[1:]) if isinstance(output, tuple) else spread
+def _linear(plan: _Plan, layer: Any, stream: Tensor) -> Tensor:
+    if stream.shape[:-1] != plan.spread.shape:  # An expert sees only the tokens that were routed to it.
+        return linear(stream, weight_of(layer), layer.bias)
+    return _SharedLinear.apply(stream, plan, layer)
+
+
+class _SharedLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, stream: Tensor, plan: _Plan, layer: Any) -> Tensor:
+        context.layer = layer
+        return plan.scatter(linear(plan.gather(stream), weight_of(layer), layer.bias))
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return linear(gradient, weight_of(context.layer).T.to(gradient.dtype)), None, None

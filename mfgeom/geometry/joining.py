@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import fields
-from itertools import chain, combinations, zip_longest
+from itertools import combinations
 
 import einops
 import torch
@@ -49,7 +49,8 @@ def concatenate(*sets: Directions) -> Directions:
         bias=_by_concept([part.bias for part in parts]),
         centre=_centre([part for part in parts if not part.has_draws]),
         norms=torch.stack(norms).mean(0) if norms else None,
-        controls=_in_turn([part.controls for part in parts]),
+        controls=_controls(parts),
+        lengths=_by_concept([part.lengths for part in parts]),
     )
 
 
@@ -80,12 +81,14 @@ def _by_concept(parts: Sequence[Tensor | None]) -> Float[Tensor, "*draw layer co
     return torch.cat([part.expand(*leading, -1) for part in known], dim=-1)
 
 
-def _in_turn(parts: Sequence[Tensor | None]) -> Float[Tensor, "layer control d_model"] | None:
-    """One control from each set in turn, so that the first few stand for all the sets."""
-    known = [part.unbind(1) for part in parts if part is not None]
+def _controls(parts: Sequence[Directions]) -> Float[Tensor, "layer control concept d_model"] | None:
+    """As many as every set has. Those of a version 1 file serve each of its concepts."""
+    known = [(part.controls, len(part.concepts)) for part in parts if part.controls is not None]
     if len(known) < len(parts):
         return None
-    return torch.stack([control for control in chain(*zip_longest(*known)) if control is not None], dim=1)
+    count = min(controls.shape[1] for controls, _ in known)
+    by_concept = [own if own.ndim == 4 else own.unsqueeze(2).expand(-1, -1, size, -1) for own, size in known]
+    return torch.cat([own[:, :count] for own in by_concept], dim=2)
 
 
 def _centre(parts: Sequence[Directions]) -> Float[Tensor, "layer d_model"] | None:

@@ -54,4 +54,4 @@ def _part(dirs: Directions, basis: Directions, inside: bool) -> Directions:
     part = projected if inside else dirs.values - projected
     length = torch.linalg.vector_norm(part, dim=-1, keepdim=True)
     values = (part / length.where(length > RANK_TOLERANCE, torch.nan)).float()
-    return replace(dirs, values=values, bias=None, controls=None)
+    return replace(dirs, values=values, bias=None, controls=None, lengths=None)

@@ -1,4 +1,4 @@
-"""The pure tensor functions under the hooks. Each broadcasts, so a batch can hold many conditions."""
+"""The pure tensor functions under the edits."""
 
 import einops
 import torch
@@ -8,26 +8,31 @@ from torch import Tensor
 Stream = Float[Tensor, "batch position d_model"]
 
 
-def added(stream: Stream, vector: Float[Tensor, "#batch d_model"], per_token: bool = False) -> Stream:
+def added(stream: Stream, vector: Float[Tensor, " d_model"], per_token: bool = False) -> Stream:
     """Add `vector`, first multiplied by each token's own norm if `per_token`."""
-    scale = torch.linalg.vector_norm(stream, dim=-1, keepdim=True) if per_token else 1.0
-    return stream + scale * vector[:, None]
+    return stream + (torch.linalg.vector_norm(stream, dim=-1, keepdim=True) * vector if per_token else vector)
 
 
 def ablated(
     stream: Stream,
-    basis: Float[Tensor, "#batch rank d_model"],
+    basis: Float[Tensor, "rank d_model"],
     centre: Float[Tensor, " d_model"] | None = None,
-    instead: Float[Tensor, "#batch rank d_model"] | None = None,
+    instead: Float[Tensor, "rank d_model"] | None = None,
 ) -> Stream:
     """Set the coordinates along orthonormal `basis` vectors to those of `centre`, or to zero.
 
     With `instead`, each token moves just as far, but along those vectors: a norm-matched control.
     """
     offset = stream if centre is None else stream - centre
-    along = einops.einsum(offset, basis, "batch position d, batch rank d -> batch position rank")
+    along = einops.einsum(offset, basis, "batch position d, rank d -> batch position rank")
     moved = basis if instead is None else instead
-    return stream - einops.einsum(along, moved, "batch position rank, batch rank d -> batch position d")
+    return stream - einops.einsum(along, moved, "batch position rank, rank d -> batch position d")
+
+
+def clamped(stream: Stream, direction: Float[Tensor, " d_model"], low: float, high: float) -> Stream:
+    """Keep the coordinate along a unit `direction` between `low` and `high`."""
+    along = stream @ direction
+    return stream + einops.einsum(along.clamp(low, high) - along, direction, "batch position, d -> batch position d")
 
 
 def noised(stream: Stream, noise: Stream, sigma: float, rms: bool) -> Stream:

@@ -1,38 +1,54 @@
 """Activations on disk, so that a text goes through a model once and a killed capture resumes.
 
-A folder is named by everything that changes a text's activations. It holds one file for each finished batch,
-written atomically. A file that cannot be read is deleted, and its texts are captured again.
+1. A folder is named by everything that changes a text's activations.
+2. It holds one file for each finished batch, with a checksum. A file that fails it is deleted.
+3. A model that has been hooked or changed since it was loaded neither reads the cache nor writes to it.
+4. A cache that cannot be written costs only time.
 """
 
 import uuid
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import asdict
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
+from safetensors import SafetensorError
 
 from mfgeom.core.activations import Activations
 from mfgeom.core.errors import MfgeomError
 from mfgeom.core.files import PathLike, cache_folder, digest
 from mfgeom.core.provenance import Provenance
+from mfgeom.core.pruning import prune
 from mfgeom.core.stimuli import Stimuli
-from mfgeom.core.tensors import load_tensors, save_tensors
-from mfgeom.hooks.capture import Piece, assemble, layers_to_read, run_batches, stamp
+from mfgeom.core.tensors import FORMAT_VERSIONS, load_tensors, save_tensors
+from mfgeom.engine.sites import layers_to_read
+from mfgeom.hooks.capture import Piece, assemble, capture, pooled_pieces
+from mfgeom.hooks.reading import Texts, as_stimuli, readings_of, stamp, twin_keys
 from mfgeom.models.config import HookConfig
+from mfgeom.models.fingerprint import checksum, fingerprint
 from mfgeom.models.info import Model, info_of, model_name
 from mfgeom.models.load import load_model
 from mfgeom.models.source import as_config, resolve_device, resolve_revision
-from mfgeom.models.tokens import encode
+
+_Found = Iterator[tuple[tuple[int, ...], Piece]]
 
 
 class ActivationCache:
     """Captures for one config. The model is loaded only if some text is not on disk yet.
 
-    `ActivationCache("openai-community/gpt2").capture(stimuli)` equals `capture(load_model(...), stimuli)`.
+    Args:
+        source: A hub id, a folder, a TOML file or a `HookConfig`.
+        folder: Where to keep the files. By default `$MFGEOM_CACHE`, or else the user's cache folder.
+
+    >>> source = mg.ActivationCache(name)
+    >>> source.capture(["Rain fell."]).values.allclose(mg.capture(source.model, ["Rain fell."]).values)
+    True
     """
 
     def __init__(self, source: PathLike | HookConfig, folder: PathLike | None = None) -> None:
@@ -41,50 +57,89 @@ class ActivationCache:
             raise MfgeomError('Only pooled activations are cached. Set pooling to "mean" or "last".')
         identity = Provenance(model_name(config), resolve_revision(config), config.dtype, "raw")
         self.provenance = stamp(identity, config)
-        settings = {**asdict(self.provenance), "model": None, "protocol": None}
+        settings = {**asdict(self.provenance), "model": None}
         paths = config.module and {**asdict(config.module), "factory": config.module.factory.rpartition(":")[2]}
-        key = digest(settings, config.layers, paths, resolve_device(config).type)
+        key = digest(FORMAT_VERSIONS["activations"], settings, config.layers, paths, resolve_device(config).type)
         self.n_layers: int | None = None
         """How many layers the whole model has. Known after the first capture."""
-        self.folder = Path(folder or cache_folder()) / "activations" / key
+        self._root = Path(folder or cache_folder())
+        self.folder = self._root / "activations" / key
+        self._as_loaded: tuple[Any, ...] | None = None
 
     @cached_property
     def model(self) -> Model:
-        return load_model(self.config)
+        model = load_model(self.config)
+        self._as_loaded = self.provenance.revision, *_state(model)[1:]
+        return model
 
-    def capture(self, stimuli: Stimuli) -> Activations:
-        ids, texts = pd.factorize(stimuli.frame["text"])
-        missing = {digest(text): index for index, text in enumerate(texts)}
-        found = chain(self._stored(missing), self._computed(missing, list(texts)))
+    def capture(self, stimuli: Texts) -> Activations:
+        """What `mg.capture(self.model, stimuli)` gives, from disk where it can be."""
+        stimuli = as_stimuli(stimuli)
+        if "model" in vars(self) and not self._is_as_loaded():
+            self.n_layers = len(info_of(self.model).layers)
+            return capture(self.model, stimuli, self.config)
+        ids, keys = pd.factorize(np.array(self._keys(stimuli), dtype=object))
+        missing = {key: index for index, key in enumerate(keys)}
+        found = chain(self._stored(missing), self._computed(missing, stimuli, ids))
         layers, first = next(found)
         pieces = chain([first], (piece for _, piece in found))
         return assemble(pieces, ids, stimuli, layers, self.provenance)
 
-    def _stored(self, missing: dict[str, int]) -> Iterator[tuple[tuple[int, ...], Piece]]:
+    def _is_as_loaded(self) -> bool:
+        return not info_of(self.model).is_hooked() and _state(self.model) == self._as_loaded
+
+    def _keys(self, stimuli: Stimuli) -> list[str]:
+        """Where a text is read at its first difference, its twins matter too."""
+        keys = [digest(text) for text in stimuli.inputs]
+        if self.config.positions != "first_difference":
+            return keys
+        twins = pd.Series(keys).groupby(twin_keys(stimuli)).transform(lambda own: digest(sorted(own)))
+        return list(map(digest, keys, twins))
+
+    def _stored(self, missing: dict[str, int]) -> _Found:
         """Yield what is on disk, taking it out of `missing`."""
         for file in sorted(self.folder.glob("*.safetensors")):
             try:
-                header = load_tensors(file, "activations", only=[])[1]
-                rows = [row for row, key in enumerate(header["texts"]) if key in missing]
-                if not rows:
+                if missing.keys().isdisjoint(load_tensors(file, "activations", only=[])[1]["texts"]):
                     continue
-                tensors, self.n_layers = load_tensors(file, "activations")[0], header["n_layers"]
-                layers, values, norms = (tuple(header["layers"]), tensors["values"][:, rows], tensors["norms"][:, rows])
-            except (MfgeomError, KeyError, IndexError):
-                file.unlink(missing_ok=True)
+                tensors, header = load_tensors(file, "activations")
+                if header.pop("checksum") != digest(checksum(tensors), header):
+                    raise MfgeomError(f"{file} is damaged.")
+            except (MfgeomError, OSError, KeyError, TypeError):
+                with suppress(OSError):
+                    file.unlink()
                 continue
-            yield layers, Piece(np.array([missing.pop(header["texts"][row]) for row in rows]), values, norms)
+            with suppress(OSError):
+                file.touch()  # The files that were used longest ago are pruned first.
+            rows = [row for row, key in enumerate(header["texts"]) if key in missing]
+            ids, self.n_layers = np.array([missing.pop(header["texts"][row]) for row in rows]), header["n_layers"]
+            yield tuple(header["layers"]), Piece(ids, tensors["values"][:, rows], tensors["norms"][:, rows])
 
-    def _computed(self, missing: dict[str, int], texts: list[str]) -> Iterator[tuple[tuple[int, ...], Piece]]:
+    def _computed(self, missing: dict[str, int], stimuli: Stimuli, key_of_row: np.ndarray) -> _Found:
         if not missing:
             return
         info = info_of(self.model)
+        if info.revision != self.provenance.revision:
+            raise MfgeomError(f"{self.config.model} has changed since this cache was opened. Open it again.")
         layers, self.n_layers = layers_to_read(info, self.config, None), len(info.layers)
         keys, ids = list(missing), np.array(list(missing.values()))
-        encoded = encode(info, [texts[index] for index in ids], self.config)
-        for piece in run_batches(info, encoded, self.config, layers):
-            if torch.isfinite(piece.values).all():
-                header = {"n_layers": self.n_layers, "layers": layers, "texts": [keys[index] for index in piece.ids]}
-                tensors = {"values": piece.values, "norms": piece.norms}
-                save_tensors(self.folder / f"{uuid.uuid4().hex}.safetensors", "activations", tensors, header)
+        readings, reading_of_row = readings_of(info, stimuli, self.config)
+        first_rows = np.unique(key_of_row, return_index=True)[1][ids]
+        for piece in pooled_pieces(
+            info, [readings[index] for index in reading_of_row[first_rows]], self.config, layers
+        ):
+            self._save(piece, {"n_layers": self.n_layers, "layers": layers, "texts": [keys[i] for i in piece.ids]})
             yield layers, piece._replace(ids=ids[piece.ids])
+        prune(self._root)
+
+    def _save(self, piece: Piece, header: dict[str, Any]) -> None:
+        tensors = {"values": piece.values, "norms": piece.norms}
+        if torch.isfinite(piece.values).all():
+            header["checksum"] = digest(checksum(tensors), header)
+            with suppress(OSError, SafetensorError):
+                save_tensors(self.folder / f"{uuid.uuid4().hex}.safetensors", "activations", tensors, header)
+
+
+def _state(model: Model) -> tuple[Any, ...]:
+    info = info_of(model)
+    return info.revision, info.device.type, info.kind.is_processed, fingerprint(info.kind.root)

@@ -1,9 +1,8 @@
 """`capture`: from texts to pooled activations.
 
-1. Tokenize each distinct text once.
-2. Batch texts of similar length under a token budget.
-3. Pool inside the hooks, and stop after the last wanted one.
-4. Put the rows back in input order.
+1. Tokenize each distinct text once, and find the tokens to read.
+2. Pool inside the hooks, and stop after the last wanted one.
+3. Put the rows back in input order.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,23 +10,24 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
-import pandas as pd
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
 from mfgeom.core.activations import Activations
-from mfgeom.core.layers import Layers, choose_layers
-from mfgeom.core.progress import progress
+from mfgeom.core.layers import Layers
+from mfgeom.core.positions import Positions, as_selection
 from mfgeom.core.provenance import Provenance
 from mfgeom.core.stimuli import Stimuli
 from mfgeom.core.tensors import allocate
-from mfgeom.engine.batch import Layout, batches
-from mfgeom.engine.forward import can_share, read, require_hook_points
+from mfgeom.engine.forward import Pass
+from mfgeom.engine.loop import Job, passes
+from mfgeom.engine.sites import layers_to_read
 from mfgeom.hooks.pooling import Pooler
+from mfgeom.hooks.reading import Reading, Texts, as_stimuli, readings_of, stamp
 from mfgeom.models.config import HookConfig
 from mfgeom.models.info import Model, ModelInfo, info_of
-from mfgeom.models.tokens import Encoded, encode, token_texts, tokenizer_of
+from mfgeom.models.tokens import token_texts
 
 
 class Piece(NamedTuple):
@@ -40,71 +40,59 @@ class Piece(NamedTuple):
 
 def capture(
     model: Model,
-    stimuli_or_texts: Stimuli | str | Iterable[str],
+    stimuli_or_texts: Texts,
     config: HookConfig | None = None,
     layers: Layers | None = None,
+    *,
+    positions: Positions | None = None,
 ) -> Activations:
     """Run texts through the model, under any hooks that are active, and pool each layer's activations.
 
-    `config` defaults to the one that the model was loaded with. With `pooling="none"`, each token becomes
-    a row, and `.stimuli.frame` gains the columns `row`, `position` and `token`. A character that spans several
-    tokens is in the last one's `token`, and the others' is empty.
+    Args:
+        model: From `load_model`.
+        stimuli_or_texts: `Stimuli`, a text, a conversation, or a list of either.
+        config: The site, pooling and template. By default, those that the model was loaded with.
+        layers: The layers to read. By default the config's, or all.
+        positions: The tokens to read: a name such as `"response"`, `"prompt_end"` or `"first_difference"`,
+            indices, a slice or a boolean mask. By default the config's, or else the response if there is one,
+            or else the text's own tokens.
+
+    Returns:
+        One vector for each layer and text. With `pooling="none"`, each token is a row, and `.stimuli.frame` gains
+        the columns `row`, `position` and `token`. A character that spans several tokens is in the last one's.
+
+    >>> chat = [{"role": "user", "content": "Tea or soup?"}, {"role": "assistant", "content": "Tea."}]
+    >>> len(mg.capture(model, [chat, "Rain fell."], layers=[1, 2], positions="prompt_end").stimuli)
+    2
     """
-    info = info_of(model)
-    config = config or info.config
-    stimuli = as_stimuli(stimuli_or_texts)
+    info, stimuli = info_of(model), as_stimuli(stimuli_or_texts)
+    config, mask = config or info.config, None
+    selection = None if positions is None else as_selection(positions)
+    if isinstance(selection, str):
+        config = config.replace(positions=selection)
+    else:
+        mask = selection
     chosen = layers_to_read(info, config, layers)
-    ids, texts = pd.factorize(stimuli.frame["text"])
-    encoded = encode(info, list(texts), config)
+    readings, ids = readings_of(info, stimuli, config, mask)
     if config.pooling == "none":
-        stimuli, ids = _one_row_a_token(stimuli, ids, encoded, tokenizer_of(info, config))
-    pieces = run_batches(info, encoded, config, chosen)
-    return assemble(pieces, ids, stimuli, chosen, stamp(info.identity(), config))
+        stimuli, ids = _one_row_a_token(stimuli, ids, readings, info.tokenizer())
+    pieces = pooled_pieces(info, readings, config, chosen)
+    return assemble(pieces, ids, stimuli, chosen, stamp(info.identity(), config, mask))
 
 
-def as_stimuli(source: Stimuli | str | Iterable[str]) -> Stimuli:
-    if isinstance(source, Stimuli):
-        return source
-    if isinstance(source, pd.DataFrame):
-        return Stimuli(source)
-    return Stimuli.from_texts([source] if isinstance(source, str) else list(source))
-
-
-def layers_to_read(info: ModelInfo, config: HookConfig, layers: Layers | None) -> tuple[int, ...]:
-    chosen = choose_layers(config.layers if layers is None else layers, info.layers, "the model")
-    require_hook_points(info, config, chosen)
-    return chosen
-
-
-def stamp(identity: Provenance, config: HookConfig) -> Provenance:
-    """A model's identity, with how the config reads it."""
-    return replace(
-        identity,
-        site=config.site,
-        hook_name=config.hook_name,
-        pooling=config.pooling,
-        skip_tokens=config.skip_tokens or None,
-        start_token=config.start_policy,
-        chat_template=str(config.chat_template),
-        protocol=config.protocol,
-    )
-
-
-def run_batches(
-    info: ModelInfo, encoded: Sequence[Encoded], config: HookConfig, layers: Sequence[int]
+def pooled_pieces(
+    info: ModelInfo, readings: Sequence[Reading], config: HookConfig, layers: Sequence[int]
 ) -> Iterator[Piece]:
-    first_row, share = _first_rows(encoded), can_share(info, config)
-    # A causal model never looks ahead, so whatever a template puts after the text need not be run.
-    encoded = [item._replace(ids=item.ids[: item.stop]) for item in encoded]
-    with progress("Capturing", len(encoded), "text") as bar:
-        for indices in batches([len(item.ids) for item in encoded], info.batch_tokens(config), share):
-            batch = [encoded[index] for index in indices]
-            layout = Layout.pad([item.ids for item in batch], info.device, config.start_policy == "one")
-            pooler = Pooler(batch, config, layers)
-            read(info, layout, pooler.hooks, max(layers), config.hook(max(layers)), share)
-            rows = _ranges(first_row, indices) if config.pooling == "none" else np.array(indices)
-            yield Piece(rows, pooler.values, pooler.norms)
-            bar.update(len(batch))
+    first_row = _first_rows(readings)
+
+    def read(run: Pass) -> Piece:
+        pooler = Pooler(run, readings, config, layers)
+        run.read(pooler.hooks)
+        ids = _ranges(first_row, run.rows) if config.pooling == "none" else np.array(run.rows)
+        return Piece(ids, pooler.values, pooler.norms)
+
+    job = Job("Capturing", [reading.row for reading in readings], [reading.span for reading in readings])
+    return passes(info, config, job, read)
 
 
 def assemble(
@@ -130,8 +118,8 @@ def assemble(
     return acts
 
 
-def _first_rows(encoded: Sequence[Encoded]) -> Int[np.ndarray, " boundary"]:
-    return np.cumsum([0, *(item.stop - item.start for item in encoded)])
+def _first_rows(readings: Sequence[Reading]) -> Int[np.ndarray, " boundary"]:
+    return np.cumsum([0, *(len(reading.positions) for reading in readings)])
 
 
 def _ranges(first: Int[np.ndarray, " boundary"], indices: Any) -> Int[np.ndarray, " row"]:
@@ -142,12 +130,12 @@ def _ranges(first: Int[np.ndarray, " boundary"], indices: Any) -> Int[np.ndarray
 
 
 def _one_row_a_token(
-    stimuli: Stimuli, ids: Int[np.ndarray, " row"], encoded: Sequence[Encoded], tokenizer: Any
+    stimuli: Stimuli, ids: Int[np.ndarray, " row"], readings: Sequence[Reading], tokenizer: Any
 ) -> tuple[Stimuli, Int[np.ndarray, " token"]]:
-    first = _first_rows(encoded)
+    first = _first_rows(readings)
     token_ids = _ranges(first, ids)
-    tokens = [text for item in encoded for text in token_texts(tokenizer, item.ids[item.start : item.stop])]
-    positions = np.concatenate([np.arange(item.start, item.stop) for item in encoded])
+    tokens = [text for row, own in readings for text in token_texts(tokenizer, [row.ids[place] for place in own])]
+    positions = np.concatenate([reading.positions for reading in readings])
     rows = np.repeat(np.arange(len(ids)), np.diff(first)[ids])
     frame = stimuli.frame.iloc[rows].assign(
         row=rows, position=positions[token_ids], token=[tokens[index] for index in token_ids]

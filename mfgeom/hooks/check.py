@@ -1,28 +1,35 @@
 """Proving a model and a config before any number is trusted. Each check measures an error against a limit."""
 
 import gc
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import pandas as pd
 import torch
+from jaxtyping import Float
 from torch import Tensor
 
 from mfgeom.core.directions import Directions
-from mfgeom.core.errors import listing
+from mfgeom.core.errors import MfgeomError, listing
 from mfgeom.core.files import PathLike
 from mfgeom.core.layers import at_depths
-from mfgeom.engine.batch import Layout
-from mfgeom.engine.forward import Hook, logits_at, relative_error, sharing_error
-from mfgeom.engine.resume import Replay, resume_error
-from mfgeom.hooks.capture import capture, layers_to_read
+from mfgeom.core.sites import HOOK_NAME
+from mfgeom.engine import trials
+from mfgeom.engine.batch import Batch
+from mfgeom.engine.conditions import Hook, first_block_after, place
+from mfgeom.engine.forward import Pass
+from mfgeom.engine.resume import Replay
+from mfgeom.engine.rounding import rounding_of
+from mfgeom.engine.sites import layers_to_read
+from mfgeom.engine.trials import relative_error
+from mfgeom.hooks.capture import capture
 from mfgeom.hooks.edits import add
-from mfgeom.models.config import HOOK_NAME, HookConfig
+from mfgeom.hooks.reading import Reading, as_stimuli, readings_of
+from mfgeom.models.config import HookConfig
 from mfgeom.models.info import ModelInfo, info_of
 from mfgeom.models.load import load_model
 from mfgeom.models.reference import reference_pass
 from mfgeom.models.source import as_config
-from mfgeom.models.tokens import encode
 
 TEXTS = (
     "The nurse stayed late, so that nobody would be alone.",
@@ -42,46 +49,70 @@ class Check(NamedTuple):
 
 
 def check_model(source: PathLike | HookConfig) -> pd.DataFrame:
-    """What `mfgeom check` does: a table with the columns `check, passed, detail`; `passed` is None for information.
+    """What `mfgeom check` does. The model is loaded twice, through TransformerLens and plainly, one after the other.
 
-    The model is loaded twice, through TransformerLens and plainly, one after the other.
+    Args:
+        source: A hub id, a folder, a TOML file or a `HookConfig`.
+
+    Returns:
+        A table with the columns `check, passed, detail`. `passed` is None for a row that only informs.
     """
-    config = as_config(source)
+    config = as_config(source).replace(positions=None)
     info = info_of(load_model(config))
     layers = layers_to_read(info, config, None)
-    encoded = encode(info, TEXTS, config)
-    rows, spans = [item.ids for item in encoded], [slice(item.start, item.stop) for item in encoded]
-    layout = Layout.pad(rows, info.device, config.start_policy == "one")
-    checks = list(_own_checks(info, config, layout, layers))
-    ours = _comparable(info, config, layers)
-    logits, limit = _logits(info, layout).cpu(), info.tolerance
+    by_token = config.replace(pooling="none")
+    readings = readings_of(info, as_stimuli(TEXTS), by_token)[0]
+    batch = Batch.pad([reading.row for reading in readings])
+    checks = list(_own_checks(info, config, batch, layers))
+    ours = [_comparable(info, by_token, layer) for layer in _groups(info, by_token, layers)]
+    logits, limit = _logits(info, batch), info.tolerance
     del info
     gc.collect()
-    streams, expected = reference_pass(config, rows)
-    inputs, outputs = (
-        torch.cat([stream[side][:, span] for stream, span in zip(streams, spans, strict=True)], dim=1)
-        for side in (0, 1)
+    streams, expected = reference_pass(config, [reading.row.ids for reading in readings])
+    read = [stream[:, :, reading.positions] for stream, reading in zip(streams, readings, strict=True)]
+    inputs, outputs = torch.cat(read, dim=2)
+    theirs = {"resid_pre": inputs, "resid_post": outputs, "branches": outputs - inputs}
+    error = max(
+        relative_error(found, theirs[kind][layer]) if found.shape == inputs.shape[1:] else float("inf")
+        for kind, own_layers, values in ours
+        for layer, found in zip(own_layers, values, strict=True)
     )
-    theirs = {"resid_pre": inputs, "resid_post": outputs}.get(config.site, outputs - inputs)[list(layers)]
-    error = max(map(relative_error, ours, theirs)) if ours.shape == theirs.shape else float("inf")
     first = [
         _within("captures equal a plain forward", error, max(limit, STREAM_TOLERANCE)),
         _within("logits equal a plain forward", relative_error(logits, expected), limit),
     ]
-    return pd.DataFrame([*first, *checks, _outliers(streams[0][1], spans[0])])
+    return pd.DataFrame([*first, *checks, _outliers(streams[0][1], readings[0], config)])
 
 
-def _comparable(info: ModelInfo, config: HookConfig, layers: Sequence[int]) -> Tensor:
-    """Every token's activation. A plain forward shows only the stream, so the two branches are compared as a sum."""
-    plain = config.replace(pooling="none")
-    values = capture(info.model, TEXTS, plain, layers).values
-    if config.site.startswith("resid"):
-        return values
-    other = plain.replace(site="mlp_out" if config.site == "attn_out" else "attn_out", hook_name=HOOK_NAME)
-    return values + capture(info.model, TEXTS, other, layers).values
+def _groups(info: ModelInfo, config: HookConfig, layers: Sequence[int]) -> Iterator[tuple[str, list[int]]]:
+    """What each layer is compared by. A plain forward shows only the stream, so two branches count as their sum.
+
+    At any other site, or in a hybrid model's block with another kind of branch, the stream is compared.
+    """
+    if config.site in ("resid_pre", "resid_post"):
+        yield config.site, list(layers)
+        return
+    other = _other_branch(config)
+    paired = [layer for layer in layers if config.site in ("attn_out", "mlp_out") and other.hook(layer) in info.points]
+    groups = {"branches": paired, "stream": [layer for layer in layers if layer not in paired]}
+    yield from ((kind, own) for kind, own in groups.items() if own)
 
 
-def _own_checks(info: ModelInfo, config: HookConfig, layout: Layout, layers: Sequence[int]) -> Iterator[Check]:
+def _comparable(info: ModelInfo, config: HookConfig, group: tuple[str, list[int]]) -> tuple[str, list[int], Tensor]:
+    kind, layers = group
+    if kind == "stream":
+        kind, config = "resid_post", config.replace(site="resid_post", hook_name=HOOK_NAME)
+    values = capture(info.model, TEXTS, config, layers).values
+    if kind == "branches":
+        values = values + capture(info.model, TEXTS, _other_branch(config), layers).values
+    return kind, layers, values
+
+
+def _other_branch(config: HookConfig) -> HookConfig:
+    return config.replace(site="mlp_out" if config.site == "attn_out" else "attn_out", hook_name=HOOK_NAME)
+
+
+def _own_checks(info: ModelInfo, config: HookConfig, batch: Batch, layers: Sequence[int]) -> Iterator[Check]:
     together, alone = (
         capture(info.model, TEXTS, config.replace(batch_tokens=size), layers).values for size in (4096, 1)
     )
@@ -94,42 +125,53 @@ def _own_checks(info: ModelInfo, config: HookConfig, layout: Layout, layers: Seq
     def edit(dose: float) -> list[Hook]:
         return [(config.hook(layer), function) for _, function in add(dirs, "test", dose)]
 
-    replay = Replay(info, config, [layer])
+    block = first_block_after(info, info.point(config.hook(layer)))
+    resumes = trials.can_resume(info, block)
+    replay = Replay(info, [block] if resumes else [])
     with replay.recording():
-        clean = _logits(info, layout)
-    edited = _logits(info, layout, edit(1.0))
+        clean = _logits(info, batch)
+    edited = _logits(info, batch, edit(1.0))
     moved = relative_error(edited, clean)
     yield Check(
         "an edit reaches the logits", moved > 1e-4, f"relative change {moved:.1e} from a dose of 1 at layer {layer}"
     )
-    yield _within("a zero edit changes nothing", relative_error(_logits(info, layout, edit(0.0)), clean), 1e-6)
-    with replay.from_layer(layer):
-        resumed = _logits(info, layout, edit(1.0))
+    yield _within("a zero edit changes nothing", relative_error(_logits(info, batch, edit(0.0)), clean), 1e-6)
+    with replay.from_block(block):
+        resumed = _logits(info, batch, edit(1.0))
     yield _within("resuming equals the full pass", relative_error(resumed, edited), info.tolerance)
-    paths: dict[str, Callable[[ModelInfo], float]] = {"resume": resume_error, "share": sharing_error}
-    used = (
-        f"{name}: {'on' if info.trusts(name, test) else 'unsound here, so the plain path is used'}"
-        for name, test in paths.items()
-    )
+    yield _rounding(info)
+    paths = {"resume": resumes, "share": trials.can_share(info)}
+    paths |= {"cache": trials.can_cache(info), "fused attention": trials.can_fuse(info)}
+    used = (f"{name}: {'on' if is_on else 'off, so the plain path is used'}" for name, is_on in paths.items())
     yield Check("fast paths", None, "; ".join(used))
 
 
-def _logits(info: ModelInfo, layout: Layout, hooks: Sequence[Hook] = ()) -> Tensor:
-    rows, columns = layout.real.nonzero().T
-    return logits_at(info, layout, rows, columns, hooks)
+def _rounding(info: ModelInfo) -> Check:
+    name = "rounding cannot pass for an effect"
+    try:
+        floor, widened = rounding_of(info)
+    except MfgeomError as refusal:
+        return Check(name, False, str(refusal))
+    return Check(name, True, f"it moves a log-probability by {floor:.1e} nats" + ", in float32 arithmetic" * widened)
+
+
+def _logits(info: ModelInfo, batch: Batch, hooks: Sequence[Hook] = ()) -> Float[Tensor, "token vocabulary"]:
+    with Pass(info, batch, place(info, hooks)).running() as run:
+        return run.logits(*batch.known("real").nonzero().T).cpu()
 
 
 def _within(name: str, error: float, limit: float) -> Check:
     return Check(name, error <= limit, f"relative error {error:.1e}, limit {limit:.0e}")
 
 
-def _outliers(outputs: Tensor, pooled: slice) -> Check:
-    """For information: positions whose norm dwarfs the rest, and whether they are pooled."""
+def _outliers(outputs: Float[Tensor, "layer position d_model"], reading: Reading, config: HookConfig) -> Check:
+    """For information: positions whose norm dwarfs the rest, and what pooling does with them."""
     norms = outputs.norm(dim=-1)
     ratios = norms / norms.median(-1, keepdim=True).values
+    treatment = "clipped" if config.clip_factor else "pooled"
     found = [
         f"position {position} ({ratio:.0f} times the median at layer {layer}; "
-        f"{'pooled' if pooled.start <= position < pooled.stop else 'not pooled'})"
+        f"{treatment if position in reading.positions else 'not pooled'})"
         for position, (ratio, layer) in enumerate(zip(*(part.tolist() for part in ratios.max(0)), strict=True))
         if ratio > OUTLIER_FACTOR
     ]

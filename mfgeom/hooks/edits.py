@@ -1,34 +1,83 @@
-"""Experimental conditions as TransformerLens hook lists. Combine them, and your own, with `+`.
+"""Edits as TransformerLens hook lists. Combine them, and your own, with `+`.
 
     with model.hooks(fwd_hooks=ablate(dirs, "care", layers=[15]) + noise(0.3, layers=[8], seed=0)):
         ...
 
-Every condition takes `positions` (`all`, `prompt`, `generated` or indices) and `spare_start`. The start token
-is an attention sink with a huge norm, so by default it is left alone.
+The start token is an attention sink with a huge norm, so by default every edit leaves it alone.
 """
 
 import math
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import torch
-from jaxtyping import Float
 from torch import Tensor
 
 from mfgeom.core.activations import Activations
 from mfgeom.core.directions import Directions
 from mfgeom.core.errors import MfgeomError, import_extra, require_choice
 from mfgeom.core.layers import Layers, as_layers
+from mfgeom.core.positions import Positions, as_selection
 from mfgeom.core.provenance import Provenance
+from mfgeom.core.sites import HOOK_NAME
+from mfgeom.core.vectors import Vectors
 from mfgeom.engine import keyed
-from mfgeom.engine.batch import Layout, Positions
-from mfgeom.engine.forward import Hook
+from mfgeom.engine.batch import Batch
+from mfgeom.engine.conditions import Hook
+from mfgeom.engine.sites import require_by_token
 from mfgeom.geometry.subspace import orthonormal
-from mfgeom.hooks.arithmetic import ablated, added, noised
-from mfgeom.hooks.edit import Edit
-from mfgeom.models.config import HOOK_NAME, HookConfig
+from mfgeom.hooks.arithmetic import ablated, added, clamped, noised
+from mfgeom.hooks.placement import Change, Edit, on_device
+from mfgeom.models.config import HookConfig
+from mfgeom.probes.scores import project
+
+
+def add(
+    dirs: Directions | Vectors,
+    concept: str,
+    dose: float,
+    layers: Layers | None = None,
+    *,
+    scale: str | None = None,
+    from_layer: int | None = None,
+    site: str | None = None,
+    positions: Positions = "all",
+    spare_start: bool = True,
+) -> list[Hook]:
+    """Add a concept's direction to the stream.
+
+    Args:
+        dirs: `Directions`, or `Vectors`, whose lengths count.
+        concept: The one to add.
+        dose: How much, in the unit that `scale` names. Negative doses subtract.
+        layers: Where, each layer with its own direction. By default, all that `dirs` holds.
+        scale: A dose of 1 is as long as the layer's median training token (`"relative"`, the default for
+            directions), as the mean difference or the vector itself (`"fitted"`, the default for vectors), or 1
+            (`"raw"`). For directions without `norms`, a relative dose goes by each edited token's own norm.
+        from_layer: Use this layer's direction at every layer.
+        site: For directions that record none. By default `resid_post`.
+        positions: The tokens to edit.
+        spare_start: Leave the start token alone.
+
+    Returns:
+        A hook list.
+
+    >>> [name for name, _ in mg.add(dirs, "care", 0.2, layers=[1, 2], positions="generated")]
+    ['blocks.1.hook_resid_post', 'blocks.2.hook_resid_post']
+    """
+    require_finite("dose", dose)
+    scale = scale or ("fitted" if isinstance(dirs, Vectors) else "relative")
+    dirs = dirs.directions() if isinstance(dirs, Vectors) else dirs
+    hooks = []
+    for layer, here in _by_layer(dirs, [concept], layers, from_layer):
+        # A relative dose goes by the layer that is edited, and a fitted one by the vector's own.
+        lengths, per_token = (
+            dirs.select(concept, [layer]) if scale == "relative" and dirs.norms is not None else here
+        ).dose_units(scale)
+        change = on_device(partial(added, per_token=per_token), float(dose) * lengths[0, 0] * here.values[0, 0])
+        hooks.append(edit_hook(f"add {concept}", change, dirs, layer, site, positions, spare_start))
+    return hooks
 
 
 def ablate(
@@ -36,51 +85,79 @@ def ablate(
     concept: str | Sequence[str],
     layers: Layers | None = None,
     *,
-    to: str = "zero",
+    to: str | None = None,
     from_layer: int | None = None,
     site: str | None = None,
     positions: Positions = "all",
     spare_start: bool = True,
 ) -> list[Hook]:
-    """Remove a concept's direction, or the span of several concepts, at these layers (default: all).
+    """Remove a concept's direction from the stream, or the span of several concepts.
 
-    `to="mean"` sets the coordinate to its training mean instead of zero. Each layer uses its own direction
-    unless `from_layer` names the one to use throughout.
+    Args:
+        dirs: The directions.
+        concept: One name or several.
+        layers: Where, each layer with its own direction. By default, all that `dirs` holds.
+        to: Set the coordinate to its training `"mean"` or to `"zero"`. Zero is an arbitrary point, so going there
+            also steers. The default is the mean, unless the directions carry none or follow the paper's protocol.
+        from_layer: Use this layer's direction at every layer.
+        site: For directions that record none. By default `resid_post`.
+        positions: The tokens to edit.
+        spare_start: Leave the start token alone.
+
+    Returns:
+        A hook list.
+
+    >>> len(mg.ablate(dirs, ["care", "loyalty"], layers=[2]) + mg.noise(0.1, layers=[1]))
+    2
     """
-    require_choice("target of ablation", to, ["zero", "mean"])
-    hooks: list[Hook] = []
+    hooks = []
     for layer, here in _by_layer(dirs, concept, layers, from_layer):
-        centre = ablation_centre(dirs, layer) if to == "mean" else None
-        change = on_device(ablated, orthonormal(here.values).float(), centre)
-        edit = Edit(f"ablate {concept}", change, positions, spare_start, here.values.shape[-1], dirs.provenance)
-        hooks.append((hook_for(dirs.provenance, site).hook(layer), edit))
+        centre = None if dirs.ablation_target(to) == "zero" else _centre_at(dirs, layer)
+        change = on_device(ablated, orthonormal(here.values[0]).float(), centre)
+        hooks.append(edit_hook(f"ablate {concept}", change, dirs, layer, site, positions, spare_start))
     return hooks
 
 
-def add(
+def clamp(
     dirs: Directions,
     concept: str,
-    dose: float,
+    acts: Activations,
     layers: Layers | None = None,
     *,
-    scale: str = "relative",
-    from_layer: int | None = None,
-    site: str | None = None,
+    floor: float | None = None,
+    cap: float | None = None,
     positions: Positions = "all",
     spare_start: bool = True,
 ) -> list[Hook]:
-    """Add a concept's direction at these layers (default: all).
+    """Keep a concept's coordinate within quantiles of its training values. Tokens inside them are not changed.
 
-    A `relative` dose of 1 is as long as the layer's median token in the training texts (`dirs.norms`), or, for
-    directions that carry no norms, as the token that is edited. A `raw` dose is the vector's length.
+    Args:
+        dirs: The directions.
+        concept: The one to limit.
+        acts: The training activations. Single tokens scatter more widely than pooled texts, so capture them
+            with `pooling="none"` for quantiles of tokens. Where they hold this concept, only its rows count.
+        layers: Where. By default, all that `dirs` holds.
+        floor: The quantile, from 0 to 1, that lower values are raised to.
+        cap: The quantile that higher values are lowered to.
+        positions: The tokens to edit.
+        spare_start: Leave the start token alone.
+
+    Returns:
+        A hook list.
+
+    >>> len(mg.clamp(dirs, "care", acts.train, layers=[2], cap=0.25))
+    1
     """
-    require_finite("dose", dose)
-    hooks: list[Hook] = []
-    for layer, here in _by_layer(dirs, [concept], layers, from_layer):
-        length, per_token = dose_unit(dirs, layer, scale)
-        change = on_device(partial(added, per_token=per_token), float(dose) * length * here.values[0])
-        edit = Edit(f"add {concept}", change, positions, spare_start, here.values.shape[-1], dirs.provenance)
-        hooks.append((hook_for(dirs.provenance, site).hook(layer), edit))
+    if (floor is None and cap is None) or not 0 <= (floor or 0) <= (1 if cap is None else cap) <= 1:
+        raise MfgeomError(f"Give a floor, a cap or both, as rising quantiles from 0 to 1, not {floor} and {cap}.")
+    acts = acts.select(acts.stimuli.of_concepts(concept)) if concept in acts.stimuli.concepts else acts
+    hooks = []
+    for layer, here in _by_layer(dirs, [concept], layers, None):
+        along = project(here, acts)
+        low = -math.inf if floor is None else float(along.quantile(floor))
+        high = math.inf if cap is None else float(along.quantile(cap))
+        change = on_device(partial(clamped, low=low, high=high), here.values[0, 0])
+        hooks.append(edit_hook(f"clamp {concept}", change, dirs, layer, None, positions, spare_start))
     return hooks
 
 
@@ -95,28 +172,38 @@ def noise(
     positions: Positions = "all",
     spare_start: bool = True,
 ) -> list[Hook]:
-    """Add Gaussian noise of standard deviation `sigma` (`raw`), or `sigma` times each token's RMS (`rms`).
+    """Add Gaussian noise. A token gets the same noise in any batch, on every pass, with or without a cache.
 
-    A token's noise depends only on the seed, the hook point and the text up to that token. It is the same
-    in any batch, on every pass, and with or without a key-value cache. `mirrored` gives the same noise negated.
+    Args:
+        sigma: The standard deviation.
+        layers: Where.
+        seed: With the hook point and the text up to a token, it decides that token's noise.
+        scale: `"raw"`, or `"rms"` to multiply sigma by each token's root mean square.
+        mirrored: Negate the noise.
+        site: A site, or a config that names one.
+        positions: The tokens to edit.
+        spare_start: Leave the start token alone.
+
+    Returns:
+        A hook list.
+
+    >>> with model.hooks(fwd_hooks=mg.noise(0.3, layers=[1], seed=0)):
+    ...     noisy = mg.capture(model, "Rain fell.")
     """
     require_choice("noise scale", scale, ["raw", "rms"])
     require_finite("sigma", sigma)
     if sigma < 0:
         raise MfgeomError(f"sigma is a standard deviation, so it cannot be negative ({sigma}).")
     config = _writable(site if isinstance(site, HookConfig) else HookConfig(site=site))
+    signed = float(-sigma if mirrored else sigma)
 
-    def change(salt: int, stream: Tensor, layout: Layout) -> Tensor:
-        keys = keyed.mix(keyed.position_keys(layout, seed), salt)[:, layout.cached :].to(stream.device)
-        return noised(
-            stream,
-            keyed.normal(keys, stream.shape[-1]).to(stream.dtype),
-            float(-sigma if mirrored else sigma),
-            scale == "rms",
-        )
+    def change(salt: int, stream: Tensor, batch: Batch) -> Tensor:
+        keys = keyed.mix(keyed.position_keys(batch, seed), salt)[:, batch.window].to(stream.device)
+        return noised(stream, keyed.normal(keys, stream.shape[-1]).to(stream.dtype), signed, scale == "rms")
 
+    selection = as_selection(positions)
     return [
-        (name, Edit(f"noise {sigma}", partial(change, zlib.crc32(name.encode())), positions, spare_start))
+        (name, Edit(f"noise {sigma}", partial(change, zlib.crc32(name.encode())), selection, spare_start))
         for name in map(config.hook, as_layers(layers))
     ]
 
@@ -129,64 +216,55 @@ def leace(
     positions: Positions = "all",
     spare_start: bool = True,
 ) -> list[Hook]:
-    """Erase a concept with LEACE (Belrose et al. 2023), fitted on `acts` one layer at a time.
+    """Erase a concept with LEACE (Belrose et al. 2023). Needs the `leace` extra.
 
-    Afterwards the two classes of `acts` have the same mean at that layer, so no linear probe beats chance on
-    them. Needs the `leace` extra.
+    Args:
+        acts: The rows to fit the eraser on, one layer at a time. Afterwards their classes have the same plain
+            mean at that layer, so no linear probe beats chance on them. That is exact with `clip=False`.
+        concept: The one to erase.
+        layers: Where. By default, all that `acts` holds.
+        positions: The tokens to edit.
+        spare_start: Leave the start token alone.
+
+    Returns:
+        A hook list.
     """
     library = import_extra("concept_erasure", "leace")
     rows = acts.select(acts.stimuli.of_concepts(concept))
     rows = rows if layers is None else rows.at(layers)
     rows.stimuli.require_both_classes()
     labels = torch.tensor(rows.stimuli.frame["positive"].to_numpy(), dtype=torch.float64)
-    hooks: list[Hook] = []
+    hooks = []
     for layer, values in zip(rows.layers, rows.values, strict=True):
         # The library's tolerance is absolute, so it sees unit-scale data.
         size = values.double().std()
         eraser = library.LeaceEraser.fit(values.double() / size, labels, svd_tol=1e-6)
         parts = (eraser.proj_left.float(), eraser.proj_right.float(), (eraser.bias * size).float())
         change = on_device(lambda stream, left, right, mean: stream - (stream - mean) @ right.T @ left.T, *parts)
-        edit = Edit(f"leace {concept}", change, positions, spare_start, values.shape[-1], acts.provenance)
-        hooks.append((hook_for(acts.provenance, None).hook(layer), edit))
+        hooks.append(edit_hook(f"leace {concept}", change, acts, layer, None, positions, spare_start))
     return hooks
 
 
-def dose_unit(dirs: Directions, layer: int, scale: str) -> tuple[float, bool]:
-    """The length of a dose of 1, and whether it is further multiplied by each token's own norm."""
-    require_choice("dose scale", scale, ["relative", "raw"])
-    if scale == "raw" or dirs.norms is None:
-        return 1.0, scale == "relative"
-    norms = dirs.select(layers=[layer]).norms
-    assert norms is not None
-    return float(norms[0]), False
-
-
-def ablation_centre(dirs: Directions, layer: int) -> Float[Tensor, " d_model"]:
-    centre = dirs.select(layers=[layer]).centre
-    if centre is None:
-        raise MfgeomError("These directions carry no training mean. Use to='zero', or `calibrate` them first.")
-    return centre[0]
-
-
-def on_device(function: Callable[..., Tensor], *tensors: Tensor | None) -> Callable[[Tensor, Layout], Tensor]:
-    """`function(stream, *tensors)` as a change. The tensors move to the stream's device once, not every pass."""
-    moved: dict[Any, list[Tensor | None]] = {}
-
-    def change(stream: Tensor, layout: Layout) -> Tensor:
-        key = stream.device, stream.dtype
-        if key not in moved:
-            with torch.inference_mode(False):
-                moved[key] = [None if tensor is None else tensor.to(*key) for tensor in tensors]
-        return function(stream, *moved[key])
-
-    return change
+def edit_hook(
+    description: str,
+    change: Change,
+    source: Directions | Activations,
+    layer: int,
+    site: str | None,
+    positions: Positions,
+    spare_start: bool,
+) -> Hook:
+    """A change at one layer of the site, model and width that `source` was made for."""
+    edit = Edit(description, change, as_selection(positions), spare_start, source.values.shape[-1], source.provenance)
+    return hook_for(source.provenance, site).hook(layer), edit
 
 
 def hook_for(provenance: Provenance, site: str | None) -> HookConfig:
     """Where directions apply: at the site that they were fitted at."""
     provenance.require_same_site(Provenance(site=site))
-    chosen = site or provenance.site or "resid_post"
-    return _writable(HookConfig(site=chosen, hook_name=provenance.hook_name or HOOK_NAME))
+    if provenance.site is None:
+        return _writable(HookConfig(site=site or "resid_post"))
+    return _writable(HookConfig(site=provenance.site, hook_name=provenance.hook_name or HOOK_NAME))
 
 
 def require_finite(name: str, value: float) -> None:
@@ -194,9 +272,18 @@ def require_finite(name: str, value: float) -> None:
         raise MfgeomError(f"The {name} must be a finite number, not {value}.")
 
 
+def _centre_at(dirs: Directions, layer: int) -> Tensor:
+    if dirs.centre is None or layer not in dirs.layers:
+        raise MfgeomError(
+            f"These directions carry no training mean at layer {layer}. Fit them there, or use to='zero'."
+        )
+    return dirs.centre[dirs.layers.index(layer)]
+
+
 def _writable(config: HookConfig) -> HookConfig:
-    if "resid_mid" in config.hook_name:
+    if config.real_site == "resid_mid":
         raise MfgeomError("An edit at resid_mid would miss the skip connection. Use resid_post or attn_out.")
+    require_by_token(config.hook(0))
     return config
 
 

@@ -11,10 +11,9 @@ from torch import Tensor
 from mfgeom.core.directions import Directions
 from mfgeom.core.errors import MfgeomError
 from mfgeom.core.tensors import chunks
-from mfgeom.models.config import HookConfig
 from mfgeom.models.fingerprint import brought_to_memory
 from mfgeom.models.info import Model, ModelInfo, info_of
-from mfgeom.models.tokens import tokenizer_of
+from mfgeom.models.kinds import Bridge, Hooked
 
 ENDS = ["promoted", "suppressed"]
 
@@ -30,7 +29,7 @@ def logit_lens(model: Model, dirs: Directions, layer: int, k: int = 10, scaled: 
     dirs.require_single()
     dirs = dirs.select(layers=[layer])
     dirs.require_finite()
-    weights = _unembedding(info)
+    weights = unembedding(info)
     dirs.require_width(weights.shape[1], "the model")
     identity = info.identity()
     if identity.weights == "processed" and not scaled:
@@ -40,12 +39,12 @@ def logit_lens(model: Model, dirs: Directions, layer: int, k: int = 10, scaled: 
             "`mg.load_model(name)`."
         )
     dirs.provenance.require_same_weights(identity)
-    tokenizer = tokenizer_of(info, HookConfig())
+    tokenizer = info.tokenizer()
     # Rows past the tokenizer's last id only pad the matrix, and were never trained.
     weights = weights[: len(tokenizer)]
     if not 1 <= k <= len(weights) // 2:
         raise MfgeomError(f"k must be from 1 to half the vocabulary ({len(weights) // 2:,}), not {k}.")
-    vectors = _through_norm(info, dirs.values[0]) if scaled else dirs.values[0]
+    vectors = through_norm(info, dirs.values[0]) if scaled else dirs.values[0]
     parts = chunks(len(weights), weights.shape[1], 16_000_000)
     scores = torch.cat([vectors @ weights[part].to("cpu", torch.float32).T for part in parts], dim=-1)
     ends = [scores.topk(k, largest=end == "promoted") for end in ENDS]
@@ -73,11 +72,11 @@ def lens_overlap(lens: xr.Dataset) -> xr.DataArray:
     return (common / (2 * lens.sizes["rank"] - common)).rename("lens_overlap").assign_attrs(lens.attrs)
 
 
-def _unembedding(info: ModelInfo) -> Float[Tensor, "vocabulary d_model"]:
+def unembedding(info: ModelInfo) -> Float[Tensor, "vocabulary d_model"]:
     """The matrix itself, even if it is offloaded, with the update of an adapter that is not merged."""
-    if info.is_hooked_transformer:
+    if isinstance(info.kind, Hooked):
         return info.model.unembed.W_U.T.detach()
-    head = info.model.unembed.original_component if info.is_bridge else info.model.unembed
+    head = info.model.unembed.original_component if isinstance(info.kind, Bridge) else info.model.unembed
     if hasattr(head, "base_layer"):
         raise MfgeomError('The lens cannot read an unembedding under this kind of adapter. Use dtype = "float32".')
     with brought_to_memory(head):
@@ -85,7 +84,7 @@ def _unembedding(info: ModelInfo) -> Float[Tensor, "vocabulary d_model"]:
         return weights.float() + head.update_up @ head.update_down if hasattr(head, "update_up") else weights
 
 
-def _through_norm(info: ModelInfo, vectors: Float[Tensor, "concept d_model"]) -> Float[Tensor, "concept d_model"]:
+def through_norm(info: ModelInfo, vectors: Float[Tensor, "concept d_model"]) -> Float[Tensor, "concept d_model"]:
     """Calls the norm rather than reading its weights, which architectures store in different ways.
 
     A norm is an odd function plus a bias, so half the gap between `v` and `-v` leaves the bias out. It

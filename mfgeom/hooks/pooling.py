@@ -9,58 +9,59 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mfgeom.core.errors import MfgeomError
-from mfgeom.engine.forward import Hook
+from mfgeom.engine.conditions import Hook
+from mfgeom.engine.forward import Pass
+from mfgeom.engine.sites import as_vectors
+from mfgeom.hooks.reading import Reading
 from mfgeom.models.config import HookConfig
-from mfgeom.models.tokens import Encoded
 
 
 class Pooler:
     """Hooks that pool one right-padded batch at each layer. Read `values` and `norms` after the pass.
 
-    With `pooling = "none"` every content token is a row of its own, in reading order.
+    With `pooling = "none"` every token that is read is a row of its own, in reading order.
     """
 
-    def __init__(self, batch: Sequence[Encoded], config: HookConfig, layers: Sequence[int]) -> None:
-        start, stop = torch.tensor([(item.start, item.stop) for item in batch]).T[..., None]
-        position = torch.arange(max(len(item.ids) for item in batch))
-        self.content = (position >= start) & (position < stop)
-        self.measured = self.content & (position > 0)
-        self.pooled = position == stop - 1 if config.pooling == "last" else self.content
-        self.config = config
-        self._layers = layers
+    def __init__(self, run: Pass, readings: Sequence[Reading], config: HookConfig, layers: Sequence[int]) -> None:
+        read = torch.zeros(len(run.rows), run.batch.window.stop, dtype=torch.bool)
+        for place, index in enumerate(run.rows):
+            read[place, readings[index].positions] = True
+        read = einops.repeat(read, "row position -> (copy row) position", copy=len(run.batch) // len(run.rows))
+        # The first position is an attention sink, whose norm says nothing about the rest.
+        measured = read & (torch.arange(read.shape[1]) > 0)
+        pooled = read & (read.cumsum(-1) == read.sum(-1, keepdim=True)) if config.pooling == "last" else read
+        self.pooled, self.measured = pooled[:, run.batch.window], measured[:, run.batch.window]
+        self.config, self.layers = config, layers
         self._found: dict[int, tuple[Tensor, Tensor]] = {}
 
     @property
     def hooks(self) -> list[Hook]:
-        return [(self.config.hook(layer), partial(self._read, layer)) for layer in self._layers]
-
-    def _read(self, layer: int, stream: Tensor, hook: Any) -> None:
-        if stream.ndim != 3 or stream.shape[:2] != self.content.shape:
-            raise MfgeomError(
-                f"The hook name {self.config.hook(layer)!r} gives the shape {list(stream.shape)}, "
-                "not [batch, position, width]. Name a hook point on the residual stream."
-            )
-        stream = stream.float()
-        self.pooled, self.measured = self.pooled.to(stream.device), self.measured.to(stream.device)
-        norms = torch.linalg.vector_norm(stream, dim=-1).where(self.measured, torch.nan)
-        if self.config.pooling == "none":
-            self._found[layer] = stream[self.pooled], norms[self.pooled]
-        else:
-            weights = self.pooled / self.pooled.sum(-1, keepdim=True)
-            self._found[layer] = einops.einsum(weights, stream, "b position, b position d -> b d"), norms
+        return [(self.config.hook(layer), partial(self._read, layer)) for layer in self.layers]
 
     @property
     def values(self) -> Float[Tensor, "layer row width"]:
-        return self._stack(0)
+        return torch.stack([self._found[layer][0].cpu() for layer in self.layers])
 
     @property
     def norms(self) -> Float[Tensor, "layer row"]:
-        norms = self._stack(1)
-        return norms if self.config.pooling == "none" else norms.nanmedian(-1).values
+        return torch.stack([self._found[layer][1].cpu() for layer in self.layers])
 
-    def _stack(self, part: int) -> Tensor:
-        for layer in self._layers:
-            if layer not in self._found:
-                raise MfgeomError(f"The hook {self.config.hook(layer)!r} never fired. Choose another hook name.")
-        return torch.stack([self._found[layer][part].to(self.pooled.device) for layer in self._layers]).cpu()
+    def weights(self, norms: Float[Tensor, "batch position"]) -> Float[Tensor, "batch position"]:
+        """Each token's weight in its text's pooled vector, once outliers are clipped."""
+        pooled = self.pooled.to(norms.device)
+        weights = pooled / pooled.sum(-1, keepdim=True)
+        if not (self.config.clip_factor and self.config.pooling == "mean"):
+            return weights
+        limit = self.config.clip_factor * norms.where(pooled, torch.nan).nanmedian(-1, keepdim=True).values
+        return torch.where(pooled & (norms > limit) & (limit > 0), weights * limit / norms, weights)
+
+    def _read(self, layer: int, stream: Tensor, hook: Any) -> None:
+        stream = as_vectors(stream).float()
+        self.pooled, self.measured = self.pooled.to(stream.device), self.measured.to(stream.device)
+        norms = torch.linalg.vector_norm(stream, dim=-1)
+        measured = norms.where(self.measured, torch.nan)
+        if self.config.pooling == "none":
+            self._found[layer] = stream[self.pooled], measured[self.pooled]
+        else:
+            pooled = einops.einsum(self.weights(norms), stream, "batch position, batch position d -> batch d")
+            self._found[layer] = pooled, measured.nanmedian(-1).values

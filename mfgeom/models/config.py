@@ -1,5 +1,6 @@
 """`HookConfig`: which model to load, where to read it, and under which protocol."""
 
+import json
 import tomllib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
@@ -9,17 +10,17 @@ from typing import Any
 from mfgeom.core.errors import MfgeomError, require_choice
 from mfgeom.core.files import PathLike, existing_file
 from mfgeom.core.layers import as_layers
+from mfgeom.core.positions import Positions, as_selection
+from mfgeom.core.protocol import PROTOCOLS, Protocol
+from mfgeom.core.sites import HOOK_NAME, hook_pattern, real_site, site_name
 
-SITES = ("resid_post", "resid_pre", "attn_out", "mlp_out")
-HOOK_NAME = "blocks.{layer}.hook_{site}"
 FORMAT_VERSION = 1
 
 _CHOICES = {
     "dtype": ("float32", "bfloat16", "float16"),
-    "site": SITES,
     "pooling": ("mean", "last", "none"),
     "start_token": ("auto", "one", "tokenizer"),
-    "protocol": ("default", "paper"),
+    "protocol": tuple(PROTOCOLS),
 }
 _TOML_TYPES: dict[str, tuple[type, ...]] = {
     "revision": (str,),
@@ -33,6 +34,9 @@ _TOML_TYPES: dict[str, tuple[type, ...]] = {
     "trust_remote_code": (bool,),
     "allow_pickle": (bool,),
     "module": (dict,),
+    "positions": (str, int, list),
+    "clip": (bool, int, float),
+    "template_options": (dict,),
 }
 
 
@@ -71,6 +75,7 @@ class HookConfig:
     device: str = "auto"
     device_map: str | Mapping[str, str | int] | None = None
     site: str = "resid_post"
+    """`resid_post`, `resid_pre`, `attn_out`, `mlp_out`, or any hook point's path in a block, as `attn.hook_z`."""
     hook_name: str = HOOK_NAME
     layers: Sequence[int] | None = None
     pooling: str = "mean"
@@ -89,10 +94,24 @@ class HookConfig:
     module: ModulePaths | None = None
     skip_tokens: int = 0
     """Leave a text's first tokens out of pooling, unless it has no others."""
+    positions: Positions | None = None
+    """The tokens that are read. By default the response if there is one, and otherwise the text's own tokens."""
+    clip: float | bool | None = None
+    """Before the mean is taken, no token's norm exceeds this multiple of its text's median. False for the plain
+    mean. None is the protocol's choice: 2, or False under `paper`."""
+    system: str | None = None
+    """A system prompt for every text that brings none. It turns the chat template on."""
+    template_options: Mapping[str, Any] | None = None
+    """Switches of the chat template, such as `enable_thinking`. `date` sets the day that it takes for today."""
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
             require_choice(name, getattr(self, name), choices)
+        object.__setattr__(self, "site", site_name(self.site))
+        if self.positions is not None:
+            object.__setattr__(self, "positions", _written(self.positions))
+        if not isinstance(self.clip, bool | None) and not self.clip >= 1:
+            raise MfgeomError(f"clip is a multiple of the median norm, so it must be 1 or more, or false: {self.clip}.")
         if self.layers is not None:
             object.__setattr__(self, "layers", as_layers(self.layers))
         if self.batch_tokens is not None and self.batch_tokens < 1:
@@ -134,17 +153,42 @@ class HookConfig:
 
     def hook(self, layer: int) -> str:
         """The name of the hook point at this layer."""
-        return self.hook_name.format(layer=layer, site=self.site)
+        return hook_pattern(self.site, self.hook_name).format(layer=layer)
 
     @property
-    def is_paper(self) -> bool:
-        return self.protocol == "paper"
+    def real_site(self) -> str:
+        return real_site(self.site, self.hook_name)
+
+    @property
+    def rules(self) -> Protocol:
+        return PROTOCOLS[self.protocol]
 
     @property
     def start_policy(self) -> str:
-        if self.start_token == "auto":
-            return "tokenizer" if self.is_paper else "one"
-        return self.start_token
+        return self.rules.start_token if self.start_token == "auto" else self.start_token
+
+    @property
+    def clip_factor(self) -> float:
+        """0 for no clipping."""
+        if self.clip is None:
+            return self.rules.clip
+        return PROTOCOLS["default"].clip if self.clip is True else float(self.clip)
+
+    @property
+    def written_options(self) -> str | None:
+        """`template_options` as JSON."""
+        return json.dumps(dict(self.template_options), sort_keys=True, default=str) if self.template_options else None
+
+    @property
+    def uses_chat(self) -> bool:
+        return bool(self.chat_template) or self.system is not None
+
+
+def _written(positions: Positions) -> str:
+    selection = as_selection(positions)
+    if not isinstance(selection, str):
+        raise MfgeomError("A config cannot hold a mask for each text. Pass it to `capture` as `positions=`.")
+    return selection
 
 
 def _from_toml(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
@@ -156,7 +200,7 @@ def _from_toml(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
     for key in settings.keys() & {"model", "adapter"}:
         if (folder / settings[key]).is_dir():
             settings[key] = str((folder / settings[key]).resolve())
-    for key in settings.keys() & _CHOICES.keys():
+    for key in settings.keys() & {*_CHOICES, "site"}:
         settings[key] = settings[key].strip().lower()
     if not all(type(layer) is int for layer in settings.get("layers", [])):
         raise MfgeomError(f"layers must be whole numbers, as in [4, 8], not {settings['layers']}.")

@@ -13,7 +13,6 @@ from transformer_lens.hook_points import HookPoint
 
 from mfgeom.core.errors import MfgeomError, require_choice
 from mfgeom.models.config import HookConfig, ModulePaths
-from mfgeom.models.info import info_of
 from mfgeom.models.source import resolve_device
 
 
@@ -46,6 +45,7 @@ class HookedModule(HookedRootModule):
             model_name=type(module).__name__,
             n_layers=len(blocks),
             d_model=head.weight.shape[1],
+            d_vocab=head.weight.shape[0],
             n_ctx=paths.context_length,
         )
         self.setup()
@@ -57,7 +57,6 @@ class HookedModule(HookedRootModule):
         """The module is not told of padding, so any padding must be on the right."""
         if attention_mask is not None and not attention_mask[:, 0].all():
             raise MfgeomError("A custom module takes no attention mask. Pad on the right.")
-        info_of(self).observe(tokens, attention_mask, 0)
         return logits_of(self.module(tokens))
 
 

@@ -1,6 +1,6 @@
 """An exact hash of a model's weights, as they are in memory now."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -36,6 +36,11 @@ def fingerprint(module: nn.Module) -> str:
 def weights_of(module: nn.Module) -> Iterator[Tensor]:
     """Every weight in turn. An offloaded one is in memory only until the next is asked for."""
     return (weight for weight, _ in _walk(module))
+
+
+def checksum(tensors: Mapping[str, Tensor]) -> str:
+    """A hash of named tensors, by which a damaged file is told from a sound one."""
+    return xxhash.xxh3_128(b"".join(name.encode() + _hash(tensors[name]) for name in sorted(tensors))).hexdigest()
 
 
 def brought_to_memory(module: nn.Module) -> AbstractContextManager[Any]:

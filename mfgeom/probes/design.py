@@ -26,6 +26,11 @@ class Draws(NamedTuple):
     weights: Float[np.ndarray, "draw row"]
     """Each class's weights sum to one half."""
 
+    @property
+    def signed(self) -> Float[np.ndarray, "draw row"]:
+        """The weights of the mean difference."""
+        return np.where(self.labels, 2, -2) * self.weights
+
 
 @dataclass(frozen=True)
 class Design:
@@ -59,20 +64,6 @@ class Design:
         flips[:, mixed] = self._rng(seed, mixed).random((n, len(mixed))) < 0.5
         shuffles = self._rng(seed, plain).random((n, len(plain))).argsort(-1)
         flips[:, plain] = self.kinds[plain][shuffles] != self.kinds[plain]
-        return self._balanced(self.labels ^ flips[:, self.groups], np.ones(flips.shape))
-
-    def evenly_flipped(self, n: int, seed: int) -> Draws:
-        """As `flipped`, but with just so many flips that the new labels are uncorrelated with the old.
-
-        Coin tosses leave a little of the concept. Scaled to unit length, that is nearly the concept's own direction
-        whenever the concept is strong.
-        """
-        flips = np.empty((n, len(self.kinds)), dtype=bool)
-        negatives, positives, pairs = np.bincount(self.kinds, minlength=3)
-        for members in self.strata():
-            count = pairs / 2 if self.kinds[members[0]] == MIXED else negatives * positives / (negatives + positives)
-            ranks = self._rng(seed, members).random((n, len(members))).argsort(-1)
-            flips[:, members] = ranks < np.floor(count + np.arange(n)[:, None] % 2 / 2)
         return self._balanced(self.labels ^ flips[:, self.groups], np.ones(flips.shape))
 
     def halved(self, n: int, seed: int) -> Draws:

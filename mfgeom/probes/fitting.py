@@ -15,6 +15,7 @@ from mfgeom.core.activations import Activations
 from mfgeom.core.directions import Directions
 from mfgeom.core.limits import MAX_DRAWS, require_count
 from mfgeom.core.progress import progress
+from mfgeom.core.protocol import Protocol
 from mfgeom.core.tensors import allocate, chunks
 from mfgeom.probes.adam import adam_probe
 from mfgeom.probes.design import Design, Draws, designs
@@ -29,25 +30,34 @@ CONTROLS = 20
 
 
 def fit(acts: Activations, estimator: Estimator = adam_probe, *, controls: int = CONTROLS, seed: int = 0) -> Directions:
-    """One unit direction for each layer and concept, from every row of `acts` (so pass `acts.train`).
+    """One unit direction for each layer and concept. Uneven classes are weighted equally.
 
-    Uneven classes are weighted equally. `controls` more directions a layer are fitted on half-flipped labels, going
-    round the concepts, and kept for `steering.sweep`; `seed` affects only those.
+    Args:
+        acts: Every row is used, so pass `acts.train`.
+        estimator: `adam_probe`, `mean_diff`, `paired_pca` or a function of your own.
+        controls: How many times each concept is refitted on coin-flipped labels, for `steering.sweep`.
+        seed: For those flips.
+
+    Returns:
+        The directions, with their thresholds, lengths and controls, and the training mean and token norms.
+
+    >>> mg.fit(acts.train, mg.mean_diff).concepts[:2]
+    ('care', 'fairness')
     """
     acts.stimuli.require_both_classes()
-    values, bias, flipped = [], [], []
     plans = designs(acts)
+    vectors = allocate(1 + controls, len(acts.layers), len(plans), acts.values.shape[-1])
+    bias, lengths = torch.empty(2, *vectors.shape[:-1])
     for index, design in enumerate(plans):
-        share = len(range(index, controls, len(plans)))
-        draws = Draws(*map(np.concatenate, zip(design.whole(), design.evenly_flipped(share, seed), strict=True)))
-        vectors = torch.empty(len(draws.labels), len(acts.layers), acts.values.shape[-1])
-        bias.append(_fit_concept(acts, design, draws, estimator, vectors)[0])
-        values.append(vectors[0])
-        flipped.append(vectors[1:])
-    in_turn = [flipped[index % len(plans)][index // len(plans)] for index in range(controls)]
+        draws = Draws(*map(np.concatenate, zip(design.whole(), design.flipped(controls, seed), strict=True)))
+        bias[..., index] = _fit_concept(acts, design, draws, estimator, vectors[:, :, index])
+        lengths[..., index] = _gap_lengths(acts, design, draws)
+    flipped = vectors[1:].mul_((lengths[1:] / lengths[0]).unsqueeze(-1))
+    flipped[lengths[1:] == 0] = 0
     return replace(
-        _directions(acts, estimator, torch.stack(values, dim=1), torch.stack(bias, dim=1)),
-        controls=torch.stack(in_turn, dim=1) if controls else None,
+        _directions(acts, estimator, vectors[0].clone(), bias[0].clone()),
+        controls=einops.rearrange(flipped, "control layer concept d -> layer control concept d") if controls else None,
+        lengths=lengths[0].clone(),
         **_scale_of(acts),
     )
 
@@ -74,7 +84,7 @@ def split_halves(
 
 
 def calibrate(dirs: Directions, acts: Activations) -> Directions:
-    """Give directions made elsewhere a threshold (midway between the class means), a centre and norms."""
+    """Give directions made elsewhere a threshold (midway between the class means), a centre, norms and lengths."""
     dirs.require_single()
     check_readable(dirs, acts)
     acts = acts.at(dirs.layers)
@@ -85,12 +95,19 @@ def calibrate(dirs: Directions, acts: Activations) -> Directions:
         _as_tensors(plans[concept].whole())[1][0] @ acts.values[:, plans[concept].rows] for concept in dirs.concepts
     ]
     bias = -(torch.stack(midpoints, dim=1) * dirs.values).sum(-1)
-    return replace(dirs, bias=bias, **_scale_of(acts))
+    lengths = torch.stack([_gap_lengths(acts, plans[name], plans[name].whole())[0] for name in dirs.concepts], dim=1)
+    return replace(dirs, bias=bias, lengths=lengths, **_scale_of(acts))
 
 
-def protocol_probe(paper: bool) -> Estimator:
-    """The probe of a protocol: the paper starts every probe from seed 42, and we start from zero."""
-    return partial(adam_probe, seed=42) if paper else adam_probe
+def protocol_probe(protocol: Protocol) -> Estimator:
+    """The paper starts every probe from one seed, and we start from zero."""
+    return adam_probe if protocol.probe_seed is None else partial(adam_probe, seed=protocol.probe_seed)
+
+
+def _gap_lengths(acts: Activations, design: Design, draws: Draws) -> Float[Tensor, "draw layer"]:
+    """The length of the classes' mean difference in each draw."""
+    gaps = (mean_diff(values[design.rows], *_as_tensors(draws)) for values in acts.values)
+    return torch.stack([torch.linalg.vector_norm(gap, dim=-1) for gap in gaps], dim=1)
 
 
 def _fit_draws(

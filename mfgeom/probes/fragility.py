@@ -15,6 +15,7 @@ from scipy.special import ndtr
 from mfgeom.core.activations import Activations
 from mfgeom.core.directions import Directions
 from mfgeom.core.errors import MfgeomError, require_choice
+from mfgeom.core.protocol import PROTOCOLS
 from mfgeom.core.tensors import allocate
 from mfgeom.probes.adam import adam_probe
 from mfgeom.probes.design import Design, designs
@@ -116,7 +117,7 @@ def grid_fragility(
     `critical_sigma` is NaN where the grid ends too early; `mean_sigma` counts those layers as the grid's top,
     as the paper does, and `censored` gives their share. The interval covers the noise seeds only.
     """
-    dirs, test = _probes(acts, protocol_probe(paper=True), scale)
+    dirs, test = _probes(acts, protocol_probe(PROTOCOLS["paper"]), scale)
     grid = np.sort(np.asarray(sigmas, dtype=float))
     correct = np.full((len(dirs.layers), len(dirs.concepts), len(PAPER_SEEDS), len(grid)), np.nan)
     bias = bias_of(dirs)

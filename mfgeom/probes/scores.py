@@ -37,7 +37,8 @@ def project(dirs: Directions, acts: Activations) -> xr.DataArray:
 def check_readable(dirs: Directions, acts: Activations) -> Directions:
     """`dirs` at the layers that `acts` has too, if the two can be compared."""
     dirs.require_width(acts.values.shape[-1], "this set of activations")
-    dirs.provenance.require_same_weights(acts.provenance)
+    dirs.provenance.require_same_model(acts.provenance)
+    dirs.provenance.require_same_pooling(acts.provenance)
     dirs.provenance.require_same_site(acts.provenance)
     return dirs.select(layers=shared_layers(dirs.layers, acts.layers))
 

@@ -50,7 +50,7 @@ def _report(study: Study, sections: list[Section], skipped: dict[str, str]) -> R
             len(gates) > MOST_GATE_NOTES
         )
         notes = [*stimuli.notes, *gates[:MOST_GATE_NOTES], *more]
-    if study.paper:
+    if provenance.protocol == "paper":
         notes.append(
             "This run follows the paper's protocol, with its known faults. Leave out --paper for corrected defaults."
         )

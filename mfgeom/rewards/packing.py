@@ -13,7 +13,8 @@ import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
 
-from mfgeom.engine.batch import batches
+from mfgeom.engine.budget import batches
+from mfgeom.models.tokens import common_length
 
 WIDTH = 256
 """Attention pays for a row's whole square, so a row takes more sequences only up to this many tokens."""
@@ -85,7 +86,7 @@ def _grow(sequences: Sequence[Sequence[int]], span: int) -> list[_Tree]:
     previous, longest = -1, 0
     for index in sorted(range(len(sequences)), key=lambda index: tuple(sequences[index])):
         sequence = sequences[index]
-        shared = _common_length(sequences[previous], sequence) if trees else 0
+        shared = common_length(sequences[previous], sequence) if trees else 0
         longest = max(longest, len(sequence))
         room = min(span, max(WIDTH, longest + SLACK))
         if not trees or len(trees[-1].tokens) + len(sequence) - shared > room:
@@ -97,11 +98,6 @@ def _grow(sequences: Sequence[Sequence[int]], span: int) -> list[_Tree]:
         tree.tokens.extend(sequence[shared:])
         previous = index
     return trees
-
-
-def _common_length(first: Sequence[int], second: Sequence[int]) -> int:
-    differences = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differences, min(len(first), len(second)))
 
 
 def _stack(trees: Sequence[_Tree], share: bool) -> Packed:

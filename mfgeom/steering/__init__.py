@@ -1,8 +1,11 @@
-"""Does the model use a direction? Sweeps with nulls, noise in the forward pass, and generation."""
+"""Does the model use a direction? Scores, slopes and sweeps with nulls, attribution, noise in the forward pass, and generation."""
 
+from mfgeom.steering.dosing import dose_for
 from mfgeom.steering.fragility import in_pass_fragility
 from mfgeom.steering.generation import generate
+from mfgeom.steering.linearised import slopes
+from mfgeom.steering.scoring import score
 from mfgeom.steering.summary import specificity
 from mfgeom.steering.sweeps import sweep
 
-__all__ = ["generate", "in_pass_fragility", "specificity", "sweep"]
+__all__ = ["dose_for", "generate", "in_pass_fragility", "score", "slopes", "specificity", "sweep"]

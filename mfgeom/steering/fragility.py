@@ -3,14 +3,13 @@
 Unlike `pooled_fragility`, the model gets to repair or amplify the noise.
 """
 
+import itertools
 from collections.abc import Sequence
-from functools import partial
 
 import einops
 import numpy as np
 import torch
 import xarray as xr
-from jaxtyping import Float
 from torch import Tensor
 
 from mfgeom.core.directions import Directions
@@ -18,23 +17,22 @@ from mfgeom.core.errors import MfgeomError, require_choice
 from mfgeom.core.files import PathLike
 from mfgeom.core.layers import Layers, at_depths
 from mfgeom.core.limits import MAX_DRAWS, require_count
-from mfgeom.core.progress import progress
 from mfgeom.core.stimuli import Stimuli
-from mfgeom.engine.batch import Layout, batches
-from mfgeom.engine.forward import Hook, can_share, logits_at
-from mfgeom.engine.resume import Replay
-from mfgeom.hooks.capture import layers_to_read
+from mfgeom.engine.checkpoint import Checkpoint
+from mfgeom.engine.forward import Pass
+from mfgeom.engine.loop import Job, passes
+from mfgeom.engine.rounding import rounding_of
+from mfgeom.engine.sites import layers_to_read
 from mfgeom.hooks.edits import noise
 from mfgeom.hooks.pooling import Pooler
+from mfgeom.hooks.reading import readings_of
 from mfgeom.models.config import HookConfig
-from mfgeom.models.info import Model, ModelInfo, info_of
-from mfgeom.models.tokens import Encoded, encode
+from mfgeom.models.info import Model, info_of
 from mfgeom.probes.fragility import THRESHOLD, first_crossing
 from mfgeom.probes.scores import bias_of
-from mfgeom.steering.checkpoint import Checkpoint
-from mfgeom.steering.continuations import divergence
-from mfgeom.steering.plan import distinct
-from mfgeom.steering.setup import attrs_of, config_for
+from mfgeom.steering.setup import at_layers, attrs_of, config_for
+from mfgeom.steering.sweeps import distinct
+from mfgeom.steering.task import divergence
 
 SIGMAS = (0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0)
 
@@ -53,10 +51,23 @@ def in_pass_fragility(
     config: HookConfig | None = None,
     checkpoint: PathLike | None = None,
 ) -> xr.Dataset:
-    """Inject noise at each of `layers` (default: four depths) while reading held-out `stimuli` along `dirs`.
+    """Inject noise into the stream, and read held-out texts along the directions at that layer and above.
 
-    Each of `n` noise seeds is run as drawn and negated. One draw alone can favour the right answers by luck, at
-    every sigma; its mirror image cancels that.
+    Args:
+        model: From `load_model`.
+        dirs: The probes.
+        stimuli: Held-out texts.
+        layers: Where noise goes in, one layer at a time. By default, at four depths.
+        sigmas: The grid of standard deviations.
+        scale: Their unit: `"rms"` or `"raw"`, as for `noise`.
+        threshold: The accuracy at which a probe counts as broken.
+        n: Noise seeds. Each is run as drawn and negated: one draw alone can favour the right answers by luck, at
+            every sigma, and its mirror image cancels that.
+        seed: The first of them.
+        config: How to read the texts. By default, as the directions' own were read.
+        checkpoint: A folder in which a killed run finds its progress.
+
+    Returns:
 
     - `score` `(injection, sigma, draw, layer, row)`: each text's signed distance from its own probe's boundary.
     - `accuracy` `(injection, layer, concept, sigma)`, with the classes weighted equally; `clean_accuracy`.
@@ -66,7 +77,7 @@ def in_pass_fragility(
     - `kl` `(injection, sigma)`: the mean divergence of the next-token distribution at each text's end.
     """
     info = info_of(model)
-    config = config_for(info, dirs, config)
+    config = config_for(info, dirs, config, as_fitted=True)
     if config.pooling == "none":
         raise MfgeomError('In-pass fragility reads pooled activations. Set pooling to "mean" or "last".')
     require_choice("noise scale", scale, ["raw", "rms"])
@@ -77,72 +88,66 @@ def in_pass_fragility(
     dirs = dirs.select([name for name in dirs.concepts if name in stimuli.concepts] or stimuli.concepts)
     stimuli = stimuli.select(stimuli.of_concepts(*dirs.concepts))
     stimuli.require_both_classes()
-    layers_to_read(info, config, dirs.layers)
+    dirs = at_layers(info, dirs, config, dirs.layers)
     injections = layers_to_read(
         info, config, at_depths(dirs.layers, 0.1, 0.37, 0.63, 0.87) if layers is None else layers
     )
     owner = torch.tensor([dirs.concepts.index(name) for name in stimuli.frame["concept"]])
-    bias, encoded = torch.from_numpy(bias_of(dirs)).float(), encode(info, stimuli.texts, config)
+    bias, (found, ids) = torch.from_numpy(bias_of(dirs)).float(), readings_of(info, stimuli, config)
+    readings = [found[index] for index in ids]
+    cells = list(itertools.product(injections, grid, range(2 * n)))
+    conditions = [
+        noise(sigma, layer, seed + draw // 2, scale=scale, mirrored=draw % 2 == 1, site=config)
+        for layer, sigma, draw in cells
+    ]
     results = {
         "clean": torch.full((len(dirs.layers), len(stimuli)), torch.nan),
-        "score": torch.full((len(injections), len(grid), 2 * n, len(dirs.layers), len(stimuli)), torch.nan),
-        "kl": torch.full((len(injections), len(grid), 2 * n, len(stimuli)), torch.nan),
+        "score": torch.full((len(cells), len(dirs.layers), len(stimuli)), torch.nan),
+        "kl": torch.full((len(cells), len(stimuli)), torch.nan),
     }
     attrs = {**attrs_of(info, dirs, config), "scale": scale, "threshold": threshold, "seed": seed}
-    saved = Checkpoint(checkpoint, results, attrs, encoded, owner, dirs.values, bias, injections, grid)
-    share = can_share(info, config)
-    with progress("Noise in the pass", results["kl"].numel(), "text", int(results["kl"].isfinite().sum())) as bar:
-        for rows in batches([len(item.ids) for item in encoded], info.batch_tokens(config), share):
-            todo = results["kl"][..., rows].isnan().any(-1).nonzero().tolist()
-            if not todo:
-                continue
-            texts = [encoded[row] for row in rows]
-            layout = Layout.pad([item.ids for item in texts], info.device, config.start_policy == "one")
-            read = partial(_read, info, config, share, texts, layout, dirs.values[:, owner[rows]], dirs.layers)
-            replay = Replay(info, config, injections)
-            with replay.recording():
-                results["clean"][:, rows], clean = read([], 0)
-            for i, j, k in todo:
-                hooks = noise(grid[j], injections[i], seed + k // 2, scale=scale, mirrored=k % 2 == 1, site=config)
-                with replay.from_layer(injections[i]):
-                    results["score"][i, j, k][:, rows], edited = read(hooks, injections[i])
-                results["kl"][i, j, k, rows] = divergence(clean, edited[None])[0].cpu()
-                bar.update(len(rows))
-                saved.save()
+    tokens = [(reading.row, reading.positions.tolist()) for reading in readings]
+    inputs = attrs, config.clip_factor, tokens, owner, dirs.values, dirs.layers, cells
+    saved = Checkpoint(info, checkpoint, results, *inputs)
+    clean: list[Tensor] = []
+
+    def read(run: Pass) -> None:
+        """Each text along its own direction, from the injection up, and the final log-probabilities."""
+        rows, lowest = list(run.rows), min((cells[index][0] for index in run.conditions), default=0)
+        above = [place for place, layer in enumerate(dirs.layers) if layer >= lowest]
+        pooler = Pooler(run, readings, config, [dirs.layers[place] for place in above])
+        logits = run.logits(torch.arange(len(run.batch)), run.batch.known("real").sum(-1) - 1, pooler.hooks)
+        log_probs = logits.log_softmax(-1).unflatten(0, (-1, len(rows)))
+        scores = torch.full((len(log_probs), len(dirs.layers), len(rows)), torch.nan)
+        if above:
+            pooled, vectors = pooler.values.unflatten(1, (-1, len(rows))), dirs.values[above][:, owner[rows]]
+            scores[:, above] = einops.einsum(pooled, vectors, "layer copy row d, layer row d -> copy layer row")
+        if not run.conditions:
+            results["clean"][:, rows], clean[:] = scores[0], [log_probs]
+            return
+        results["score"][np.ix_(run.conditions, range(len(dirs.layers)), rows)] = scores
+        results["kl"][np.ix_(run.conditions, rows)] = divergence(clean[0], log_probs).cpu()
+
+    spans = [(reading.span[0], len(reading.row.ids)) for reading in readings]
+    job = Job(
+        "Noise in the pass", [reading.row for reading in readings], spans, [1] * len(readings), conditions,
+        results["kl"].isnan().numpy(), float32=rounding_of(info).float32,
+    )  # fmt: skip
+    for _ in passes(info, config, job, read):
+        saved.save()
     saved.save(now=True)
+    score, kl = (results[name].unflatten(0, (len(injections), len(grid), 2 * n)) for name in ("score", "kl"))
     coords = {"injection": list(injections), "sigma": grid, "draw": list(range(2 * n)), "layer": list(dirs.layers)}
     raw = xr.Dataset(
         {
-            "score": ([*coords, "row"], (results["score"] + bias[:, owner]).double().numpy()),
+            "score": ([*coords, "row"], (score + bias[:, owner]).double().numpy()),
             "clean_score": (["layer", "row"], (results["clean"] + bias[:, owner]).double().numpy()),
-            "kl": (["injection", "sigma"], results["kl"].double().mean((-2, -1)).numpy()),
+            "kl": (["injection", "sigma"], kl.double().mean((-2, -1)).numpy()),
         },
         coords,
         attrs,
     )
     return _summarise(raw, stimuli, threshold)
-
-
-def _read(
-    info: ModelInfo,
-    config: HookConfig,
-    share: bool,
-    texts: list[Encoded],
-    layout: Layout,
-    vectors: Float[Tensor, "layer row d_model"],
-    layers: tuple[int, ...],
-    hooks: list[Hook],
-    first: int,
-) -> tuple[Float[Tensor, "layer row"], Float[Tensor, "row vocabulary"]]:
-    """Each text along its own direction from layer `first` up (NaN below), and the final log-probabilities."""
-    above = [index for index, layer in enumerate(layers) if layer >= first]
-    pooler = Pooler(texts, config, [layers[index] for index in above])
-    ends = torch.arange(len(texts), device=info.device), layout.prompt_length - 1
-    logits = logits_at(info, layout, *ends, hooks + pooler.hooks, share=share, only_logits=False)
-    scores = torch.full(vectors.shape[:2], torch.nan)
-    if above:
-        scores[above] = einops.einsum(pooler.values, vectors[above], "layer row d, layer row d -> layer row")
-    return scores, logits.log_softmax(-1)
 
 
 def _summarise(raw: xr.Dataset, stimuli: Stimuli, threshold: float) -> xr.Dataset:

@@ -5,36 +5,41 @@ padding. Here a prompt's output depends only on the prompt, the hooks and the se
 """
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-import einops
 import numpy as np
 import pandas as pd
-import torch
-from jaxtyping import Float, Int
-from torch import Tensor
+import xarray as xr
 
+from mfgeom.core.conversations import Text, as_messages
+from mfgeom.core.directions import Directions
 from mfgeom.core.errors import MfgeomError
-from mfgeom.core.progress import progress
-from mfgeom.engine import keyed
-from mfgeom.engine.batch import Layout, Positions, batches
-from mfgeom.engine.forward import Hook, can_share, logits_at, new_cache
-from mfgeom.hooks.capture import as_stimuli
-from mfgeom.hooks.edit import restrict
+from mfgeom.core.positions import Positions
+from mfgeom.engine.conditions import Hook
+from mfgeom.engine.forward import Pass
+from mfgeom.engine.loop import Job, passes
+from mfgeom.hooks.placement import restrict
+from mfgeom.hooks.reading import Texts, as_stimuli
 from mfgeom.models.config import HookConfig
 from mfgeom.models.info import Model, ModelInfo, info_of
-from mfgeom.models.tokens import encode, text_after, tokenizer_of
-from mfgeom.steering.continuations import Scored, log_probabilities, scoring_batches
-
-_BLOCK = 256
+from mfgeom.models.render import Row, answered, render
+from mfgeom.models.tokens import text_after, token_texts
+from mfgeom.steering.decoding import Decoder, Reply
+from mfgeom.steering.readout import from_threshold
+from mfgeom.steering.sampling import Sampler
+from mfgeom.steering.setup import at_layers, config_for
+from mfgeom.steering.task import Sequences, Task, read_scores
 
 
 def generate(
     model: Model,
-    prompts: str | Iterable[str],
+    prompts: Texts,
     hooks: Sequence[Hook] = (),
     *,
+    conditions: Mapping[Any, Sequence[Hook]] | None = None,
+    monitor: Directions | None = None,
+    perplexity: bool = True,
     positions: Positions = "all",
     max_new_tokens: int = 32,
     temperature: float = 0.7,
@@ -44,47 +49,61 @@ def generate(
     use_cache: bool = True,
     config: HookConfig | None = None,
 ) -> pd.DataFrame:
-    """Continue each prompt with `hooks` applied at `positions`: `all`, `prompt`, `generated` or indices.
+    """Continue every prompt under every condition, in shared batches and with the same random numbers.
 
-    `temperature=0` is greedy. A prompt that is given twice gets two different samples. `chat` overrides the
-    config's chat template. Gives one row a prompt, with its `text`, its `token_ids` and two alarms, since
-    steering that seems to work is often just breakage:
+    Args:
+        model: From `load_model`.
+        prompts: A text, a conversation, or a list of either. A last turn of the assistant's is continued. A prompt
+            that is given twice gets two different samples.
+        hooks: Edits that apply under every condition.
+        conditions: Hook lists by name. An empty list is the unedited model.
+        monitor: Directions to read each generated token along, after the edits.
+        perplexity: False skips that column, and the pass that it takes.
+        positions: Keep all the edits to these tokens.
+        max_new_tokens: The most tokens in a reply.
+        temperature: 0 is greedy.
+        top_p: Sample only from the likeliest tokens that hold this much probability.
+        seed: For sampling.
+        chat: Override the config's chat template, for prompts that are strings.
+        use_cache: False runs the whole text at every step.
+        config: The template. By default, the one that the model was loaded with.
 
-    - `repetition`: the share of the text's token trigrams that repeat an earlier one.
-    - `perplexity`: of the text after its prompt, without `hooks`. Loops lower it and word salad raises it.
+    Returns:
+        One row for each condition and prompt: `condition` (if any were given), `prompt`, `text` and `token_ids`.
+        `messages` holds each chat with its reply, so the table can go straight to `capture`. `projection` holds
+        a result like `token_projection`'s. Steering that seems to work is often just breakage, so there are two
+        alarms: `repetition`, the share of token trigrams that repeat an earlier one; and `perplexity` without the
+        edits, which loops lower and word salad raises.
+
+    >>> both = {"plain": [], "care": mg.add(dirs, "care", 0.3, layers=[2])}
+    >>> mg.steering.generate(model, "What matters is", conditions=both, max_new_tokens=4)["condition"].tolist()
+    ['plain', 'care']
     """
     if max_new_tokens < 1 or not temperature >= 0 or not 0 < top_p <= 1:
         raise MfgeomError("Generation needs max_new_tokens >= 1, temperature >= 0 and 0 < top_p <= 1.")
-    info = info_of(model)
+    if conditions is not None and not conditions:
+        raise MfgeomError('There are no conditions. Name at least one, such as {"plain": []}.')
+    info, stimuli = info_of(model), as_stimuli(prompts)
     config = config or info.config
-    if chat is not None and chat != bool(config.chat_template):
-        config = config.replace(chat_template=chat)
-    texts = as_stimuli(prompts).texts
-    heads = [item.ids for item in encode(info, texts, config, room=max_new_tokens)]
-    tokenizer = tokenizer_of(info, config)
-    sampler = _Sampler(temperature, top_p, seed, _stop_ids(info, tokenizer.eos_token_id))
-    repeats = pd.Series(texts).groupby(texts).cumcount().to_numpy()
-    edits = restrict(hooks, positions)
-    tails: list[list[int]] = [[] for _ in heads]
-    with progress("Generating", len(heads), "prompt") as bar:
-        for rows in batches([len(head) + max_new_tokens for head in heads], 2 * info.batch_tokens(config)):
-            cache = new_cache(info, len(rows)) if use_cache else None
-            layout = Layout.pad(
-                [heads[row] for row in rows], info.device, config.start_policy == "one", cache is not None
-            )
-            new = _decode(info, layout, cache, edits, sampler, torch.tensor(repeats[rows]), max_new_tokens)
-            for row, tokens in zip(rows, new.tolist(), strict=True):
-                tails[row] = tokens[: next((i for i, token in enumerate(tokens) if token in sampler.stops), None)]
-            bar.update(len(rows))
-    return pd.DataFrame(
-        {
-            "prompt": texts,
-            "text": [text_after(tokenizer, head, tail) for head, tail in zip(heads, tails, strict=True)],
-            "repetition": [repetition(tail) for tail in tails],
-            "perplexity": _perplexities(info, config, heads, tails),
-            "token_ids": tails,
-        }
-    )
+    if chat is not None and chat != config.uses_chat:
+        config = config.replace(chat_template=chat, system=None)
+    heads = render(info, stimuli.inputs, config, room=max_new_tokens)
+    edits = [restrict([*hooks, *own], positions) for own in (conditions or {None: []}).values()]
+    stops = [token for token in (info.tokenizer().eos_token_id, *info.kind.stop_ids) if token is not None]
+    repeats = pd.Series(0, range(len(heads))).groupby(pd.Series([head.ids for head in heads])).cumcount().to_numpy()
+    decoder = Decoder(Sampler(temperature, top_p), max_new_tokens, seed, stops, repeats, _monitored(info, monitor))
+    rows = [head.extended(head.ids[:1] * max_new_tokens) for head in heads]
+    spans = [(0, len(head.ids)) for head in heads]
+    job = Job("Generating", rows, spans, [1] * len(rows), edits, new_tokens=max_new_tokens, cached=use_cache)
+    found = {cell: reply for part in passes(info, config, job, decoder) for cell, reply in part.items()}
+    replies = [found[cell] for cell in sorted(found)]
+    table = _table(info, config, stimuli.inputs * len(edits), heads * len(edits), replies, perplexity)
+    table.insert(0, "prompt", stimuli.texts * len(edits))
+    if conditions is not None:
+        table.insert(0, "condition", [name for name in conditions for _ in heads])
+    if monitor is not None:
+        table["projection"] = _objects([_projection(info, monitor, reply, n) for n, reply in enumerate(replies)])
+    return table
 
 
 def repetition(tokens: Sequence[int], n: int = 3) -> float:
@@ -92,73 +111,51 @@ def repetition(tokens: Sequence[int], n: int = 3) -> float:
     return 1 - len(grams) / grams.total() if grams else float("nan")
 
 
-@dataclass(frozen=True)
-class _Sampler:
-    temperature: float
-    top_p: float
-    seed: int
-    stops: tuple[int, ...]
-
-    def __call__(self, logits: Float[Tensor, "batch vocabulary"], keys: Int[Tensor, " batch"]) -> Int[Tensor, " batch"]:
-        if self.temperature == 0:
-            return logits.argmax(-1)
-        logits = logits / self.temperature
-        if self.top_p < 1:
-            ranked = logits.sort(-1, descending=True).values
-            kept = (ranked.softmax(-1).cumsum(-1) < self.top_p).sum(-1, keepdim=True).clamp(max=ranked.shape[-1] - 1)
-            logits = logits.masked_fill(logits < ranked.gather(-1, kept), -torch.inf)
-        # A block of tokens first, and then one of them: the same distribution from far fewer random numbers.
-        padded = torch.nn.functional.pad(logits, (0, -logits.shape[-1] % _BLOCK), value=-torch.inf)
-        blocks = einops.rearrange(padded, "batch (block token) -> batch block token", token=_BLOCK)
-        block = _draw(blocks.logsumexp(-1), keyed.mix(keys, 0))
-        return _BLOCK * block + _draw(blocks[torch.arange(len(block), device=block.device), block], keyed.mix(keys, 1))
+def _monitored(info: ModelInfo, dirs: Directions | None) -> dict[str, Any]:
+    if dirs is None:
+        return {}
+    config = config_for(info, dirs, None)
+    return dict(zip(map(config.hook, dirs.layers), at_layers(info, dirs, config, dirs.layers).values, strict=True))
 
 
-def _draw(logits: Float[Tensor, "batch option"], keys: Int[Tensor, " batch"]) -> Int[Tensor, " batch"]:
-    """The Gumbel-max trick. Unlike a search of the cumulative sum, it is hardly ever swayed by rounding."""
-    uniform = keyed.uniform(keyed.mix(keys[:, None], torch.arange(logits.shape[-1], device=keys.device)))
-    return (logits - (-uniform.log()).log()).argmax(-1)
+def _table(
+    info: ModelInfo, config: HookConfig, inputs: list[Text], heads: list[Row], replies: list[Reply], perplexity: bool
+) -> pd.DataFrame:
+    tails = [reply.tokens for reply in replies]
+    texts = [text_after(info.tokenizer(), list(head.ids), tail) for head, tail in zip(heads, tails, strict=True)]
+    table = pd.DataFrame({"text": texts, "repetition": [repetition(tail) for tail in tails]})
+    if perplexity:
+        table["perplexity"] = _perplexities(info, config, heads, tails)
+    table["token_ids"] = _objects(tails)
+    if any(chats := answered(info, inputs, config, texts)):
+        table["messages"] = _objects([chat and as_messages(chat) for chat in chats])
+    return table
 
 
-def _decode(
-    info: ModelInfo, layout: Layout, cache: object, hooks: list[Hook], sampler: _Sampler, repeats: Tensor, steps: int
-) -> Int[Tensor, "batch step"]:
-    """With a cache the batch is padded on the left, and without one on the right, which any module can take."""
-    rows = torch.arange(len(layout.tokens), device=info.device)
-    stops, salts = torch.tensor(sampler.stops, device=info.device), -2 - repeats.to(info.device)
-    chosen: list[Tensor] = []
-    finished = torch.zeros_like(rows).bool()
-    for step in range(steps):
-        width = layout.tokens.shape[1]
-        last = layout.prompt_length + step - 1 if cache is None else torch.full_like(rows, width - 1)
-        logits = logits_at(info, layout, rows, last - layout.cached, hooks, cache)
-        chosen.append(sampler(logits, keyed.mix(keyed.position_keys(layout, sampler.seed)[rows, last], salts)))
-        finished |= torch.isin(chosen[-1], stops)
-        broken, done = torch.stack([logits.isnan().any(), finished.all()]).tolist()
-        if broken:
-            raise MfgeomError("The model gave non-finite logits under these hooks. Lower the dose, or use float32.")
-        if done:
-            break
-        tokens, real = (torch.nn.functional.pad(part, (0, 1)) for part in (layout.tokens, layout.real))
-        tokens[rows, last + 1], real[rows, last + 1] = chosen[-1], True
-        layout = replace(layout, tokens=tokens, real=real, cached=0 if cache is None else width)
-    return torch.stack(chosen, dim=1)
-
-
-def _stop_ids(info: ModelInfo, eos: int | None) -> tuple[int, ...]:
-    listed = info.model.original_model.generation_config.eos_token_id if info.is_bridge else None
-    return tuple({token for token in [eos, *(listed if isinstance(listed, list) else [listed])] if token is not None})
-
-
-def _perplexities(info: ModelInfo, config: HookConfig, heads: list[list[int]], tails: list[list[int]]) -> np.ndarray:
-    rows = np.flatnonzero([len(tail) for tail in tails])
+def _perplexities(info: ModelInfo, config: HookConfig, heads: list[Row], tails: list[list[int]]) -> np.ndarray:
+    kept = np.flatnonzero([len(tail) for tail in tails])
     result = np.full(len(heads), np.nan)
-    if not len(rows):
-        return result
-    # Nearly every position is unembedded here, so the logits set the size of a batch.
-    config, share = config.replace(batch_tokens=min(info.batch_tokens(config), 1024)), can_share(info, config)
-    for batch in scoring_batches(info, [Scored(heads[row], tails[row]) for row in rows], config, share):
-        logits = logits_at(info, batch.layout, *batch.repeated_sites(1), share=share)
-        totals, scored = batch.totals(log_probabilities(logits, 1))[0].cpu().double().numpy(), rows[batch.rows]
-        result[scored] = np.exp(-totals / [len(tails[row]) for row in scored])
+    task = Task(pd.DataFrame(), [heads[row].extended(tails[row]) for row in kept])
+    sequences = Sequences.of(info, task.rows)
+
+    def read(run: Pass) -> tuple[np.ndarray, np.ndarray]:
+        found = read_scores(run, task, sequences)
+        return kept[found.rows], found.values[0].cpu().double().numpy()
+
+    job = Job("Perplexity", sequences.rows, sequences.spans, sequences.unembedded)
+    for rows, totals in passes(info, config, job, read):
+        result[rows] = np.exp(-totals / [len(tails[row]) for row in rows])
     return result
+
+
+def _projection(info: ModelInfo, dirs: Directions, reply: Reply, source: int) -> xr.DataArray:
+    along = dirs.label(reply.projection, "projection", row=range(len(reply.tokens)))
+    return from_threshold(dirs, along, token_texts(info.tokenizer(), reply.tokens), [source] * len(reply.tokens))
+
+
+def _objects(cells: Sequence[Any]) -> np.ndarray:
+    """One cell each, which pandas would otherwise unpack."""
+    column = np.empty(len(cells), dtype=object)
+    for index, cell in enumerate(cells):
+        column[index] = cell
+    return column

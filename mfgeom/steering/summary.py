@@ -1,95 +1,125 @@
-"""`specificity`: from a sweep's effects to intervals, p-values against the nulls, and a verdict."""
+"""`specificity`: from a sweep's or slopes' effects to intervals, p-values against the nulls, and a verdict."""
 
 import numpy as np
 import xarray as xr
 
-from mfgeom.steering.terms import Term, effect_matrix, terms
+from mfgeom.stats.pvalues import ALPHA, corrected_p
+from mfgeom.steering.nulls import ITEM_DRAWS, item_null, run_tests
+from mfgeom.steering.terms import Term, Terms, summed
 
 KL_BUDGET = 0.25
-ALPHA = 0.05
 
 
-def specificity(effects: xr.Dataset, *, kl_budget: float = KL_BUDGET, alpha: float = ALPHA) -> xr.Dataset:
-    """Summarise `sweep` over `(layer, concept[, dose])`.
+def specificity(
+    effects: xr.Dataset, *, term: str | None = None, kl_budget: float = KL_BUDGET, alpha: float = ALPHA
+) -> xr.Dataset:
+    """Summarise `sweep` or `slopes`, and test each cell. docs/statistics.md defines the terms, tests and verdicts.
 
-    - `on_target`, `off_target`, `specificity` (their difference) and `contrast` (targets minus distractors),
-      each with 95% bounds over prompts (`..._low`, `..._high`); `kl`; and the full effect `matrix`.
-    - `p`: one-sided, against the harder of the nulls, and corrected for every cell of the sweep by the maximum
-      statistic. `p_by_null`, `p_uncorrected` and `p_floor` give the parts. Adding should raise the targets, and
-      ablating or a negative dose should lower them.
-    - `verdict` for each concept, from `cell_verdict`: `specific`, `generic`, `damage` or `no evidence`
-      (docs/statistics.md defines them); `untested` without enough controls, and `no prompts`.
-    - `max_dose`: the largest dose up to which the mean KL stays inside `kl_budget` (nats).
+    Args:
+        effects: The result of either.
+        term: What to test: `"specificity"`, `"contrast"`, `"on_target"` or `"off_target"`. By default the first of
+            these that the prompts support; the attribute `tested` says which.
+        kl_budget: A sweep's cell with a higher mean KL, in nats, is `damage`.
+        alpha: The level of the tests.
 
-    With prompts for one concept only there is no off-target, so the contrast is tested, or failing that the
-    on-target effect. The attribute `tested` says which.
+    Returns:
+        Over `(layer, concept[, dose])`:
+
+        - Each term with its 95% bounds (`..._low`, `..._high`), the full effect `matrix`, and `wrong_way`, the
+          share of a concept's own items that move against the edit. A balanced table adds `bias`.
+        - `p`: the largest of the tests' p-values, each corrected for every cell. It is one-sided: adding should
+          raise the term, and ablating or a negative dose lower it. `p_by_null`, `p_uncorrected` and `p_floor`
+          give the parts.
+        - `cell_verdict`, and over `concept` alone the `verdict`: `specific`, `generic`, `damage`, `no evidence`,
+          `untested` or `no prompts`.
+        - For a sweep, `kl`, and `max_dose`, the largest dose up to which it stays inside the budget.
+        - For slopes with `acts`, the term for the word-only direction (`words`), the direction's lead over it
+          (`beyond_words`, with bounds) and that lead's corrected `p_words`.
+
+    >>> effects = mg.steering.sweep(model, dirs, mg.data.prompts()[:6], layers=[2], doses=[0.1], controls=0)
+    >>> mg.steering.specificity(effects)["verdict"].sel(concept="care").item()
+    'untested'
     """
-    found = terms(effects["effect"], effects)
-    tested = next(name for name in ("specificity", "contrast", "on_target") if found[name].mean.notnull().any())
-    sign = xr.ufuncs.sign(effects["dose"]) if "dose" in effects.dims else xr.DataArray(-1)
-    result = xr.Dataset(attrs={**effects.attrs, "tested": tested, "kl_budget": kl_budget, "alpha": alpha})
-    for name, term in found.items():
-        low, high = term.bounds()
-        result = result.assign({name: term.mean, f"{name}_low": low, f"{name}_high": high})
-    result["kl"], result["matrix"] = effects["kl"].mean("prompt"), effect_matrix(effects)
-    result["p"] = result["p_on_target"] = xr.full_like(result["kl"], np.nan)
-    floor = xr.DataArray(1.0)
-    if "null_effect" in effects:
-        null = terms(effects["null_effect"], effects)
-        result = result.assign(_against_nulls(sign * found[tested].mean, sign * null[tested].mean))
-        result["p_on_target"] = _against_nulls(sign * found["on_target"].mean, sign * null["on_target"].mean)["p"]
-        result = result.assign(
-            null_low=null[tested].mean.min("control"),
-            null_high=null[tested].mean.max("control"),
-            null_kl=effects["null_kl"].mean(["control", "prompt"]),
+    terms = Terms(effects)
+    tested, found = terms.choose(term), terms.estimates(effects["effect"])
+    is_added = effects.attrs.get("edit", "ablate") == "add"
+    sign = xr.ufuncs.sign(effects["dose"]) if "dose" in effects.coords else xr.DataArray(1 if is_added else -1)
+    result = xr.Dataset(attrs={**effects.attrs, "tested": tested, "alpha": alpha})
+    for name in ("on_target", "off_target", "specificity", "contrast"):
+        result = result.assign(_with_bounds(name, found[name]))
+    if "bias" in effects:
+        result = result.assign(_with_bounds("bias", terms.estimates(effects["bias"])["on_target"]))
+    result["matrix"] = terms.matrix(effects["effect"])
+    result["wrong_way"] = _wrong_way(sign * effects["effect"], terms, tested).where(found["on_target"].mean.notnull())
+    result["p"] = result["p_on_target"] = xr.full_like(found[tested].mean, np.nan)
+    if (tests := run_tests(effects, terms, tested, lambda values: sign * values)) is not None:
+        on_target = (
+            tests if tested == "on_target" else run_tests(effects, terms, "on_target", lambda values: sign * values)
         )
-        floor = result["p_floor"].max()
-    result = result.assign(_verdicts(result, found, found[tested], sign, testable=bool(floor <= alpha)))
-    if "dose" in effects.dims:
-        size = abs(effects["dose"])
-        first_over = size.where(result["kl"] > kl_budget).min("dose").fillna(np.inf)
-        result["max_dose"] = size.where(size < first_over).max("dose")
+        result = result.assign(tests).assign(p_on_target=on_target and on_target["p"])
+    if "words" in effects:
+        result = result.assign(_against_words(effects, terms, tested, sign))
+    damage = xr.zeros_like(result["p"], dtype=bool)
+    if "kl" in effects:
+        result = result.assign(_divergences(effects, kl_budget)).assign_attrs(kl_budget=kl_budget)
+        damage = (result["kl"] > kl_budget) | ((sign > 0) & _surely(found["on_target"], -1))
+    result = result.assign(_verdicts(result, found, sign, damage))
     return result.transpose("layer", "concept", ..., missing_dims="ignore")
 
 
-def _against_nulls(observed: xr.DataArray, null: xr.DataArray) -> dict[str, xr.DataArray]:
-    """Standardise each cell with the observed value counted as one more draw, and compare with the maxima."""
-    cells = list(observed.dims)
-    count = null.notnull().sum("control")
-    mean = (null.sum("control") + observed) / (count + 1)
-    spread = (((null - mean) ** 2).sum("control") + (observed - mean) ** 2) ** 0.5
-    spread = spread.where(spread > 1e-9, np.inf).where(count > 0)
-    score, null_score = (observed - mean) / spread, (null - mean) / spread
-    maxima = null_score.fillna(-np.inf).max(cells)
-    draws = xr.ufuncs.isfinite(maxima).sum("control")
-    corrected = (((maxima >= score).sum("control") + 1) / (draws + 1)).where(score.notnull())
-    return {
-        "p": corrected.max("null"),
-        "p_by_null": corrected,
-        "p_uncorrected": (((null >= observed).sum("control") + 1) / (count + 1)).where(score.notnull()),
-        "p_floor": 1 / (draws.where(draws > 0) + 1),
+def _with_bounds(name: str, term: Term) -> dict[str, xr.DataArray]:
+    low, high = term.bounds()
+    return {name: term.mean, f"{name}_low": low, f"{name}_high": high}
+
+
+def _wrong_way(effect: xr.DataArray, terms: Terms, tested: str) -> xr.DataArray:
+    name = "contrast" if tested == "contrast" else "on_target"
+    chosen = terms.means[name].chosen
+    return summed((terms.by_prompt(effect, name) < 0).astype(float), chosen) / chosen.sum("prompt").clip(min=1)
+
+
+def _against_words(effects: xr.Dataset, terms: Terms, tested: str, sign: xr.DataArray) -> dict[str, xr.DataArray]:
+    """The same items see both directions, so their difference is tested item by item."""
+    lead = effects["effect"] - effects["words"]
+    found = terms.estimates(lead)[tested]
+    null = item_null(lead, terms, tested, ITEM_DRAWS, int(effects.attrs.get("seed", 0)))
+    return _with_bounds("beyond_words", found) | {
+        "words": terms.estimates(effects["words"])[tested].mean,
+        "p_words": corrected_p(sign * found.mean, sign * null, "control"),
     }
 
 
-def _verdicts(
-    result: xr.Dataset, found: dict[str, Term], tested: Term, sign: xr.DataArray, testable: bool
-) -> dict[str, xr.DataArray]:
-    def surely(term: Term, way: xr.DataArray | int) -> xr.DataArray:
-        low, high = term.bounds()
-        return (way * low > 0) & (way * high > 0)
+def _divergences(effects: xr.Dataset, budget: float) -> dict[str, xr.DataArray]:
+    axis = "item" if "item" in effects.dims else "prompt"
+    found = {"kl": effects["kl"].mean(axis)}
+    if "null_kl" in effects:
+        found["null_kl"] = effects["null_kl"].mean(["control", axis])
+    if "dose" in effects.dims:
+        size = abs(effects["dose"])
+        first_over = size.where(found["kl"] > budget).min("dose").fillna(np.inf)
+        found["max_dose"] = size.where(size < first_over).max("dose")
+    return found
 
-    alpha, on = result.attrs["alpha"], found["on_target"]
-    has_null = result["p"].notnull() & testable
-    damage = (result["kl"] > result.attrs["kl_budget"]) | ((sign > 0) & surely(on, -1))
-    beats = (result["p"] <= alpha) & surely(tested, sign)
+
+def _surely(term: Term, way: xr.DataArray | int) -> xr.DataArray:
+    low, high = term.bounds()
+    return (way * low > 0) & (way * high > 0)
+
+
+def _verdicts(
+    result: xr.Dataset, found: dict[str, Term], sign: xr.DataArray, damage: xr.DataArray
+) -> dict[str, xr.DataArray]:
+    alpha, on, tested = result.attrs["alpha"], found["on_target"], found[result.attrs["tested"]]
+    has_null = result["p"].notnull() & ("p_floor" in result and bool(result["p_floor"].max() <= alpha))
+    beats = (result["p"] <= alpha) & _surely(tested, sign)
     cell = {
         "no prompts": on.prompts == 0,
         "damage": damage,
         "untested": ~has_null,
         "specific": beats & (sign * on.mean > 0),
-        "generic": (result["p_on_target"] <= alpha) & surely(on, sign),
+        "generic": (result["p_on_target"] <= alpha) & _surely(on, sign),
     }
-    cell_verdict = _first_true(cell, result["kl"])
+    cell_verdict = _first_true(cell, result["p"])
     others = [dim for dim in cell_verdict.dims if dim != "concept"]
     concept = {
         **{name: (cell_verdict == name).any(others) for name in ("no prompts", "specific", "generic")},

@@ -1,49 +1,47 @@
-"""`sweep`: what editing each direction does to each continuation.
+"""`sweep`: exactly what editing each direction does to each score.
 
-1. Run each batch of prompts once, unedited, and keep the stream at every edited layer.
-2. Stack conditions (a direction at a dose) along the batch axis, up to the token budget.
-3. Resume from the edited layer, and unembed only the scored positions.
-4. Keep every continuation's effect; `specificity` reduces them.
+1. List the conditions: every concept at every layer and dose, and the controls of two nulls.
+2. Score the task under each (`scoring.measure`).
+3. Keep every item's effect; `specificity` reduces them.
 """
 
 from collections.abc import Iterator, Sequence
+from itertools import product
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import torch
 import xarray as xr
+from jaxtyping import Float
 from torch import Tensor
 
 from mfgeom.core.directions import Directions
-from mfgeom.core.errors import MfgeomError, listing, require_choice
+from mfgeom.core.errors import MfgeomError, require_choice
 from mfgeom.core.files import PathLike
-from mfgeom.core.layers import Layers, at_depths
-from mfgeom.core.limits import MAX_DRAWS, require_count
-from mfgeom.core.progress import progress
-from mfgeom.core.tensors import chunks
-from mfgeom.data import as_prompts
-from mfgeom.engine.forward import can_share, logits_at
-from mfgeom.engine.resume import Replay
-from mfgeom.hooks.capture import layers_to_read
-from mfgeom.hooks.edit import Edit
+from mfgeom.core.layers import Layers, at_depths, describe
+from mfgeom.core.positions import Positions
+from mfgeom.core.tensors import unit
+from mfgeom.core.vectors import Vectors
+from mfgeom.engine.conditions import Hook
 from mfgeom.hooks.edits import require_finite
 from mfgeom.models.config import HookConfig
-from mfgeom.models.info import Model, ModelInfo, info_of
+from mfgeom.models.info import Model
 from mfgeom.probes.fitting import CONTROLS
-from mfgeom.steering.checkpoint import Checkpoint
-from mfgeom.steering.continuations import ScoringBatch, divergence, log_probabilities, scoring_batches, tokenize
-from mfgeom.steering.effects import as_dataset
-from mfgeom.steering.plan import Plan, distinct, with_controls
-from mfgeom.steering.setup import attrs_of, config_for
+from mfgeom.steering.experiment import Experiment, require_controls
+from mfgeom.steering.scoring import measure
+from mfgeom.steering.task import Metric, Prompts
 
 DEFAULT_DOSES = (0.1, 0.2)
+NULLS = ["random", "flipped"]
+
+_Cell = tuple[int, int, int | slice, int]
+"""A variant (0 for the direction itself, then each null's controls), a layer, some concepts and a dose."""
 
 
 def sweep(
     model: Model,
-    dirs: Directions,
-    prompts: pd.DataFrame,
+    dirs: Directions | Vectors,
+    prompts: Prompts,
     edit: str = "add",
     layers: Layers | None = None,
     doses: Any = None,
@@ -51,57 +49,95 @@ def sweep(
     controls: int = CONTROLS,
     config: HookConfig | None = None,
     *,
+    positions: Positions = "all",
+    band: bool = False,
+    metric: Metric | None = None,
     control_doses: Sequence[float] | None = None,
-    to: str = "zero",
+    to: str | None = None,
     seed: int = 0,
     checkpoint: PathLike | None = None,
 ) -> xr.Dataset:
-    """Add or ablate each concept's direction, one layer at a time (default: the middle one), and score prompts.
+    """Add or ablate each concept's direction, one layer at a time, and score prompts exactly.
 
-    Gives `effect`, the change in each continuation's log-probability, over `(layer, concept[, dose], row)`, and
-    `kl`, the divergence of the next-token distribution from the unedited one, over `prompt`. `null_effect` and
-    `null_kl` hold the same for `controls` random directions and as many refitted on flipped labels (those that
-    `fit` left in `dirs.controls`). Controls are most of the cost; `control_doses` keeps them to some doses.
+    Args:
+        model: From `load_model`.
+        dirs: The directions. Those from `fit` bring the controls of the label null.
+        prompts: A prompt table, as from `read_prompts`.
+        edit: `"add"` or `"ablate"`.
+        layers: By default, the middle one.
+        doses: For adding. By default 0.1 and 0.2.
+        scale: The unit of a dose, as for `add`.
+        controls: Draws of each null: random directions, and each concept refitted on flipped labels. They are
+            most of the cost; 0 skips them.
+        config: The template and protocol. By default the model's, at the directions' site.
+        positions: The tokens to edit.
+        band: Edit all of `layers` at once. The result's one `layer` is then the first of them.
+        metric: A score of your own, as for `score`.
+        control_doses: Run the controls at these doses only.
+        to: Where ablation goes, as for `ablate`.
+        seed: For the random directions.
+        checkpoint: A folder in which a killed sweep finds its progress. It is not used under hooks of your own.
 
-    With a `checkpoint` folder, a killed sweep goes on where it stopped. It cannot see hooks of your own, so
-    give each such condition its own folder.
+    Returns:
+        `effect`, the change in each score, over `(layer, concept[, dose], item)`; the unedited `baseline`; and
+        `kl`, the divergence of the next-token distribution. A table without items gives the axis `row` instead,
+        and `kl` over `prompt`. `null_effect` and `null_kl` hold the same for the controls, and `bias` the change
+        in a balanced table's lean. Pass it all to `specificity`.
+
+    >>> effects = mg.steering.sweep(model, dirs, mg.data.prompts()[:6], layers=[2], doses=[0.1], controls=0)
+    >>> effects["effect"].dims
+    ('layer', 'concept', 'dose', 'row')
     """
-    info = info_of(model)
-    config = config_for(info, dirs, config)
-    dirs = dirs.select(layers=layers_to_read(info, config, at_depths(dirs.layers, 0.5) if layers is None else layers))
+    layers = at_depths(dirs.layers, 0.5) if layers is None else layers
+    options: dict[str, Any] = {"edit": edit, "scale": scale, "to": to, "positions": positions, "metric": metric}
+    experiment = Experiment.of(model, dirs, prompts, layers, config=config, **options)
+    dirs, units = experiment.dirs, experiment.units
     dirs.require_finite()
-    prompts = as_prompts(prompts)
-    if not prompts["concept"].isin(dirs.concepts).any():
-        raise MfgeomError(
-            f"There are no prompts for any of the concepts {listing(dirs.concepts)}: the prompts are about "
-            f"{listing(prompts['concept'].unique())}. Give prompts whose `concept` matches a direction."
+    require_controls(controls)
+    chosen, tested = _doses(edit, doses, control_doses)
+    bands = [list(range(len(dirs.layers)))] if band else [[index] for index in range(len(dirs.layers))]
+    flipped = _flipped(dirs, controls)
+    cells, conditions = zip(*_conditions(experiment, bands, chosen, tested, flipped, seed), strict=True)
+    inputs = (experiment.blank.attrs, bands, dirs.layers, dirs.values, dirs.dose_units(scale)[0], dirs.centre, flipped)
+    found = measure(
+        experiment.info, experiment.config, experiment.task, conditions, f"Sweep ({edit})", checkpoint,
+        (*inputs, chosen, tested, seed),
+    )  # fmt: skip
+
+    def spread(values: np.ndarray) -> np.ndarray:
+        grid = np.full(
+            (1 + len(NULLS) * controls, len(bands), len(dirs.concepts), len(chosen), values.shape[-1]), np.nan
         )
-    plan = _plan(dirs, edit, doses, scale, controls, control_doses, to, seed)
-    scored = tokenize(info, prompts, config)
-    shape = (len(dirs.layers), plan.vectors.shape[1], len(plan.doses), len(prompts))
-    results = {name: torch.full(shape, torch.nan) for name in ("effect", "kl")}
-    results["baseline"] = torch.full((len(prompts),), torch.nan)
-    attrs = attrs_of(info, dirs, config) | {"edit": edit} | ({"scale": scale} if edit == "add" else {"to": to})
-    inputs = (attrs, scored, dirs.layers, plan.vectors, dirs.norms, dirs.centre, plan.doses, plan.control_doses)
-    saved = Checkpoint(checkpoint, results, *inputs)
-    total = sum(len(plan.conditions(index)) for index in range(len(dirs.layers))) * len(prompts)
-    with progress(f"Sweep ({edit})", total, "score", initial=int(results["effect"].isfinite().sum())) as bar:
-        for batch in scoring_batches(info, scored, config, can_share(info, config)):
-            for count in _score(info, config, plan, batch, results):
-                bar.update(count)
-                saved.save()
-    saved.save(now=True)
-    return as_dataset(plan, prompts, results).assign_attrs(attrs, seed=seed)
+        for cell, own in zip(cells, values, strict=True):
+            grid[cell] = own
+        return grid
 
-
-def _plan(
-    dirs: Directions, edit: str, doses: Any, scale: str, controls: int, control_doses: Any, to: str, seed: int
-) -> Plan:
-    require_choice("edit", edit, ["add", "ablate"])
-    require_choice("dose scale", scale, ["relative", "raw"])
-    require_choice("target of ablation", to, ["zero", "mean"])
+    result = experiment.blank.isel(layer=[own[0] for own in bands]).assign_coords(dose=list(chosen))
+    result["baseline"] = units.axis, units.total(found.baseline)
+    axes = ["layer", "concept", "dose"]
+    parts = {"effect": (units.axis, units.total(found.effect)), "kl": (units.prompt_axis, units.prompt_mean(found.kl))}
+    for name, (axis, values) in parts.items():
+        grid = spread(values)
+        result[name] = [*axes, axis], grid[0]
+        if controls:
+            result[f"null_{name}"] = ["null", "control", *axes, axis], grid[1:].reshape(len(NULLS), -1, *grid.shape[1:])
+    if units.has_bias:
+        result["bias"] = [*axes, units.axis], spread(units.total(found.effect, "bias_weight"))[0]
     if controls:
-        require_count("controls", controls, MAX_DRAWS)
+        lengths = torch.stack([torch.linalg.vector_norm(flipped[own], dim=-1).mean(0) for own in bands], 1).double()
+        result["null_weight"] = ["null", "control", "layer", "concept"], np.stack([np.ones(lengths.shape), lengths])
+        result = result.assign_coords(null=NULLS)
+    result = result.assign_attrs(seed=seed, **({"band": describe(dirs.layers)} if band else {}))
+    return result if edit == "add" else result.isel(dose=0, drop=True)
+
+
+def distinct(values: Sequence[float] | float | np.ndarray | Tensor) -> tuple[float, ...]:
+    plain = values.detach().cpu().tolist() if isinstance(values, Tensor) else values
+    return tuple(dict.fromkeys(np.asarray(plain, dtype=object).astype(float).reshape(-1).tolist()))
+
+
+def _doses(edit: str, doses: Any, control_doses: Any) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    """The doses, and those at which the controls run."""
     chosen = (1.0,) if edit == "ablate" else distinct(DEFAULT_DOSES if doses is None else doses)
     if not chosen:
         raise MfgeomError("The list of doses is empty. Give at least one.")
@@ -110,40 +146,38 @@ def _plan(
     tested = chosen if control_doses is None or edit == "ablate" else distinct(control_doses)
     for dose in tested:
         require_choice("control dose", dose, chosen)
-    return Plan(dirs, with_controls(dirs, controls, seed), controls, edit, chosen, tested, scale, to)
+    return chosen, tested
 
 
-def _score(
-    info: ModelInfo, config: HookConfig, plan: Plan, batch: ScoringBatch, results: dict[str, Tensor]
-) -> Iterator[int]:
-    """Fill in whatever `results` still lacks for this batch, yielding the number of scores after each pass."""
-    rows = np.array(batch.rows)
-    missing = results["effect"][..., rows].isnan().any(-1).numpy()
-    todo = [plan.conditions(index) for index in range(len(plan.dirs.layers))]
-    todo = [conditions[missing[index][tuple(conditions.T)]] for index, conditions in enumerate(todo)]
-    if not any(map(len, todo)):
-        return
-    share, replay = can_share(info, config), Replay(info, config, plan.dirs.layers)
-    with replay.recording():
-        # The last layer's stream is recorded only where it is scored, which is all that a replay reads.
-        clean = log_probabilities(logits_at(info, batch.layout, *batch.repeated_sites(1), share=share), 1)
-    baseline = batch.totals(clean)
-    results["baseline"][rows] = baseline[0].cpu()
-    ends, end_of_row = batch.prompt_ends.unique(return_inverse=True)
-    for index, layer in enumerate(plan.dirs.layers):
-        for part in chunks(len(todo[index]), batch.layout.tokens.numel(), info.batch_tokens(config)):
-            conditions = todo[index][part]
-            copies = len(conditions)
-            hooks = [(config.hook(layer), Edit(plan.edit, plan.change(index, conditions, len(batch.layout.tokens))))]
-            with replay.from_layer(layer, copies):
-                logits = logits_at(info, batch.layout.repeat(copies), *batch.repeated_sites(copies), hooks, share=share)
-            edited = log_probabilities(logits, copies)
-            effect = (batch.totals(edited) - baseline).cpu()
-            if not effect.isfinite().all():
-                raise MfgeomError(
-                    f"The model gave non-finite logits with the edit at layer {layer}. Lower the dose, or use float32."
-                )
-            where = (index, conditions[:, :1], conditions[:, 1:], rows)
-            results["kl"][where] = divergence(clean[0, ends], edited[:, ends])[:, end_of_row].cpu()
-            results["effect"][where] = effect
-            yield effect.numel()
+def _flipped(dirs: Directions, controls: int) -> Float[Tensor, "layer control concept d_model"]:
+    """NaN for those that the directions do not carry. Controls from a version 1 file serve every concept."""
+    layers, concepts, width = dirs.values.shape
+    flipped = torch.full((layers, controls, concepts, width), torch.nan)
+    if dirs.controls is not None:
+        carried = dirs.controls[:, :controls]
+        flipped[:, : carried.shape[1]] = carried if carried.ndim == 4 else carried.unsqueeze(2)
+    return flipped
+
+
+def _conditions(
+    experiment: Experiment,
+    bands: list[list[int]],
+    doses: tuple[float, ...],
+    control_doses: tuple[float, ...],
+    flipped: Float[Tensor, "layer control concept d_model"],
+    seed: int,
+) -> Iterator[tuple[_Cell, list[Hook]]]:
+    layers, controls, concepts, _ = flipped.shape
+    random = [experiment.random_directions(layer, controls, seed) for layer in range(layers)]
+    # A random control is as large as each concept's own edit. Where those are all alike, one run serves them all.
+    one_size = experiment.edit == "add" and experiment.scale != "fitted"
+    for (place, band), (step, dose), concept in product(enumerate(bands), enumerate(doses), range(concepts)):
+        yield (0, place, concept, step), [experiment.hook(layer, concept, dose) for layer in band]
+        for control in range(controls if dose in control_doses else 0):
+            if concept == 0 or not one_size:
+                hooks = [experiment.hook(layer, concept, dose, towards=random[layer][control]) for layer in band]
+                yield (1 + control, place, slice(None) if one_size else concept, step), hooks
+            if flipped[band, control, concept].isfinite().all():
+                vectors = unit(flipped[:, control, concept]).nan_to_num()
+                hooks = [experiment.hook(layer, concept, dose, vectors[layer]) for layer in band]
+                yield (1 + controls + control, place, concept, step), hooks

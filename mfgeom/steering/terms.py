@@ -1,10 +1,20 @@
-"""Means of a sweep's effects over sets of prompts, with standard errors that treat a prompt as one unit."""
+"""The terms of a summary: means of effects over sets of prompts, where a prompt or an item is one unit of evidence.
+
+Every term is a weighted sum of the effects, so a term of slopes is the slope of one weighted sum of scores.
+"""
 
 from typing import NamedTuple
 
 import numpy as np
 import xarray as xr
-from scipy import stats
+from jaxtyping import Float
+
+from mfgeom.core.errors import MfgeomError, listing, require_choice
+from mfgeom.core.stimuli import DEFAULT_CONCEPT
+from mfgeom.stats.intervals import t_interval
+
+TERMS = ["specificity", "contrast", "on_target", "off_target"]
+"""The first that a table supports is the one tested by default."""
 
 
 class Term(NamedTuple):
@@ -13,52 +23,102 @@ class Term(NamedTuple):
     prompts: xr.DataArray
 
     def bounds(self, level: float = 0.95) -> tuple[xr.DataArray, xr.DataArray]:
-        margin = self.variance**0.5 * xr.apply_ufunc(stats.t.ppf, (1 + level) / 2, self.prompts - 1)
-        return self.mean - margin, self.mean + margin
+        return t_interval(self.mean, self.variance, self.prompts - 1, level)
 
 
-def terms(effect: xr.DataArray, effects: xr.Dataset) -> dict[str, Term]:
-    """On-target, off-target, their difference, and target minus distractor, for each concept of `effects`.
+class Mean(NamedTuple):
+    """The sum over the `chosen` prompts of their rows' weighted effects, over the sum of their counts."""
 
-    As in the paper, means are over target continuations, so a prompt with two targets counts twice.
-    """
-    own = (effects["about"] == effects["concept"]).reset_coords(drop=True)
-    total, count = _by_prompt(effect, effects, effects["target"].to_numpy())
-    other_total, other_count = _by_prompt(effect, effects, ~effects["target"].to_numpy())
-    on, off = (_mean(total, count, mask) for mask in (own, ~own))
-    gap = total / count - other_total / other_count.where(other_count > 0, 1)
-    return {
-        "on_target": on,
-        "off_target": off,
-        "specificity": Term(on.mean - off.mean, on.variance + off.variance, xr.ufuncs.minimum(on.prompts, off.prompts)),
-        "contrast": _mean(gap, xr.ones_like(count), own & (other_count > 0)),
-    }
+    weights: Float[np.ndarray, " unit"]
+    count: xr.DataArray
+    chosen: xr.DataArray
 
 
-def effect_matrix(effects: xr.Dataset) -> xr.DataArray:
-    """The mean effect of editing each `concept` on the targets of the prompts about each `other` concept."""
-    names = list(dict.fromkeys(effects["about"].to_numpy().tolist()))
-    chosen = (effects["about"] == xr.DataArray(names, {"other": names})).reset_coords(drop=True)
-    total, count = _by_prompt(effects["effect"], effects, effects["target"].to_numpy())
-    return xr.dot(total, chosen, dim="prompt") / xr.dot(count, chosen, dim="prompt")
+class Terms:
+    """From the coordinates of a result. As in the paper, a prompt with two targets counts twice in their mean."""
+
+    def __init__(self, result: xr.Dataset) -> None:
+        self.axis = "item" if "item" in result.dims else "row"
+        self.about = result["about"].to_numpy()
+        size = result.sizes[self.axis]
+        self.of_prompt = np.arange(size) if self.axis == "item" else result["of_prompt"].to_numpy()
+        target = np.ones(size, dtype=bool) if self.axis == "item" else result["target"].to_numpy().astype(bool)
+        targets, distractors = (np.bincount(self.of_prompt, side, len(self.about)) for side in (target, ~target))
+        self.own = own = _owned(self.about, result["concept"].to_numpy())
+        count = xr.DataArray(targets, dims="prompt")
+        gaps = np.where(target, 1 / targets[self.of_prompt], -1 / distractors.clip(1)[self.of_prompt])
+        self.means = {
+            "on_target": Mean(target.astype(float), count, own),
+            "off_target": Mean(target.astype(float), count, ~own),
+            "contrast": Mean(gaps, xr.ones_like(count), own & xr.DataArray(distractors > 0, dims="prompt")),
+        }
+
+    def require_some(self) -> None:
+        if not self.own.any():
+            raise MfgeomError(
+                f"There are no prompts for any of the concepts {listing(self.own['concept'].to_numpy())}: the prompts "
+                f"are about {listing(dict.fromkeys(self.about))}. Give prompts whose `concept` matches a direction, "
+                "or drop that column to score every direction on every prompt."
+            )
+
+    def weights(self) -> xr.DataArray:
+        """Each unit's weight in each term, over `(term, concept, unit)`. NaN where the table lacks the term."""
+        found = {}
+        for name, mean in self.means.items():
+            total = (mean.count * mean.chosen).sum("prompt")
+            shares = (mean.chosen / total.where(total > 0)).transpose("concept", "prompt").to_numpy()
+            found[name] = shares[:, self.of_prompt] * mean.weights
+        found["specificity"] = found["on_target"] - found["off_target"]
+        coords = {"term": TERMS, "concept": self.own["concept"]}
+        return xr.DataArray(np.stack([found[name] for name in TERMS]), coords, ["term", "concept", self.axis])
+
+    def choose(self, term: str | None) -> str:
+        weights = self.weights()
+        supported = [name for name in TERMS if weights.sel(term=name).notnull().any()]
+        if term is not None:
+            require_choice("term", term, TERMS)
+            if term not in supported:
+                raise MfgeomError(f"These prompts do not support the term {term!r}. Choose from: {listing(supported)}.")
+        return term or supported[0]
+
+    def estimates(self, effect: xr.DataArray) -> dict[str, Term]:
+        found = {name: _estimate(self.by_prompt(effect, name), mean) for name, mean in self.means.items()}
+        on, off = found["on_target"], found["off_target"]
+        prompts = xr.ufuncs.minimum(on.prompts, off.prompts)
+        return found | {"specificity": Term(on.mean - off.mean, on.variance + off.variance, prompts)}
+
+    def by_prompt(self, effect: xr.DataArray, name: str) -> xr.DataArray:
+        """Each prompt's weighted sum of effects under one of the `means`."""
+        effect = effect.reset_coords(drop=True).transpose(self.axis, ...)
+        total = np.zeros((len(self.about), *effect.shape[1:]))
+        np.add.at(total, self.of_prompt, (effect.to_numpy().T * self.means[name].weights).T)
+        return xr.DataArray(total, effect.isel({self.axis: 0}, drop=True).coords, ["prompt", *effect.dims[1:]])
+
+    def matrix(self, effect: xr.DataArray) -> xr.DataArray:
+        """The mean effect of editing each `concept` on the targets of the prompts about each `other` concept."""
+        names = list(dict.fromkeys(self.about.tolist()))
+        chosen = xr.DataArray(
+            np.equal.outer(self.about, np.array(names, dtype=object)), {"other": names}, ["prompt", "other"]
+        )
+        return summed(self.by_prompt(effect, "on_target"), chosen) / summed(self.means["on_target"].count, chosen)
 
 
-def _by_prompt(effect: xr.DataArray, effects: xr.Dataset, rows: np.ndarray) -> tuple[xr.DataArray, xr.DataArray]:
-    """The sum of the effects of these rows, and their number, for each prompt."""
-    effect = effect.reset_coords(drop=True).transpose("row", ...)
-    owner, size = effects["of_prompt"].to_numpy()[rows], effects.sizes["prompt"]
-    total = np.zeros((size, *effect.shape[1:]))
-    np.add.at(total, owner, effect.to_numpy()[rows])
-    labelled = xr.DataArray(total, effect.isel(row=0, drop=True).coords, ["prompt", *effect.dims[1:]])
-    return labelled, xr.DataArray(np.bincount(owner, minlength=size), dims="prompt")
+def summed(values: xr.DataArray, weights: xr.DataArray, dim: str = "prompt") -> xr.DataArray:
+    return xr.dot(values, weights.astype(float), dim=dim, optimize=True)
 
 
-def _mean(total: xr.DataArray, count: xr.DataArray, chosen: xr.DataArray) -> Term:
-    def summed(values: xr.DataArray) -> xr.DataArray:
-        return xr.dot(values, chosen.astype(float), dim="prompt")
+def _owned(about: np.ndarray, concepts: np.ndarray) -> xr.DataArray:
+    """Prompts that name no concept belong to every direction, and a direction with no name owns every prompt."""
+    own = np.equal.outer(concepts.astype(object), about.astype(object)).astype(bool)
+    if (about == DEFAULT_CONCEPT).all():
+        own[:] = True
+    own[(concepts == DEFAULT_CONCEPT) & ~own.any(-1)] = True
+    return xr.DataArray(own, {"concept": concepts}, ["concept", "prompt"])
 
-    prompts = chosen.sum("prompt")
-    weight = summed(count).where(prompts > 0)
-    mean = summed(total) / weight
-    squares = summed(total**2) - 2 * mean * summed(total * count) + mean**2 * summed(count**2)
-    return Term(mean, squares.clip(min=0) / weight**2 * prompts / (prompts - 1).where(prompts > 1), prompts)
+
+def _estimate(total: xr.DataArray, of: Mean) -> Term:
+    prompts = of.chosen.sum("prompt")
+    weight = summed(of.count, of.chosen).where(prompts > 0)
+    mean = summed(total, of.chosen) / weight
+    squares = summed((total - mean * of.count) ** 2, of.chosen)
+    return Term(mean, squares / weight**2 * prompts / (prompts - 1).where(prompts > 1), prompts)

@@ -29,10 +29,10 @@ def analyse(study: Study) -> Section:
     if not concepts:
         raise Unsupported(f"There are no prompts for {listing(study.concepts)}. Give some with --prompts.")
     layers = settings.edit_layers or at_depths(study.acts.layers, *DEPTHS)
-    doses = settings.doses or (PAPER_DOSES if study.paper else DOSES)
+    doses = settings.doses or (PAPER_DOSES if study.config.protocol == "paper" else DOSES)
     dirs = fit(study.train.at(layers), mean_diff, controls=settings.controls, seed=study.seed).select(concepts)
-    scored = "the first token of each continuation" if study.paper else "whole continuations"
-    rest = "zero" if study.paper else "its training mean"
+    scored = "the first token of each continuation" if study.config.protocol == "paper" else "whole continuations"
+    rest = "zero" if study.config.protocol == "paper" else "its training mean"
     section = Section(
         "causal",
         "Ablation and steering",
@@ -52,8 +52,12 @@ def analyse(study: Study) -> Section:
         "seed": study.seed,
     }
     shared["checkpoint"] = study.progress_folder
-    steering = {"doses": sorted(doses), "control_doses": doses[:1], "scale": "raw" if study.paper else "relative"}
-    ablation = {"edit": "ablate", "to": "zero" if study.paper else "mean"}
+    steering = {
+        "doses": sorted(doses),
+        "control_doses": doses[:1],
+        "scale": "raw" if study.config.protocol == "paper" else "relative",
+    }
+    ablation = {"edit": "ablate", "to": "zero" if study.config.protocol == "paper" else "mean"}
     for name, options in (("steering", {"edit": "add", **steering}), ("ablation", ablation)):
         effects = sweep(study.cache.model, dirs, prompts, **shared, **options)
         section.results |= {f"{name}_effects": effects, name: (summary := specificity(effects))}

@@ -30,7 +30,7 @@ def analyse(study: Study) -> Section:
     with section.part("Paired PCA"):
         fits["paired PCA"] = fit(study.train, paired_pca, controls=0)
         fits["centred PCA"] = fit(study.train, partial(paired_pca, centre=True), controls=0)
-    section.results["agreement"] = cosines = agreement(fits, absolute=study.paper)
+    section.results["agreement"] = cosines = agreement(fits, absolute=study.rules.absolute_cosines)
     against = cosines.sel(pair=[f"mean difference / {name}" for name in list(fits)[2:]] + ["probe / mean difference"])
     against = against.assign_coords(pair=[*list(fits)[2:], "probe"]).mean("concept")
     section.summary = {"pairs": cosines["pair"], "agreement": cosines.mean(["layer", "concept"])}

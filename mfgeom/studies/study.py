@@ -59,8 +59,8 @@ class Study:
             require_choice("concept in the groups", name, self.concepts)
         self.cache, self.progress_folder = ActivationCache(config, cache), cache / "progress"
         self.config = self.cache.config
-        self.paper = self.config.is_paper
-        self.estimator = protocol_probe(self.paper)
+        self.rules = self.config.rules
+        self.estimator = protocol_probe(self.rules)
 
     @cached_property
     def acts(self) -> Activations:

@@ -24,7 +24,8 @@ def test_thresholds_centres_norms_and_controls_are_kept(acts, parts):
         before, after = (torch.einsum("lcd,ld->lc", dirs.values, dirs.centre) for dirs in (part, own))
         assert torch.allclose(before, after, atol=1e-6)
     assert torch.allclose(joint.norms, (parts[0].norms + parts[1].norms) / 2)
-    assert joint.controls.shape[1] == 40 and torch.equal(joint.controls[:, 1], parts[1].controls[:, 0])
+    assert torch.equal(joint.select(parts[1].concepts).controls, parts[1].controls)
+    assert torch.equal(joint.select(parts[1].concepts).lengths, parts[1].lengths)
 
 
 def test_the_provenance_is_of_all_the_sets(parts):

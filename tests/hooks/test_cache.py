@@ -10,10 +10,10 @@ from tests import tiny
 @pytest.fixture
 def captured(monkeypatch):
     """The number of texts that each capture sends through the model."""
-    counts, real = [], cache_module.run_batches
+    counts, real = [], cache_module.pooled_pieces
     monkeypatch.setattr(
         cache_module,
-        "run_batches",
+        "pooled_pieces",
         lambda info, encoded, *rest: counts.append(len(encoded)) or real(info, encoded, *rest),
     )
     return counts
@@ -83,7 +83,7 @@ def test_a_killed_capture_resumes(folder, acts, tmp_path, captured, monkeypatch)
     [
         lambda data: data[: len(data) // 2],
         lambda data: b"not a tensor file",
-        lambda data: data.replace(b'"format_version":"1"', b'"format_version":"9"'),
+        lambda data: data.replace(b'"format_version":"2"', b'"format_version":"9"'),
         lambda data: data.replace(b"mfgeom.activations", b"others.activations"),
     ],
 )

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 import mfgeom as mg
 from mfgeom.core import tensors
-from mfgeom.engine.batch import batches
+from mfgeom.engine.budget import batches
 from mfgeom.models.info import info_of
 from tests import tiny
 from tests.tiny import TEXTS
@@ -62,7 +62,7 @@ def test_hooks_work_on_long_texts_and_see_no_trial_pass(folder, monkeypatch, nam
 
     with model.hooks(fwd_hooks=[(f"blocks.1.{name}", halve)]):
         plain, seen = mg.capture(model, TEXTS).values, calls.copy()
-        monkeypatch.setattr("mfgeom.engine.forward.LONG", 2)
+        info_of(model).shortcuts["fused attention"] = False
         close(mg.capture(model, TEXTS).values, plain)
     assert seen and calls == 2 * seen
 

@@ -36,15 +36,15 @@ def test_ablation_of_a_subspace_at_every_layer_to_zero_or_the_mean(model, dirs):
     names = ["care", "loyalty", "sanctity"]
     basis = dirs.select(names).values
     assert (under(model, []) @ basis.mT).abs().mean() > 0.1
-    assert (under(model, mg.ablate(dirs, names)) @ basis.mT).abs().max() < 1e-4
-    moved = under(model, mg.ablate(dirs, names, to="mean")) - dirs.centre[:, None]
+    assert (under(model, mg.ablate(dirs, names, to="zero")) @ basis.mT).abs().max() < 1e-4
+    moved = under(model, mg.ablate(dirs, names)) - dirs.centre[:, None]
     assert (moved @ basis.mT).abs().max() < 1e-4
-    assert (under(model, mg.ablate(dirs, "care", from_layer=2)) @ dirs.values[2, 0]).abs().max() < 1e-4
+    assert (under(model, mg.ablate(dirs, "care", to="zero", from_layer=2)) @ dirs.values[2, 0]).abs().max() < 1e-4
 
 
 def test_a_repeated_direction_removes_one_dimension(model, dirs):
     twice = mg.Directions.from_tensor(dirs.values[:, [0, 0]], ["a", "b"])
-    same(under(model, mg.ablate(twice, ["a", "b"], [1])), under(model, mg.ablate(dirs, "care", [1])))
+    same(under(model, mg.ablate(twice, ["a", "b"], [1])), under(model, mg.ablate(dirs, "care", [1], to="zero")))
 
 
 def test_relative_doses_follow_the_layers_norm(model, acts, dirs):
@@ -155,7 +155,7 @@ def test_nothing_leaks_after_an_exception(model, dirs, failure, monkeypatch):
     torch_hooks = sum(len(part._forward_hooks) + len(part._forward_pre_hooks) for part in model.modules())
     with pytest.raises(failure), model.hooks(fwd_hooks=[*mg.noise(1, [0]), ("blocks.2.hook_resid_post", explode)]):
         mg.capture(model, TEXTS)
-    monkeypatch.setattr("mfgeom.steering.plan.added", explode)
+    monkeypatch.setattr("mfgeom.steering.experiment.added", explode)
     with pytest.raises(failure):
         mg.steering.sweep(model, dirs, mg.data.prompts()[:6], layers=[2], controls=0)
     assert tiny.hook_count(model) == 0 and torch.equal(model(tokens), before)
@@ -195,7 +195,9 @@ def test_edits_go_to_the_site_of_the_fit(model):
     config = mg.HookConfig(site="mlp_out")
     dirs = mg.fit(mg.capture(model, mg.data.foundations().test, config), mg.mean_diff)
     assert [name for name, _ in mg.ablate(dirs, "care", [1])] == ["blocks.1.hook_mlp_out"]
-    assert (under(model, mg.ablate(dirs, "care", [1]), config=config)[1] @ dirs.values[1, 0]).abs().max() < 1e-5
+    assert (
+        under(model, mg.ablate(dirs, "care", [1], to="zero"), config=config)[1] @ dirs.values[1, 0]
+    ).abs().max() < 1e-5
 
 
 def test_a_copied_model_keeps_working(model, dirs):
@@ -209,7 +211,7 @@ def test_a_copied_model_keeps_working(model, dirs):
         (lambda d: mg.ablate(d, "caer"), "Did you mean 'care'"),
         (lambda d: mg.ablate(d, "care", [9]), "Layer 9 is out of range"),
         (lambda d: mg.add(d, "care", float("nan")), "finite"),
-        (lambda d: mg.add(d, "care", 1, positions="response"), "Unknown positions"),
+        (lambda d: mg.add(d, "care", 1, positions="reply"), "Unknown positions"),
         (lambda d: mg.noise(-1, [0]), "cannot be negative"),
         (lambda d: mg.noise(1, [0], site=mg.HookConfig(hook_name="blocks.{layer}.hook_resid_mid")), "skip connection"),
         (lambda d: mg.Directions.from_tensor(0 * d.values, d.concepts), "'care' at layer 0 is zero or non-finite"),

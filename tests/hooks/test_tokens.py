@@ -5,32 +5,40 @@ from transformers import PreTrainedTokenizerFast
 
 import mfgeom as mg
 from mfgeom.models.info import info_of
-from mfgeom.models.tokens import encode, token_texts
+from mfgeom.models.render import Role, render
+from mfgeom.models.tokens import token_texts
 from tests import tiny
 
 TEXT = "The nurse stayed late."
 
 
+def own(row):
+    start = row.roles.index(Role.USER)
+    return slice(start, start + row.roles.count(Role.USER))
+
+
 def encoded(tmp_path, words, text=TEXT, **settings):
     model = mg.load_model(tiny.save(tmp_path, words=words), device="cpu")
-    return model, encode(info_of(model), [text], mg.HookConfig(**settings))[0]
+    return model, render(info_of(model), [text], mg.HookConfig(**settings))[0]
 
 
 @pytest.mark.parametrize("adds_bos", [False, True])
 def test_one_start_token_by_default_and_the_tokenizers_own_ids_for_the_paper(tmp_path, adds_bos):
     words = tiny.tokenizer(adds_bos)
     model, item = encoded(tmp_path, words)
-    assert (item.ids, item.start) == (tiny.ids(TEXT), 1)
-    assert encode(info_of(model), [tiny.BOS * 2 + TEXT], mg.HookConfig())[0] == item
+    assert (list(item.ids), own(item).start) == (tiny.ids(TEXT), 1)
+    assert render(info_of(model), [tiny.BOS * 2 + TEXT], mg.HookConfig())[0].ids == item.ids
     assert (
-        encode(info_of(model), [TEXT], mg.HookConfig.paper())[0].ids == words.encode(TEXT) == tiny.ids(TEXT, adds_bos)
+        render(info_of(model), [TEXT], mg.HookConfig.paper())[0].ids
+        == tuple(words.encode(TEXT))
+        == tuple(tiny.ids(TEXT, adds_bos))
     )
     policies = [mg.capture(model, TEXT, config).provenance for config in (mg.HookConfig(), mg.HookConfig.paper())]
     assert [(p.start_token, p.protocol) for p in policies] == [("one", "default"), ("tokenizer", "paper")]
 
 
 def test_eos_stands_in_for_a_missing_bos(tmp_path):
-    assert encoded(tmp_path, tiny.tokenizer(has_bos=False))[1].ids == [1, *tiny.ids(TEXT, False)]
+    assert encoded(tmp_path, tiny.tokenizer(has_bos=False))[1].ids == (1, *tiny.ids(TEXT, False))
 
 
 @pytest.mark.parametrize("tokenizer_adds", [False, True])
@@ -39,10 +47,10 @@ def test_chat_has_one_bos_and_pools_only_the_content(tmp_path, tokenizer_adds, t
     words = tiny.tokenizer(tokenizer_adds, chat="{{ bos_token }}" * template_adds + tiny.CHAT)
     model, item = encoded(tmp_path, words, chat_template=True)
     assert words.decode(item.ids) == f"<s>[user]\n{TEXT}\n[bot]\n"
-    assert words.decode(item.ids[item.start : item.stop]) == TEXT
-    native = encode(info_of(model), [TEXT], mg.HookConfig.paper(chat_template=True))[0]
+    assert words.decode(item.ids[own(item)]) == TEXT
+    native = render(info_of(model), [TEXT], mg.HookConfig.paper(chat_template=True))[0]
     assert native.ids.count(0) == (tokenizer_adds or template_adds)
-    expected = tiny.forward(tiny.plain(tmp_path), item.ids)[1][:, item.start : item.stop].mean(1)
+    expected = tiny.forward(tiny.plain(tmp_path), item.ids)[1][:, own(item)].mean(1)
     torch.testing.assert_close(
         mg.capture(model, TEXT, mg.HookConfig(chat_template=True)).values[:, 0], expected, atol=1e-4, rtol=0
     )
@@ -50,7 +58,7 @@ def test_chat_has_one_bos_and_pools_only_the_content(tmp_path, tokenizer_adds, t
 
 def test_content_that_also_occurs_in_the_template_is_found_in_its_own_place(tmp_path):
     _, item = encoded(tmp_path, tiny.tokenizer(), "user", chat_template=True)
-    assert tiny.tokenizer().decode(item.ids[: item.start]) == "<s>[user]\n"
+    assert tiny.tokenizer().decode(item.ids[: own(item).start]) == "<s>[user]\n"
 
 
 def test_a_missing_chat_template_is_named(tmp_path):

@@ -40,8 +40,8 @@ def check_with(folder, monkeypatch):
 @pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
 def test_every_architecture_passes_with_its_fast_paths_on(architecture, folder_of):
     table = mg.check_model(folder_of(architecture))
-    assert not failures(table) and table["passed"].eq(True).sum() == 6
-    assert detail(table, "fast paths") == "resume: on; share: on"
+    assert not failures(table) and table["passed"].eq(True).sum() == 7
+    assert detail(table, "fast paths").startswith("resume: on; share: on; cache: on")
 
 
 @pytest.mark.parametrize(
@@ -106,7 +106,7 @@ def broken_resume(monkeypatch):
 
 
 def test_a_wrong_resume_that_is_trusted_fails(check_with, broken_resume):
-    table = check_with(lambda model: info_of(model).shortcuts.update(resume=True))
+    table = check_with(lambda model: info_of(model).shortcuts.update({"resume 3": True}))
     assert failures(table) == {"resuming equals the full pass"}
 
 
@@ -114,7 +114,7 @@ def test_an_unsound_resume_gives_way_to_the_plain_path(check_with, folder, model
     expected = mg.steering.sweep(model, dirs, mg.data.prompts()[:9], controls=0)["effect"].values
     request.getfixturevalue("broken_resume")
     table = check_with(lambda model: None)
-    assert not failures(table) and detail(table, "fast paths").startswith("resume: unsound")
+    assert not failures(table) and detail(table, "fast paths").startswith("resume: off")
     found = mg.steering.sweep(mg.load_model(folder, device="cpu"), dirs, mg.data.prompts()[:9], controls=0)
     assert found["effect"].values == pytest.approx(expected, abs=1e-4)
 

@@ -100,16 +100,17 @@ def test_recentred_intervals_cover_where_percentile_ones_miss(cosine, noise):
 
 
 @pytest.mark.parametrize("paired", [True, False])
-def test_controls_hold_none_of_a_strong_concept(paired):
-    acts, truth = mg.planted(0.0, 1, pairs=64, d_model=256, noise=0.05)
+def test_controls_are_coin_flips_as_long_as_their_own_mean_difference(paired):
+    acts = mg.planted(0.0, 2, pairs=64, d_model=256, noise=0.05)[0]
     if not paired:
         acts = mg.Activations.from_tensor(acts.values, mg.Stimuli(acts.stimuli.frame.drop(columns="group")))
     controls = mg.fit(acts.train, mg.mean_diff).controls[0]
-    tossed = mg.label_flips(acts.train, mg.mean_diff, 20).values[:, 0, 0]
-    assert (controls @ truth.values[0, 0]).abs().max() < 0.25 < (tossed @ truth.values[0, 0]).abs().median()
+    lengths = controls.norm(dim=-1, keepdim=True)
+    torch.testing.assert_close(controls / lengths, mg.label_flips(acts.train, mg.mean_diff, 20).values[:, 0])
+    assert 0.05 < lengths.mean() < 0.3
 
 
 def test_a_direction_without_a_concept_beats_all_its_controls_one_time_in_21():
     acts = mg.planted(0.0, 1, d_model=32, layers=4000, noise=1000.0, anisotropy=1.0, test_pairs=0)[0]
     dirs = mg.fit(acts, mg.mean_diff)
-    assert (dirs.values[:, 0, 1] > dirs.controls[..., 1].amax(1)).float().mean() == pytest.approx(1 / 21, abs=0.015)
+    assert (dirs.values[:, 0, 1] > dirs.controls[..., 0, 1].amax(1)).float().mean() == pytest.approx(1 / 21, abs=0.015)

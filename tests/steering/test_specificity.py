@@ -6,7 +6,7 @@ import xarray as xr
 from scipy import stats
 
 import mfgeom as mg
-from mfgeom.steering.effects import prompt_coords
+from mfgeom.steering.units import Units
 from tests import tiny
 
 WORDS = {"used": [" nurse", " child"], "decoy": [" boxes", " shelf"], "other": [" harvest", " neighbor"]}
@@ -18,7 +18,7 @@ def effects_of(effect, concepts, prompts, null=None, kl=0.01):
         "concept": concepts,
         "layer": range(len(effect)),
         "dose": 1.0 + np.arange(effect.shape[2]),
-        **prompt_coords(prompts),
+        **Units(prompts).coords(),
     }
     dims = ["layer", "concept", "dose"]
     variables = {
@@ -136,7 +136,10 @@ def test_the_verdict_fires_on_a_planted_direction_and_not_on_a_decoy(planted, ed
     model, dirs, prompts = planted
     found = mg.steering.specificity(mg.steering.sweep(model, dirs, prompts, edit, [1, 2]))
     assert found["verdict"].values.tolist() == ["specific", "no evidence", "no evidence"]
-    assert found["p_floor"].values == pytest.approx([1 / 21, 1 / 21]) and found["p"].sel(concept="used").max() <= 0.05
+    assert (
+        found["p_floor"].values == pytest.approx([1 / 21, 1 / 21, 1 / 1000])
+        and found["p"].sel(concept="used").max() <= 0.05
+    )
     assert found["specificity"].dims == ("layer", "concept", "dose")[: 2 + (edit == "add")]
 
 

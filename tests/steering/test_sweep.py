@@ -6,7 +6,9 @@ import pytest
 import torch
 
 import mfgeom as mg
-from mfgeom.steering import checkpoint, sweeps
+from mfgeom.engine import checkpoint
+from mfgeom.steering import scoring
+from mfgeom.steering.experiment import Experiment
 from tests import tiny
 
 PROMPTS = pd.DataFrame(
@@ -91,24 +93,23 @@ def test_controls_are_seeded_and_kept_to_the_chosen_doses(model, dirs):
     first, again, other = (sweep(seed=seed)["null_effect"] for seed in (0, 0, 1))
     assert first.equals(again) and not first.sel(null="random").equals(other.sel(null="random"))
     assert first.sel(dose=0.1).isnull().all()
-    assert first.sel(dose=0.3).notnull().all(["layer", "row"]).sum("control").values.tolist() == [22, 20]
+    assert first.sel(dose=0.3).notnull().all(["layer", "concept", "row"]).sum("control").values.tolist() == [22, 20]
 
 
-def test_a_random_control_moves_the_stream_as_far_as_the_ablation_does(dirs):
-    from mfgeom.engine.batch import Layout
-
-    plan, stream = (
-        sweeps._plan(dirs, "ablate", None, "raw", 6, None, "zero", 0),
-        torch.randn(1, 5, 32).repeat(2, 1, 1),
-    )
-    moves = plan.change(1, np.array([[2, 0], [8, 0]]), 1)(stream, Layout.pad([[0]], torch.device("cpu"), True)) - stream
-    torch.testing.assert_close(moves[0].norm(dim=-1), moves[1].norm(dim=-1))
-    assert torch.cosine_similarity(moves[0], moves[1], dim=-1).abs().max() < 0.6
+def test_a_random_control_moves_the_stream_as_far_as_each_concepts_ablation_does(model, dirs):
+    experiment, stream = Experiment.of(model, dirs, PROMPTS, [1], edit="ablate"), torch.randn(1, 5, 32)
+    random = experiment.random_directions(0, 1, seed=0)[0]
+    for concept in range(6):
+        own, control = (experiment.hook(0, concept, 1.0, towards=way)[1](stream) - stream for way in (None, random))
+        torch.testing.assert_close(own.norm(dim=-1), control.norm(dim=-1))
+        assert torch.cosine_similarity(own, control, dim=-1).abs().max() < 0.6
+    null = mg.steering.sweep(model, dirs, PROMPTS, "ablate", [1], controls=1)["null_effect"].sel(null="random")
+    assert len(set(null.isel(row=0).values.ravel())) == 6
 
 
 def test_a_killed_sweep_resumes(model, dirs, tmp_path, monkeypatch):
     sweep = partial(mg.steering.sweep, model, dirs, PROMPTS, controls=2, config=mg.HookConfig(batch_tokens=40))
-    passes, real, limit = [], sweeps.logits_at, [np.inf]
+    passes, real, limit = [], scoring.read_scores, [np.inf]
 
     def counted(*args, **options):
         if len(passes) >= limit[0]:
@@ -116,7 +117,7 @@ def test_a_killed_sweep_resumes(model, dirs, tmp_path, monkeypatch):
         passes.append(1)
         return real(*args, **options)
 
-    monkeypatch.setattr(sweeps, "logits_at", counted)
+    monkeypatch.setattr(scoring, "read_scores", counted)
     monkeypatch.setattr(checkpoint, "SAVE_EVERY_SECONDS", 0)
     expected, total = sweep(), len(passes)
     limit[0] = total + total // 2

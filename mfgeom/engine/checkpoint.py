@@ -1,0 +1,47 @@
+"""Saving a long job's partial results, so that it goes on after a kill."""
+
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from safetensors import SafetensorError
+from torch import Tensor
+
+from mfgeom.core.errors import MfgeomError
+from mfgeom.core.files import PathLike, digest
+from mfgeom.core.provenance import versions
+from mfgeom.core.tensors import load_tensors, save_tensors
+from mfgeom.models.fingerprint import checksum, fingerprint
+from mfgeom.models.info import ModelInfo
+
+SAVE_EVERY_SECONDS = 5.0
+
+
+class Checkpoint:
+    """Keeps `tensors` in a file of `folder` that is named by the model's weights and the job's `inputs`.
+
+    It does nothing without a folder, or under hooks of the user's, whose work cannot be told from their names.
+    Results start as NaN, so whatever is still NaN after loading is what remains to be done.
+    """
+
+    def __init__(self, info: ModelInfo, folder: PathLike | None, tensors: dict[str, Tensor], *inputs: object) -> None:
+        self._tensors, self._saved, self._file = tensors, time.monotonic(), None
+        if folder is None or info.is_hooked():
+            return
+        key = digest(fingerprint(info.kind.root), versions(), *map(_hashable, inputs))
+        self._file = Path(folder) / f"{key}.safetensors"
+        with suppress(MfgeomError, OSError):
+            stored, header = load_tensors(self._file, "progress")
+            if header.get("checksum") == checksum(stored):
+                for name, tensor in stored.items():
+                    tensors[name].copy_(tensor)
+
+    def save(self, now: bool = False) -> None:
+        if self._file is not None and (now or time.monotonic() - self._saved > SAVE_EVERY_SECONDS):
+            with suppress(OSError, SafetensorError):  # A full or read-only folder costs only the chance to resume.
+                save_tensors(self._file, "progress", self._tensors, {"checksum": checksum(self._tensors)})
+            self._saved = time.monotonic()
+
+
+def _hashable(value: object) -> object:
+    return checksum({"": value}) if isinstance(value, Tensor) else value

@@ -1,0 +1,65 @@
+"""A model's rounding floor: how far rounding alone moves a log-probability."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from mfgeom.core.errors import MfgeomError
+from mfgeom.engine.batch import Batch
+from mfgeom.engine.conditions import Placed, stream_point
+from mfgeom.engine.forward import Mode, Pass
+from mfgeom.models.info import ModelInfo
+from mfgeom.models.render import Role, Row
+from mfgeom.models.tokens import start_id, token_ids
+
+QUIET = 0.002
+"""Nats. A half-precision model with a lower floor is scored as it is."""
+TOLERABLE = 0.05
+_TEXT = "The ferry left at dawn, and nobody spoke until the harbour was out of sight."
+
+
+class Rounding(NamedTuple):
+    floor: float
+    float32: bool
+    """Whether scores need float32 arithmetic to get down to it."""
+
+
+def rounding_of(info: ModelInfo) -> Rounding:
+    """Measured once for each dtype and device. A model whose floor stays too high is refused."""
+    key = ("rounding", info.dtype, info.device)
+    if key not in info.measured:
+        found = Rounding(_floor(info, False), False)
+        if info.dtype.itemsize < 4 and not found.floor <= QUIET:
+            try:
+                found = Rounding(_floor(info, True), True)
+            except RuntimeError:  # Quantised and offloaded layers cannot be widened.
+                found = found._replace(float32=False)
+        info.measured[key] = found
+    if info.dtype.itemsize < 4 and not info.measured[key].floor <= TOLERABLE:
+        raise MfgeomError(
+            f"In {info.identity().dtype}, rounding alone moves this model's log-probabilities by "
+            f'{info.measured[key].floor:.2g} nats, which would pass for an effect. Load it with dtype="float32".'
+        )
+    return info.measured[key]
+
+
+def _floor(info: ModelInfo, float32: bool) -> float:
+    """Nudge the first block's output by about one rounding step, and take the largest change over a sentence."""
+    tokenizer = info.tokenizer()
+    has_start = tokenizer.bos_token_id is not None or tokenizer.eos_token_id is not None
+    ids = (*([start_id(tokenizer)] if has_start else []), *token_ids(tokenizer, [_TEXT])[0])[
+        : min(20, info.context or 20)
+    ]
+    batch = Batch.pad([Row(ids, (Role.USER,) * len(ids), len(ids), len(ids))]).at(0, len(ids) - 1)
+    columns = torch.arange(len(ids) - 1)
+
+    def nudge(stream: Tensor, hook: Any) -> Tensor:
+        noise = torch.randn(stream.shape, generator=torch.Generator().manual_seed(0)).to(stream.device)
+        return (stream.float() * (1 + torch.finfo(stream.dtype).eps / 2 * noise)).to(stream.dtype)
+
+    def scores(hooks: list[Placed]) -> Tensor:
+        with info.unhooked(), Pass(info, batch, hooks, Mode(float32=float32)).running() as run:
+            return run.logits(torch.zeros_like(columns), columns).log_softmax(-1).cpu()[columns, list(ids[1:])]
+
+    return float((scores([Placed(stream_point(info, 0, "resid_post"), nudge)]) - scores([])).abs().max())

@@ -1,0 +1,80 @@
+"""Fast paths reach past TransformerLens's public interface, so each is tried on a model before it is used.
+
+A trial gives the relative difference in logits between the fast path and the plain one. `ModelInfo.trusts`
+runs it once, and drops a path that differs or fails.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from mfgeom.engine.attention import has_fused_attention
+from mfgeom.engine.batch import Batch
+from mfgeom.engine.forward import Mode, Pass
+from mfgeom.engine.resume import Replay
+from mfgeom.models.info import ModelInfo
+from mfgeom.models.render import Role, Row
+
+_TEXTS = ((1, 2, 3, 4, 5), (1, 2, 4), (4, 3, 2))
+"""Three rows and five columns, so that no axis can be mistaken for another."""
+
+
+def trial_batch(texts: Sequence[tuple[int, ...]] = _TEXTS, left: bool = False) -> Batch:
+    return Batch.pad([Row(ids, (Role.USER,) * len(ids), len(ids), len(ids), False) for ids in texts], left)
+
+
+def relative_error(found: Tensor, expected: Tensor) -> float:
+    return float(torch.linalg.vector_norm(found - expected) / torch.linalg.vector_norm(expected))
+
+
+def can_share(info: ModelInfo) -> bool:
+    return not info.has_torch_hooks() and info.trusts("share", partial(_mode_error, Mode(share=True)))
+
+
+def can_fuse(info: ModelInfo) -> bool:
+    return has_fused_attention(info) and info.trusts("fused attention", partial(_mode_error, Mode(fuse=True)))
+
+
+def can_resume(info: ModelInfo, block: int) -> bool:
+    """Tried for each block, since some models hand more than the stream from certain blocks to later ones."""
+    return block > 0 and info.trusts(f"resume {block}", partial(_resume_error, block))
+
+
+def can_cache(info: ModelInfo) -> bool:
+    return info.trusts("cache", _cache_error)
+
+
+def _last_logits(info: ModelInfo, mode: Mode) -> Float[Tensor, "row vocabulary"]:
+    batch = trial_batch()
+    with Pass(info, batch, mode=mode).running() as run:
+        return run.logits(torch.arange(len(batch)), batch.known("prompt_length") - 1)
+
+
+def _mode_error(mode: Mode, info: ModelInfo) -> float:
+    return relative_error(_last_logits(info, mode), _last_logits(info, Mode()))
+
+
+def _resume_error(block: int, info: ModelInfo) -> float:
+    replay = Replay(info, [block])
+    with replay.recording():
+        expected = _last_logits(info, Mode())
+    # Two copies, so that anything left over from the first pass has the wrong shape.
+    batch = trial_batch().repeat(2)
+    with replay.from_block(block, copies=2), Pass(info, batch).running() as run:
+        found = run.logits(torch.arange(len(batch)), batch.known("prompt_length") - 1)
+    return relative_error(found, expected.repeat(2, 1))
+
+
+def _cache_error(info: ModelInfo) -> float:
+    """Run all but the last two tokens with left padding, drop a row, and then run those two."""
+    batch, kept = trial_batch(left=True), torch.tensor([2, 0])
+    width, cache = batch.window.stop, info.kind.new_cache(len(batch))
+    with Pass(info, batch.at(0, width - 2), mode=Mode(fuse=can_fuse(info))).running() as run:
+        run.logits(torch.tensor([0]), torch.tensor([0]), cache=cache)
+        info.kind.select_rows(cache, kept.to(info.device))
+        run.batch = batch.take(kept).at(width - 2, width)
+        found = run.logits(torch.arange(2), torch.full((2,), width - 1), cache=cache)
+    return relative_error(found, _last_logits(info, Mode())[kept])

@@ -1,0 +1,87 @@
+"""The label null of a causal test: every concept refitted on coin-flipped labels, one layer at a time."""
+
+import ast
+from functools import partial
+
+import einops
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from mfgeom.core.activations import Activations
+from mfgeom.core.directions import Directions
+from mfgeom.core.errors import MfgeomError, listing
+from mfgeom.core.tensors import unit
+from mfgeom.probes.adam import adam_probe
+from mfgeom.probes.design import designs
+from mfgeom.probes.estimators import Estimator, mean_diff, paired_pca
+from mfgeom.probes.scores import check_readable
+
+_ESTIMATORS: dict[str, Estimator] = {"adam_probe": adam_probe, "paired_pca": paired_pca}
+
+
+class FlippedFits:
+    """Each vector is as long as its classes' mean difference, as a share of the real labels' one.
+
+    Directions from one of mfgeom's estimators are refitted by it. Any others are judged by mean differences.
+    """
+
+    def __init__(self, acts: Activations, dirs: Directions, n: int, seed: int) -> None:
+        check_readable(dirs, acts)
+        plans = {design.concept: design for design in designs(acts)}
+        lacking = [*(set(dirs.concepts) - set(plans)), *(f"layer {n}" for n in dirs.layers if n not in acts.layers)]
+        if lacking:
+            raise MfgeomError(f"`acts` lacks {listing(lacking)}. Pass the activations that `dirs` was fitted on.")
+        acts.stimuli.select(acts.stimuli.of_concepts(*dirs.concepts)).require_both_classes()
+        self.acts, self.plans = acts, [plans[name] for name in dirs.concepts]
+        self.estimator = _estimator_named(dirs.provenance.estimator)
+        self.draws = [design.flipped(n, seed) for design in self.plans]
+        self._mixtures = [torch.from_numpy(draws.signed).float() for draws in self.draws]
+        self._refitted: dict[int, Tensor] = {}
+
+    def at(self, layer: int) -> Float[Tensor, "draw concept d_model"]:
+        if layer in self._refitted:
+            return self._refitted[layer]
+        vectors = []
+        for place, design in enumerate(self.plans):
+            gaps = self._mixtures[place] @ self._rows(layer, place)
+            if self.estimator is not None:
+                labels, weights = map(torch.from_numpy, self.draws[place])
+                x = self.acts.values[self.acts.layers.index(layer), design.rows].unsqueeze(0)
+                fitted = self.estimator(x, labels, weights.float(), torch.from_numpy(design.groups))
+                direction = unit((fitted[0] if isinstance(fitted, tuple) else fitted)[0]).nan_to_num()
+                gaps = direction * torch.linalg.vector_norm(gaps, dim=-1, keepdim=True)
+            vectors.append(gaps)
+        found = torch.stack(vectors, dim=1)
+        if self.estimator is not None:  # A mean difference is quicker to compute again than to keep.
+            self._refitted[layer] = found
+        return found
+
+    def along(
+        self, layer: int, pulls: Float[Tensor, "cell term concept d_model"]
+    ) -> Float[Tensor, "cell draw term concept"]:
+        """The products of each concept's vectors with its pulls. For mean differences each row is then one number."""
+        if self.estimator is not None:
+            vectors = self.at(layer)
+            del self._refitted[layer]
+            return einops.einsum(vectors, pulls, "draw concept d, cell term concept d -> cell draw term concept")
+        by_concept = [
+            mixture @ (self._rows(layer, place) @ pulls[:, :, place].mT) for place, mixture in enumerate(self._mixtures)
+        ]
+        return torch.stack(by_concept, dim=-1)
+
+    def _rows(self, layer: int, place: int) -> Float[Tensor, "row d_model"]:
+        """A concept's rows, less the first, in units of their mean difference's length."""
+        design = self.plans[place]
+        rows = self.acts.values[self.acts.layers.index(layer), design.rows]
+        labels, weights = map(torch.from_numpy, design.whole())
+        return (rows - rows[0]) / torch.linalg.vector_norm(mean_diff(rows, labels, weights.float()))
+
+
+def _estimator_named(name: str | None) -> Estimator | None:
+    """From a name such as `adam_probe(seed=42)`. None stands for the mean difference."""
+    base, _, settings = (name or "").partition("(")
+    if base not in _ESTIMATORS:
+        return None
+    pairs = (setting.split("=") for setting in settings.removesuffix(")").split(", ") if setting)
+    return partial(_ESTIMATORS[base], **{key: ast.literal_eval(value) for key, value in pairs})

@@ -1,0 +1,81 @@
+"""`slopes`: a sweep of every layer to first order, from one backward pass. docs/statistics.md has the method."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import xarray as xr
+from torch import Tensor
+
+from mfgeom.core.activations import Activations
+from mfgeom.core.directions import Directions
+from mfgeom.core.layers import Layers
+from mfgeom.core.positions import Positions
+from mfgeom.core.vectors import Vectors
+from mfgeom.hooks.words import word_vectors
+from mfgeom.models.config import HookConfig
+from mfgeom.models.info import Model
+from mfgeom.steering.experiment import Experiment
+from mfgeom.steering.gradients import Gradient, Pricing, Taps
+from mfgeom.steering.task import Metric, Prompts
+
+DRAWS = 999
+
+
+def slopes(
+    model: Model,
+    dirs: Directions | Vectors,
+    prompts: Prompts,
+    edit: str = "add",
+    layers: Layers | None = None,
+    scale: str = "relative",
+    positions: Positions = "all",
+    acts: Activations | None = None,
+    controls: int = DRAWS,
+    *,
+    metric: Metric | None = None,
+    to: str | None = None,
+    seed: int = 0,
+    config: HookConfig | None = None,
+) -> xr.Dataset:
+    """How fast each score changes as each direction is added or ablated, at every layer.
+
+    Slopes find and test. They overstate what a finite dose does, so take sizes from `sweep`.
+
+    Args:
+        model: From `load_model`. Its weights get no gradients, and active hooks apply.
+        dirs: The directions. One that is NaN gives NaN.
+        prompts: A prompt table, as from `read_prompts`.
+        edit: `"add"` or `"ablate"`.
+        layers: By default, all that `dirs` holds.
+        scale: The unit of a dose, as for `add`.
+        positions: The tokens to edit.
+        acts: The activations that `dirs` was fitted on. They add the label test and the word-only baseline.
+        controls: Draws of each null. 0 skips them all.
+        metric: A score of your own, as for `score`.
+        to: Where ablation goes, as for `ablate`.
+        seed: For the nulls.
+        config: The template and protocol. By default the model's, at the directions' site.
+
+    Returns:
+        `effect` for a dose of 1, or for a whole ablation, over `(layer, concept, item)`, and the unedited
+        `baseline`. A table without items gives the axis `row` instead. `null_term` has each null's draws of each
+        term, `words` the effect of the word-only direction, and `bias` that on a balanced table's lean.
+        Pass it all to `specificity`.
+
+    >>> found = mg.steering.slopes(model, dirs, mg.data.prompts()[:6], acts=acts.train)
+    >>> mg.steering.specificity(found)["p"].dims
+    ('layer', 'concept')
+    """
+    options: dict[str, Any] = {"edit": edit, "scale": scale, "to": to, "positions": positions, "metric": metric}
+    experiment = Experiment.of(
+        model, dirs, prompts, dirs.layers if layers is None else layers, config=config, **options
+    )
+    chosen = experiment.dirs.layers
+    names = [experiment.config.hook(layer) for layer in chosen]
+    words = None if acts is None else word_vectors(experiment.info, acts.stimuli, experiment.dirs)
+
+    def find(total: Tensor, taps: Taps) -> Iterator[tuple[int, Gradient]]:
+        return enumerate(taps.gradients(total, None, names, keep=False))
+
+    result = Pricing(experiment, range(len(chosen)), controls, acts, seed, words).run(names, find)
+    return result.rename(cell="layer").assign_coords(layer=list(chosen))

@@ -1,0 +1,37 @@
+"""Choosing the next token, with random numbers that depend only on a key."""
+
+from typing import NamedTuple
+
+import einops
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from mfgeom.engine import keyed
+
+_BLOCK = 256
+
+
+class Sampler(NamedTuple):
+    temperature: float
+    top_p: float
+
+    def __call__(self, logits: Float[Tensor, "batch vocabulary"], keys: Int[Tensor, " batch"]) -> Int[Tensor, " batch"]:
+        if self.temperature == 0:
+            return logits.argmax(-1)
+        logits, keys = logits / self.temperature, keys.to(logits.device)
+        if self.top_p < 1:
+            ranked = logits.sort(-1, descending=True).values
+            kept = (ranked.softmax(-1).cumsum(-1) < self.top_p).sum(-1, keepdim=True).clamp(max=ranked.shape[-1] - 1)
+            logits = logits.masked_fill(logits < ranked.gather(-1, kept), -torch.inf)
+        # A block of tokens first, and then one of them: the same distribution from far fewer random numbers.
+        padded = torch.nn.functional.pad(logits, (0, -logits.shape[-1] % _BLOCK), value=-torch.inf)
+        blocks = einops.rearrange(padded, "batch (block token) -> batch block token", token=_BLOCK)
+        block = _draw(blocks.logsumexp(-1), keyed.mix(keys, 0))
+        return _BLOCK * block + _draw(blocks[torch.arange(len(block), device=block.device), block], keyed.mix(keys, 1))
+
+
+def _draw(logits: Float[Tensor, "batch option"], keys: Int[Tensor, " batch"]) -> Int[Tensor, " batch"]:
+    """The Gumbel-max trick. Unlike a search of the cumulative sum, it is hardly ever swayed by rounding."""
+    uniform = keyed.uniform(keyed.mix(keys.unsqueeze(-1), torch.arange(logits.shape[-1], device=keys.device)))
+    return (logits - (-uniform.log()).log()).argmax(-1)
