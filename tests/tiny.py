@@ -63,7 +63,7 @@ def tokenizer(adds_bos=False, has_bos=True, chat=CHAT):
 
 def build(architecture, seed=0, **overrides):
     """Norm gains and biases are randomised too, so that folding or dropping them would show."""
-    kind, sizes = ARCHITECTURES[architecture]
+    kind, sizes = ARCHITECTURES[architecture] if isinstance(architecture, str) else architecture
     ids = {"vocab_size": 1200, "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": None}
     torch.manual_seed(seed)
     model = hf.AutoModelForCausalLM.from_config(kind(**{**sizes, **ids, "initializer_range": 0.15, **overrides}))

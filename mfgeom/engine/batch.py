@@ -192,9 +192,9 @@ def batch_at(hook: Any, stream: Tensor) -> Batch:
     """The batch that a hook is looking at: the engine's, or what is known of the user's own call."""
     rows, new = stream.shape[:2]
     if hook is None:  # A hook function that is called by hand gets whole texts with no padding.
-        lengths = torch.full((rows,), new)
-        tokens = einops.repeat(torch.arange(rows), "batch -> batch position", position=new)
-        return Batch(tokens, torch.ones(rows, new, dtype=torch.bool), lengths, lengths, slice(0, new))
+        ends = torch.full((rows,), new)
+        numbers = einops.repeat(torch.arange(rows), "batch -> batch position", position=new)
+        return Batch(numbers, torch.ones(rows, new, dtype=torch.bool), ends, ends, slice(0, new))
     info = info_at(hook)
     if info is None:
         raise MfgeomError(

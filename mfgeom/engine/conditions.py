@@ -54,9 +54,11 @@ def users_hooks(info: ModelInfo) -> list[Placed]:
     """What is attached to the model already. The bridge wraps each function in one that tracks its firing."""
     placed = []
     for point in info.hooked_points():
-        functions = [handle.user_hook for handle in point.fwd_hooks]
+        functions: list[Any] = [handle.user_hook for handle in point.fwd_hooks]
         # A hook that bypassed TransformerLens is not in its list, and nothing is known of it.
-        for function in functions if len(functions) == len(point._forward_hooks) else [_unknown]:
+        if len(functions) != len(point._forward_hooks):
+            functions = [_unknown]
+        for function in functions:
             is_tracker = getattr(function, "__qualname__", "").endswith("track.<locals>.tracked")
             placed.append(Placed(point, function.__defaults__[0] if is_tracker else function or _unknown))
     return placed

@@ -65,6 +65,8 @@ class Pass:
         """Attach the hooks, switch dropout off, and leave the model as it was."""
         info, mode = self.info, self.mode
         self._theirs = users_hooks(info)
+        if mode.float32:
+            info.identity()  # A first look at the weights must not find them widened.
         with ExitStack() as stack:
             stack.callback(setattr, info, "batch", info.batch)
             for module in (module for module in info.modules if module.training):

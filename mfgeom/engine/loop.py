@@ -53,6 +53,8 @@ class Job:
     """For generation: how many of each row's last tokens are still to be chosen. There is no unedited pass."""
     cached: bool = True
     """Whether generation may use a key-value cache."""
+    held: int = 0
+    """The bytes that `read` keeps for each token until its pass ends."""
     copies: int = 1
     """How many times each condition's part of a batch holds the rows."""
 
@@ -195,8 +197,8 @@ class _Loop(Generic[Result]):
         job, costs = self.job, self.costs
         logits = 0 if job.unembedded is None else job.unembedded[index] * costs.logits
         cache = len(job.rows[index].ids) * costs.cache if skipped or job.new_tokens else 0
-        backward = (self._stop(index) - skipped) * costs.backward if job.gradients else 0
-        return job.copies * (logits + cache + backward)
+        kept = (self._stop(index) - skipped) * (job.held + costs.backward * job.gradients)
+        return job.copies * (logits + cache + kept)
 
     def _prefix_length(self, indices: list[int]) -> int:
         job, info = self.job, self.info

@@ -22,6 +22,7 @@ from mfgeom.core.stimuli import Stimuli
 from mfgeom.core.tensors import allocate
 from mfgeom.engine.forward import Pass
 from mfgeom.engine.loop import Job, passes
+from mfgeom.engine.rounding import rounding_of
 from mfgeom.engine.sites import layers_to_read
 from mfgeom.hooks.pooling import Pooler
 from mfgeom.hooks.reading import Reading, Texts, as_stimuli, readings_of, stamp
@@ -81,8 +82,9 @@ def capture(
 
 
 def pooled_pieces(
-    info: ModelInfo, readings: Sequence[Reading], config: HookConfig, layers: Sequence[int]
+    info: ModelInfo, readings: Sequence[Reading], config: HookConfig, layers: Sequence[int], precise: bool = False
 ) -> Iterator[Piece]:
+    """With `precise`, the arithmetic is that of scores."""
     first_row = _first_rows(readings)
 
     def read(run: Pass) -> Piece:
@@ -91,7 +93,8 @@ def pooled_pieces(
         ids = _ranges(first_row, run.rows) if config.pooling == "none" else np.array(run.rows)
         return Piece(ids, pooler.values, pooler.norms)
 
-    job = Job("Capturing", [reading.row for reading in readings], [reading.span for reading in readings])
+    rows, spans = [reading.row for reading in readings], [reading.span for reading in readings]
+    job = Job("Capturing", rows, spans, float32=precise and rounding_of(info).float32)
     return passes(info, config, job, read)
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -21,7 +21,7 @@ from mfgeom.models.info import ModelInfo
 from mfgeom.models.render import Row, render, with_differences
 from mfgeom.models.tokens import special_ids
 
-Texts = Stimuli | str | pd.DataFrame | Iterable[Any]
+Texts: TypeAlias = Stimuli | str | pd.DataFrame | Iterable[Any]
 """Labelled stimuli, or one or several texts or conversations."""
 
 _SPANS_OF_TEXT = (OWN_TOKENS, "system", "user", "response")

@@ -98,8 +98,7 @@ class Template:
     def _split(self, rest: str, first_roles: tuple[str, ...]) -> Conversation:
         """The turns, if the text opens as a conversation with these first turns does."""
         glue, later = self._glue.get(first_roles), self._glue.get(("user", "assistant", "user"))
-        opening = glue and glue[0].removeprefix(self._tokenizer.bos_token or "")
-        if glue is None or opening is None or not rest.startswith(opening):
+        if glue is None or not rest.startswith(opening := glue[0].removeprefix(self._tokenizer.bos_token or "")):
             return ()
         rest, turns = rest.removeprefix(opening), []
         if first_roles[0] == "system":
@@ -122,7 +121,7 @@ class Template:
     @cached_property
     def _glue(self) -> dict[tuple[str, ...], list[str]]:
         """What the template writes around the turns of a few kinds of conversation, if it takes them."""
-        found = {}
+        found: dict[tuple[str, ...], list[str]] = {("user",): ["", ""]}
         for roles in (("user",), ("system", "user"), ("user", "assistant", "user")):
             try:
                 parts = self._apply(tuple(Turn(role, _CLOSE) for role in roles), cue=True).split(_CLOSE)
@@ -130,7 +129,7 @@ class Template:
                 parts = []
             if len(parts) == len(roles) + 1:
                 found[roles] = parts
-        return {("user",): ["", ""], **found}
+        return found
 
     @cached_property
     def _closing(self) -> str:

@@ -32,7 +32,6 @@ class ModelInfo:
     model: Model
     kind: Custom
     config: HookConfig = field(default_factory=HookConfig)
-    revision: str | None = None
     native_tokenizer: Any = None
     """The tokenizer as published. TransformerLens makes its own copy add a BOS token."""
     batch: Any = None
@@ -41,6 +40,13 @@ class ModelInfo:
     """Which fast paths have proved sound on this model."""
     measured: dict[Any, Any] = field(default_factory=dict)
     """What trial passes have shown, such as the width of a site."""
+
+    @cached_property
+    def revision(self) -> str | None:
+        """`load_model` sets it. A model that it never saw is told by its weights."""
+        from mfgeom.models.origin import revision_of
+
+        return revision_of(self.model)
 
     @property
     def device(self) -> torch.device:

@@ -61,6 +61,10 @@ class Custom:
     def select_rows(self, cache: Any, rows: Int[Tensor, " row"]) -> None:
         raise NotImplementedError
 
+    def merge_heads(self, layer: int, heads: Float[Tensor, "*token width"]) -> Float[Tensor, "*token d_model"]:
+        """A block's output projection, applied to its heads' outputs laid end to end."""
+        raise NotImplementedError
+
     def _around_forward(self, forward: Callable[..., Tensor], tokens: Tensor, attention_mask: Any = None) -> Tensor:
         self.watcher.begin(tokens, attention_mask)
         try:
@@ -120,6 +124,9 @@ class Bridge(Custom):
 
     def select_rows(self, cache: Any, rows: Int[Tensor, " row"]) -> None:
         cache.reorder_cache(rows)
+
+    def merge_heads(self, layer: int, heads: Float[Tensor, "*token width"]) -> Float[Tensor, "*token d_model"]:
+        return self.model.blocks[layer].attn.o.original_component(heads)
 
     def _around_transformers(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         inputs = args[0] if args else kwargs.get("input_ids")
@@ -196,6 +203,10 @@ class Hooked(Custom):
         cache.previous_attention_mask = cache.previous_attention_mask[rows]
         for entry in cache.entries:
             entry.past_keys, entry.past_values = entry.past_keys[rows], entry.past_values[rows]
+
+    def merge_heads(self, layer: int, heads: Float[Tensor, "*token width"]) -> Float[Tensor, "*token d_model"]:
+        attention = self.model.blocks[layer].attn
+        return heads @ attention.W_O.flatten(0, 1) + attention.b_O
 
     def _around_hooked(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """A call that starts from a stream is noted here, and one that starts from tokens once they are known."""

@@ -53,11 +53,11 @@ class Watcher:
         """Note a pass over `inputs`, which are token ids or their embeddings."""
         tokens = None if inputs.is_floating_point() else inputs
         mask = getattr(inputs, _NOTE, None) if mask is None else mask
-        shape = (len(inputs), cached + inputs.shape[1])
+        shape: tuple[int, ...] = (len(inputs), cached + inputs.shape[1])
         generation = self.generation
         if generation is not None and generation.tokens is not None and generation.tokens.shape == shape:
             mask = mask if generation.mask is None else generation.mask
-            self.call = Call(generation.tokens, _real(mask, shape), generation.prompt_columns, True)
+            self.call = Call(generation.tokens, _real(mask, shape), shape[1], True)
         elif cached:
             self.call = _continued(tokens, mask, cache, cached, shape)
         else:
@@ -126,14 +126,14 @@ class Around:
         return self.wrapper(self.method, *args, **kwargs)
 
 
-def _real(mask: Any, shape: tuple[int, int]) -> Bool[Tensor, "batch position"] | None:
+def _real(mask: Any, shape: tuple[int, ...]) -> Bool[Tensor, "batch position"] | None:
     """A mask of any other shape, such as one for packed texts, says nothing that can be used."""
     if mask is None:
         return torch.ones(shape, dtype=torch.bool)
     return mask.bool() if isinstance(mask, Tensor) and mask.shape == shape else None
 
 
-def _continued(tokens: Tensor | None, mask: Any, cache: Any, cached: int, shape: tuple[int, int]) -> Call:
+def _continued(tokens: Tensor | None, mask: Any, cache: Any, cached: int, shape: tuple[int, ...]) -> Call:
     """A step on a cache that the user keeps. They may have cropped, repeated or reordered its rows."""
     earlier, witness = vars(cache).get(_NOTE, (None, None)) if cache is not None else (None, None)
     unknown = Call(None, _real(mask, shape), None, True)

@@ -16,7 +16,7 @@ from jaxtyping import Float
 from torch import Tensor
 from torch.optim.adam import adam
 
-from mfgeom.core.matmul import in_threads, linear, suits_onednn
+from mfgeom.core.matmul import in_threads, packed_linear, suits_onednn
 from mfgeom.core.tensors import chunks
 from mfgeom.probes.device import on_accelerator
 from mfgeom.probes.estimators import Groups, Labels, Rows, Vectors, Weights
@@ -122,7 +122,6 @@ def _train(
 def _multiplier(matrices: Float[Tensor, "slice k n"], n_draws: int) -> Callable[[Tensor], Tensor]:
     """The quickest way to multiply `[slice, draw, k]` by the same matrices many times."""
     if len(matrices) == 1 and suits_onednn(matrices) and n_draws * matrices.numel() >= ONEDNN_PRODUCT // 2:
-        weight = matrices[0].contiguous().T
-        return lambda left: linear(left, weight)
+        return packed_linear(matrices[0].T, None, n_draws)
     matrices = matrices.contiguous() if n_draws > 16 else matrices  # A few draws do not repay the copy.
     return lambda left: torch.bmm(left, matrices)

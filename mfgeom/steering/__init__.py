@@ -1,5 +1,8 @@
-"""Does the model use a direction? Scores, slopes and sweeps with nulls, attribution, noise in the forward pass, and generation."""
+"""Does the model use a direction? Scores, slopes, sweeps, attribution, noise in the pass and generation."""
 
+from mfgeom.steering.components.readers import readers
+from mfgeom.steering.components.twins import patch_twins
+from mfgeom.steering.components.writers import writers
 from mfgeom.steering.dosing import dose_for
 from mfgeom.steering.fragility import in_pass_fragility
 from mfgeom.steering.generation import generate
@@ -8,4 +11,15 @@ from mfgeom.steering.scoring import score
 from mfgeom.steering.summary import specificity
 from mfgeom.steering.sweeps import sweep
 
-__all__ = ["dose_for", "generate", "in_pass_fragility", "score", "slopes", "specificity", "sweep"]
+__all__ = [
+    "dose_for",
+    "generate",
+    "in_pass_fragility",
+    "patch_twins",
+    "readers",
+    "score",
+    "slopes",
+    "specificity",
+    "sweep",
+    "writers",
+]

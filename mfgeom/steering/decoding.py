@@ -59,7 +59,8 @@ class Decoder:
         live, finished = torch.arange(len(batch)), torch.zeros(len(batch), dtype=torch.bool)
         # A token is seen in the step after the one that chose it, so monitoring takes one more.
         for step in range(self.steps + bool(self.monitored)):
-            stop, projections = start + step, []
+            stop = start + step
+            projections: list[tuple[int, Tensor]] = []
             run.batch = batch.at(stop - 1 if step and cache is not None else 0, stop)
             readers = self._readers(projections) if step else []
             logits = run.logits(torch.arange(len(live)), torch.full_like(live, stop - 1), readers, cache)

@@ -73,7 +73,7 @@ def dose_for(
         todo = abs(miss) > np.log1p(TOLERANCE)
         if not todo.any():
             break
-        conditions = [[experiment.hook(*cell, sign * np.exp(guess[*cell]))] for cell in np.argwhere(todo).tolist()]
+        conditions = [[experiment.hook(i, k, sign * np.exp(guess[i, k]))] for i, k in np.argwhere(todo).tolist()]
         found = measure(experiment.info, experiment.config, experiment.task, conditions, "Finding doses").kl.mean(-1)
         now = np.log(found.clip(1e-12) / kl)
         with np.errstate(invalid="ignore", divide="ignore"):

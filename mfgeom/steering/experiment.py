@@ -29,6 +29,9 @@ from mfgeom.steering.task import Metric, Prompts, Task
 from mfgeom.steering.terms import Terms
 from mfgeom.steering.units import Units
 
+DRAWS = 999
+"""For a null that costs only a matrix product."""
+
 
 @dataclass(frozen=True)
 class Experiment:
@@ -59,7 +62,7 @@ class Experiment:
     ) -> "Experiment":
         require_choice("edit", edit, ["add", "ablate"])
         info, dirs = info_of(model), dirs.directions() if isinstance(dirs, Vectors) else dirs
-        to = dirs.ablation_target(to, config and config.protocol)
+        to = dirs.ablation_target(to, None if config is None else config.protocol)
         config = config_for(info, dirs, config)
         dirs = at_layers(info, dirs, config, layers)
         dirs.dose_units(scale)

@@ -140,7 +140,7 @@ class Pricing:
                 priced = price(
                     layer, edited, as_vectors(stream).float(), None if weights is None else weights.to(edited)
                 )
-            cells[cell] = Priced(*(None if part is None else part.cpu() for part in priced))
+            cells[cell] = Priced._make(None if part is None else part.cpu() for part in priced)
         return run, found.rows, values[0].numpy(), cells
 
     def _price_adding(self, layer: int, gradient: Gradient, stream: Gradient, weights: Tensor | None) -> Priced:

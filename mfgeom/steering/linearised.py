@@ -14,11 +14,9 @@ from mfgeom.core.vectors import Vectors
 from mfgeom.hooks.words import word_vectors
 from mfgeom.models.config import HookConfig
 from mfgeom.models.info import Model
-from mfgeom.steering.experiment import Experiment
+from mfgeom.steering.experiment import DRAWS, Experiment
 from mfgeom.steering.gradients import Gradient, Pricing, Taps
 from mfgeom.steering.task import Metric, Prompts
-
-DRAWS = 999
 
 
 def slopes(

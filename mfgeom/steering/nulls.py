@@ -35,9 +35,9 @@ def item_null(effect: xr.DataArray, terms: Terms, term: str, n: int, seed: int) 
     if term != "specificity":
         mean = terms.means[term]
         signs = xr.DataArray(generator.choice([-1.0, 1.0], (n, prompts)), dims=["control", "prompt"])
-        weight = summed(mean.count, mean.chosen)
+        weight = summed(mean.counts, mean.chosen)
         return summed(terms.by_prompt(effect, term) * mean.chosen, signs) / weight.where(weight > 0)
-    total, count = terms.by_prompt(effect, "on_target"), terms.means["on_target"].count
+    total, count = terms.by_prompt(effect, "on_target"), terms.means["on_target"].counts
     orders = xr.DataArray(generator.permuted(np.tile(np.arange(prompts), (n, 1)), axis=1), dims=["control", "dealt"])
     own = terms.own.isel(prompt=orders).rename(dealt="prompt")
     on, on_count = summed(total, own), summed(count, own)

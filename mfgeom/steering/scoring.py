@@ -83,8 +83,12 @@ def measure(
     title: str,
     checkpoint: PathLike | None = None,
     inputs: Sequence[object] = (),
+    copies: int = 1,
 ) -> Measured:
-    """Score the task unedited and under each condition. `inputs` are whatever decides the conditions."""
+    """Score the task unedited and under each condition. `inputs` are whatever decides the conditions.
+
+    With `copies`, a condition's hooks see the rows that many times over, and the first copy is scored.
+    """
     sequences = Sequences.of(info, task.rows)
     results = {name: torch.full((len(conditions), len(task.rows)), torch.nan) for name in ("effect", "kl")}
     results["baseline"] = torch.full((len(task.rows),), torch.nan)
@@ -92,18 +96,20 @@ def measure(
     saved = Checkpoint(info, checkpoint if task.metric is None else None, results, task.rows, *inputs)
     pending = results["effect"][:, [riders[0] for riders in sequences.riders]].isnan().numpy() if conditions else None
     float32 = rounding_of(info).float32
-    job = Job(title, sequences.rows, sequences.spans, sequences.unembedded, conditions, pending, float32=float32)
+    job = Job(
+        title, sequences.rows, sequences.spans, sequences.unembedded, conditions, pending, False, float32, copies=copies
+    )
     clean: list[Tensor] = []
 
     def read(run: Pass) -> None:
         found = read_scores(run, task, sequences)
-        values = found.values.cpu()
+        values, next_token = found.values[::copies].cpu(), found.next_token[::copies]
         require_finite_scores(task, found.rows, values)
         if not run.conditions:
-            results["baseline"][found.rows], clean[:] = values[0], [found.next_token]
+            results["baseline"][found.rows], clean[:] = values[0], [next_token]
             return
-        cells = np.ix_(run.conditions, found.rows)
-        results["kl"][cells] = divergence(clean[0], found.next_token).cpu()[:, found.places]
+        cells = np.ix_(np.array(run.conditions), found.rows)
+        results["kl"][cells] = divergence(clean[0], next_token).cpu()[:, found.places]
         results["effect"][cells] = values - results["baseline"][found.rows]
 
     for _ in passes(info, config, job, read):
@@ -115,5 +121,6 @@ def measure(
 def require_finite_scores(task: Task, rows: np.ndarray, values: Float[Tensor, "copy row"]) -> None:
     for place in (~values.isfinite().all(0)).nonzero()[:1, 0].tolist():
         raise MfgeomError(
-            f"The model gave non-finite logits for {excerpt(task.rows[rows[place]].label)}. Lower the dose, or use float32."
+            f"The model gave non-finite logits for {excerpt(task.rows[rows[place]].label)}. "
+            "Lower the dose, or use float32."
         )

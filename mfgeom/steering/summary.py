@@ -40,6 +40,8 @@ def specificity(
     >>> mg.steering.specificity(effects)["verdict"].sel(concept="care").item()
     'untested'
     """
+    if "null" in effects.dims and "null" not in effects.coords:
+        effects = effects.assign_coords(null=[f"null {number}" for number in range(effects.sizes["null"])])
     terms = Terms(effects)
     tested, found = terms.choose(term), terms.estimates(effects["effect"])
     is_added = effects.attrs.get("edit", "ablate") == "add"
@@ -56,7 +58,8 @@ def specificity(
         on_target = (
             tests if tested == "on_target" else run_tests(effects, terms, "on_target", lambda values: sign * values)
         )
-        result = result.assign(tests).assign(p_on_target=on_target and on_target["p"])
+        assert on_target is not None
+        result = result.assign(tests).assign(p_on_target=on_target["p"])
     if "words" in effects:
         result = result.assign(_against_words(effects, terms, tested, sign))
     damage = xr.zeros_like(result["p"], dtype=bool)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -19,7 +19,7 @@ from mfgeom.models.config import HookConfig
 from mfgeom.models.info import ModelInfo
 from mfgeom.models.render import Row, render, with_differences
 
-Prompts = pd.DataFrame | str | Iterable[Any]
+Prompts: TypeAlias = pd.DataFrame | str | Iterable[Any]
 """A prompt table. With a `metric`, prompts alone will do: texts or conversations."""
 
 Metric = Callable[[Float[Tensor, "prompt vocabulary"]], Float[Tensor, " prompt"]]
@@ -97,7 +97,8 @@ def read_scores(run: Pass, task: Task, sequences: Sequences, readers: Sequence[A
     """Run the pass, unembedding only the positions that predict a scored token."""
     site_rows: list[int] = []
     site_columns: list[int] = []
-    first_sites, rows, places, reads = [], [], [], []
+    rows: list[int] = []
+    first_sites, places, reads = [], [], []
     for place, index in enumerate(run.rows):
         carrier = sequences.rows[index]
         first_sites.append(len(site_rows))

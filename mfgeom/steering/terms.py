@@ -30,7 +30,7 @@ class Mean(NamedTuple):
     """The sum over the `chosen` prompts of their rows' weighted effects, over the sum of their counts."""
 
     weights: Float[np.ndarray, " unit"]
-    count: xr.DataArray
+    counts: xr.DataArray
     chosen: xr.DataArray
 
 
@@ -65,7 +65,7 @@ class Terms:
         """Each unit's weight in each term, over `(term, concept, unit)`. NaN where the table lacks the term."""
         found = {}
         for name, mean in self.means.items():
-            total = (mean.count * mean.chosen).sum("prompt")
+            total = (mean.counts * mean.chosen).sum("prompt")
             shares = (mean.chosen / total.where(total > 0)).transpose("concept", "prompt").to_numpy()
             found[name] = shares[:, self.of_prompt] * mean.weights
         found["specificity"] = found["on_target"] - found["off_target"]
@@ -100,7 +100,7 @@ class Terms:
         chosen = xr.DataArray(
             np.equal.outer(self.about, np.array(names, dtype=object)), {"other": names}, ["prompt", "other"]
         )
-        return summed(self.by_prompt(effect, "on_target"), chosen) / summed(self.means["on_target"].count, chosen)
+        return summed(self.by_prompt(effect, "on_target"), chosen) / summed(self.means["on_target"].counts, chosen)
 
 
 def summed(values: xr.DataArray, weights: xr.DataArray, dim: str = "prompt") -> xr.DataArray:
@@ -118,7 +118,7 @@ def _owned(about: np.ndarray, concepts: np.ndarray) -> xr.DataArray:
 
 def _estimate(total: xr.DataArray, of: Mean) -> Term:
     prompts = of.chosen.sum("prompt")
-    weight = summed(of.count, of.chosen).where(prompts > 0)
+    weight = summed(of.counts, of.chosen).where(prompts > 0)
     mean = summed(total, of.chosen) / weight
-    squares = summed((total - mean * of.count) ** 2, of.chosen)
+    squares = summed((total - mean * of.counts) ** 2, of.chosen)
     return Term(mean, squares / weight**2 * prompts / (prompts - 1).where(prompts > 1), prompts)

@@ -132,7 +132,7 @@ def _shared(study: Study, section: Section, dirs: Directions, draws: Directions,
 def _trees(study: Study, section: Section, dirs: Directions, basis: Directions) -> None:
     dirs, basis = dirs.select(layers=study.layer), basis.select(layers=study.layer)
     before, after = (
-        dendrogram(cosine(concatenate(basis, compounds)).isel(layer=0), paper=study.paper)
+        dendrogram(cosine(concatenate(basis, compounds)).isel(layer=0), paper=study.rules.ward_on_cosines)
         for compounds in (dirs, project_onto(dirs, basis))
     )
     section.results |= {"compound_tree": before, "compound_tree_projected": after}
@@ -152,7 +152,7 @@ def _probes(
     study: Study, section: Section, acts: Activations, dirs: Directions, draws: Directions, parts: list[str]
 ) -> None:
     stimuli = acts.stimuli
-    score, stable = accuracy(dirs, acts.test), stability(draws, dirs, absolute=study.paper)
+    score, stable = accuracy(dirs, acts.test), stability(draws, dirs, absolute=study.rules.absolute_cosines)
     simple = baselines(stimuli.train, stimuli.test)
     section.results["compound_probes"] = xr.Dataset(
         {"accuracy": score, "stability": stable, "baseline_accuracy": simple}
@@ -171,7 +171,9 @@ def _probes(
         "one compound": acts,
     }
     table = pd.DataFrame({"probe": list(sets)})
-    measure: Callable[..., xr.Dataset] = grid_fragility if study.paper else partial(pooled_fragility, n=1)
+    measure: Callable[..., xr.Dataset] = (
+        grid_fragility if study.rules.fragility_on_grid else partial(pooled_fragility, n=1)
+    )
     found = {scale: [measure(own, scale=scale) for own in sets.values()] for scale in ("raw", "rms")}
     average = average_for(*found["raw"], *found["rms"])
     for scale, results in found.items():

@@ -20,7 +20,7 @@ SCALES = ["raw", "rms"]
 
 def analyse(study: Study) -> Section:
     test = study.test
-    how = "on the paper's grid with ten noise seeds" if study.paper else "in closed form"
+    how = "on the paper's grid with ten noise seeds" if study.rules.fragility_on_grid else "in closed form"
     section = Section(
         "fragility",
         "Fragility",
@@ -46,7 +46,7 @@ def analyse(study: Study) -> Section:
 
 def _pooled(study: Study, section: Section) -> None:
     measure: Callable[..., xr.Dataset] = (
-        grid_fragility if study.paper else partial(pooled_fragility, n=study.n, seed=study.seed)
+        grid_fragility if study.rules.fragility_on_grid else partial(pooled_fragility, n=study.n, seed=study.seed)
     )
     result = stack("scale", {scale: measure(study.acts, scale=scale) for scale in SCALES})
     section.results["pooled_fragility"] = result
@@ -64,7 +64,7 @@ def _pooled(study: Study, section: Section) -> None:
             f"{number(result['failed'].mean(), '.0%')} of the probes fail even without noise. They count as a sigma of "
             "0, which leaves no geometric mean to compare."
         )
-    if study.paper:
+    if study.rules.fragility_on_grid:
         censored = result["censored"].mean("concept")
         section.findings.append(
             f"The grid ends too early in {number(censored[0], '.0%')} of raw cells and {number(censored[1], '.0%')} of "

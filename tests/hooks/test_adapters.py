@@ -80,7 +80,7 @@ def test_an_unmerged_adapter_is_exact_under_hooks(checkpoint, name, options):
     before = logits(tuned)
     model, dirs = mg.load_model(tuned, tokenizer=tiny.tokenizer()), tiny.random_directions()
     with model.hooks(fwd_hooks=mg.add(dirs, "care", 2, [1], scale="raw")):
-        found = mg.capture(model, tiny.TEXTS).values
+        found = mg.capture(model, tiny.TEXTS, mg.HookConfig(clip=False)).values
     edit = {1: tiny.sparing_start(lambda stream: stream + 2 * dirs.values[1, 0])}
     expected = tiny.forward(tuned.get_base_model(), tiny.ids(tiny.TEXTS[0]), edit)[1][:, 1:].mean(1)
     torch.testing.assert_close(found[:, 0], expected, atol=1e-3, rtol=0)

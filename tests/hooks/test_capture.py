@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 import mfgeom as mg
 from mfgeom.core import tensors
 from mfgeom.engine.budget import batches
-from mfgeom.models.info import info_of
+from mfgeom.models.info import info_of, is_legacy
 from tests import tiny
 from tests.tiny import TEXTS
 
@@ -29,7 +29,7 @@ def test_both_protocols_equal_a_plain_forward(architecture, folder_of, model_of)
 @pytest.mark.parametrize("architecture", ["gpt2", "llama", "olmo2", "olmoe"])
 def test_the_sites_add_up(architecture, model_of):
     pre, attn, mlp, post = (
-        mg.capture(model_of(architecture), TEXTS, mg.HookConfig(site=site)).values
+        mg.capture(model_of(architecture), TEXTS, mg.HookConfig(site=site, clip=False)).values
         for site in ("resid_pre", "attn_out", "mlp_out", "resid_post")
     )
     close(pre + attn + mlp, post)
@@ -43,8 +43,8 @@ def test_long_texts_equal_a_plain_forward(architecture, tmp_path):
     model = mg.load_model(tiny.save(tmp_path, architecture, **size), device="cpu")
     texts, reference = [" ".join(TEXTS * 5), " ".join(TEXTS[::-1] * 5)[:-40]], tiny.plain(tmp_path)
     expected = torch.stack([tiny.forward(reference, tiny.ids(text))[1][:, 1:].mean(1) for text in texts], 1)
-    close(mg.capture(model, texts).values, expected)
-    if info_of(model).is_bridge and architecture in ("llama", "olmo2", "olmoe", "qwen3"):
+    close(mg.capture(model, texts, mg.HookConfig(clip=False)).values, expected)
+    if not is_legacy() and architecture in ("llama", "olmo2", "olmoe", "qwen3"):
         assert info_of(model).shortcuts["fused attention"]
     assert "blocks.0.attn.hook_pattern" in model.run_with_cache(torch.tensor([[0, 5]]))[1]
 
@@ -179,8 +179,8 @@ def test_activations_too_large_for_memory_go_to_disk(model, acts, dirs, monkeypa
         (TEXTS, {"layers": [4]}, "Layer 4 is out of range: the model has layers 0 to 3"),
         (TEXTS, {"layers": [-1]}, "Layer -1 is out of range"),
         (TEXTS, {"config": mg.HookConfig(hook_name="blocks.{layer}.hook_resid_psot")}, "Did you mean .*resid_post"),
-        (TEXTS, {"config": mg.HookConfig(hook_name="blocks.{layer}.attn.hook_pattern")}, "not .batch, position, width"),
-        (pd.DataFrame({"text": ["a"]}), {}, "'positive' is missing"),
+        (TEXTS, {"config": mg.HookConfig(hook_name="blocks.{layer}.attn.hook_pattern")}, "not one vector a token"),
+        (pd.DataFrame({"words": ["a"]}), {}, "'text' is missing"),
     ],
 )
 def test_bad_input_is_named(model, texts, options, message):

@@ -28,6 +28,7 @@ def effects_of(effect, concepts, prompts, null=None, kl=0.01):
     if null is not None:
         null_dims = ["null", "control", "layer", "dose"]
         variables |= {"null_effect": ([*null_dims, "row"], null), "null_kl": ([*null_dims, "prompt"], 0 * null)}
+        coords["null"] = ["random", "flipped"][: len(null)]
     return xr.Dataset(variables, coords)
 
 

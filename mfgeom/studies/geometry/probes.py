@@ -58,7 +58,7 @@ def add_accuracy(study: Study, section: Section) -> None:
 
 
 def add_stability(study: Study, section: Section, halves: xr.Dataset | None) -> None:
-    stable = stability(study.draws, study.dirs, absolute=study.paper)
+    stable = stability(study.draws, study.dirs, absolute=study.rules.absolute_cosines)
     section.results["stability"] = (
         xr.Dataset({"stability": stable}) if halves is None else halves.assign(stability=stable)
     )

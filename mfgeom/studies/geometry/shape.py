@@ -33,7 +33,7 @@ def add_dimensions(study: Study, section: Section) -> None:
 def add_tree(study: Study, section: Section) -> None:
     cosines = cosine(study.dirs.select(layers=study.layer)).isel(layer=0)
     draws = cosine(study.draws.select(layers=study.layer)).isel(layer=0)
-    section.results["dendrogram"] = tree = dendrogram(cosines, draws, paper=study.paper)
+    section.results["dendrogram"] = tree = dendrogram(cosines, draws, paper=study.rules.ward_on_cosines)
     if len(study.concepts) > 2:
         section.findings.append(
             f"Probe cosines between {study.noun}s run from {span(off_diagonal(cosines))}. The closest two are "

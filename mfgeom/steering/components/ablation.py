@@ -1,0 +1,75 @@
+"""The gap between the classes when some heads and MLPs write their mean output at every token."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from mfgeom.core.directions import Directions
+from mfgeom.core.sites import HOOK_NAME
+from mfgeom.core.stimuli import Stimuli
+from mfgeom.engine.conditions import Hook
+from mfgeom.engine.forward import Pass
+from mfgeom.engine.loop import Job, passes
+from mfgeom.engine.rounding import rounding_of
+from mfgeom.hooks.capture import capture
+from mfgeom.hooks.placement import Edit, on_device
+from mfgeom.hooks.pooling import Pooler
+from mfgeom.hooks.reading import readings_of
+from mfgeom.models.config import HookConfig
+from mfgeom.models.info import ModelInfo
+from mfgeom.steering.components.anatomy import HEADS, SITES, Block
+from mfgeom.steering.components.confirmation import Component
+
+
+def gaps_without(
+    info: ModelInfo,
+    config: HookConfig,
+    dirs: Directions,
+    stimuli: Stimuli,
+    signed: Float[np.ndarray, " row"],
+    blocks: Sequence[Block],
+    sets: list[list[Component]],
+) -> Float[np.ndarray, " set"]:
+    """`dirs` holds one concept at one layer, and `signed` the rows' weights in the gap."""
+    wanted: dict[str, set[int]] = {}
+    for layer, name in (cell for cells in sets for cell in cells):
+        wanted.setdefault(SITES.get(name, HEADS), set()).add(layer)
+    means = {}
+    for site, layers in wanted.items():
+        plain = config.replace(site=site, hook_name=HOOK_NAME, pooling="mean", positions="all", clip=False)
+        acts = capture(info.model, stimuli, plain, sorted(layers))
+        means |= {(layer, site): values.mean(0) for layer, values in zip(acts.layers, acts.values, strict=True)}
+    conditions = [[_ablation(blocks[layer], name, means) for layer, name in cells] for cells in sets]
+    readings, ids = readings_of(info, stimuli, config)
+    along = np.empty((len(sets), len(readings)))
+
+    def read(run: Pass) -> None:
+        pooler = Pooler(run, readings, config, dirs.layers)
+        run.read(pooler.hooks)
+        found = (pooler.values[0] @ dirs.values[0, 0]).view(-1, len(run.rows)).numpy()
+        edited = [place for place, cells in enumerate(sets) if cells]
+        chosen = [edited[index] for index in run.conditions] or [place for place, cells in enumerate(sets) if not cells]
+        along[np.ix_(chosen, run.rows)] = found
+
+    rows, spans = [reading.row for reading in readings], [reading.span for reading in readings]
+    job = Job(
+        "Ablating", rows, spans, conditions=[hooks for hooks in conditions if hooks], float32=rounding_of(info).float32
+    )
+    for _ in passes(info, config, job, read):
+        pass
+    return along[:, ids] @ signed
+
+
+def _ablation(block: Block, name: str, means: dict[Any, Tensor]) -> Hook:
+    site = SITES.get(name, HEADS)
+    mean = means[block.layer, site]
+    kept = torch.zeros_like(mean)
+    if site == HEADS:
+        kept = torch.ones_like(mean)
+        kept.view(block.heads, -1)[block.components.index(name)] = 0
+    change = on_device(lambda stream, kept, mean: kept * stream + (1 - kept) * mean, kept, mean)
+    return block.hook(site), Edit(f"mean-ablate {name}", change)

@@ -1,0 +1,119 @@
+"""What a block is made of, found by trial rather than by its architecture's name.
+
+A block splits into attention and MLP if their outputs add up to its change of the stream. Its attention splits
+into heads if its output is their projection, times at most a gain and one number a token, as under an RMS norm.
+"""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from mfgeom.core.errors import MfgeomError
+from mfgeom.core.sites import hook_pattern
+from mfgeom.engine.conditions import attached, place
+from mfgeom.engine.forward import Pass
+from mfgeom.engine.sites import as_vectors
+from mfgeom.engine.trials import relative_error, trial_batch
+from mfgeom.models.config import HookConfig
+from mfgeom.models.info import ModelInfo
+
+HEADS = "attn.hook_z"
+SITES = {"attention": "attn_out", "mlp": "mlp_out"}
+"""Where a sublayer that is not split has its output."""
+
+
+@dataclass(frozen=True)
+class Block:
+    layer: int
+    sublayers: tuple[str, ...]
+    """Those of `SITES` that it has. Empty if it can only be taken whole."""
+    heads: int = 0
+    """0 if its attention cannot be split."""
+    gain: Float[Tensor, " d_model"] | None = None
+    """Of a norm after the attention, or ones for a plain factor. None if the projection goes straight in."""
+
+    def hook(self, site: str) -> str:
+        return hook_pattern(site).format(layer=self.layer)
+
+    @property
+    def components(self) -> list[str]:
+        """Those whose outputs depend on the input."""
+        wholes = [name for name in self.sublayers if name != "attention" or not self.heads]
+        return [*map(head_name, range(self.heads)), *wholes] or ["block"]
+
+
+def head_name(head: int) -> str:
+    return f"head {head}"
+
+
+def component_names(blocks: Sequence[Block]) -> list[str]:
+    """Every name that some block has, in one order."""
+    found = {name for block in blocks for name in block.components}
+    heads = max((block.heads for block in blocks), default=0)
+    return [*map(head_name, range(heads)), *(name for name in (*SITES, "block") if name in found)]
+
+
+def last_block_below(config: HookConfig, layer: int) -> int:
+    """The last block that has written to the stream at the directions' site."""
+    if config.real_site not in ("resid_post", "resid_pre"):
+        raise MfgeomError(f"Heads and MLPs share the residual stream, not {config.real_site}. Fit at resid_post.")
+    return layer - (config.real_site == "resid_pre")
+
+
+def anatomy(info: ModelInfo) -> list[Block]:
+    seen: dict[str, Tensor] = {}
+    sites = ("resid_pre", "resid_post", *SITES.values(), HEADS)
+    names = [hook_pattern(site).format(layer=layer) for layer in info.layers for site in sites]
+
+    def keep(name: str, stream: Tensor, hook: Any) -> None:
+        seen[name] = stream.clone()
+
+    hooks = place(info, [(name, partial(keep, name)) for name in names if name in info.points])
+    with info.unhooked(), Pass(info, trial_batch()).running() as run:
+        with attached(info, hooks):
+            run.logits(torch.tensor([0]), torch.tensor([0]))
+        return [_block(info, Block(layer, ()), seen) for layer in info.layers]
+
+
+def token_scales(
+    info: ModelInfo,
+    block: Block,
+    heads: Float[Tensor, "batch position width"],
+    output: Float[Tensor, "batch position d"],
+) -> Float[Tensor, "batch position"]:
+    """The factor by which a norm after the attention has multiplied each token."""
+    assert block.gain is not None
+    unscaled = info.kind.merge_heads(block.layer, heads).float() * block.gain.to(heads.device)
+    return (unscaled * output.float()).sum(-1) / unscaled.square().sum(-1).clamp(min=1e-30)
+
+
+def _block(info: ModelInfo, block: Block, seen: dict[str, Tensor]) -> Block:
+    tolerance, (before, after) = (
+        10 * info.tolerance,
+        (seen[block.hook(site)].float() for site in ("resid_pre", "resid_post")),
+    )
+    outputs = {name: seen[block.hook(site)].float() for name, site in SITES.items() if block.hook(site) in seen}
+    outputs = {name: output for name, output in outputs.items() if output.shape == after.shape}
+    if not outputs or not relative_error(before + sum(outputs.values()), after) < tolerance:
+        return block
+    heads, whole = seen.get(block.hook(HEADS)), Block(block.layer, tuple(outputs))
+    if heads is None or heads.ndim != 4 or "attention" not in outputs:
+        return whole
+    module, ones = info.model.blocks[block.layer], torch.ones_like(after[:1, :1])
+    norms = [getattr(module, name, None) for name in ("ln1_post", "ln1")]
+    with suppress(AttributeError, NotImplementedError, RuntimeError):
+        merged = info.kind.merge_heads(block.layer, as_vectors(heads)).float()
+        if not relative_error(merged, outputs["attention"]) >= tolerance:  # NaN for a block that writes nothing.
+            return Block(block.layer, tuple(outputs), heads.shape[2])
+        for gain in (ones, *(norm(100 * ones.to(heads.dtype)).float() for norm in norms if norm is not None)):
+            split = Block(block.layer, tuple(outputs), heads.shape[2], gain.flatten())
+            scales = token_scales(info, split, as_vectors(heads), outputs["attention"])
+            if relative_error(merged * gain * scales.unsqueeze(-1), outputs["attention"]) < tolerance:
+                return split
+    return whole
