@@ -52,6 +52,13 @@ def reward_change(result: xr.Dataset, measure: str, ax: Axes | None = None) -> A
     return ax
 
 
+def vector_slopes(result: xr.Dataset, ax: Axes | None = None) -> Axes:
+    """One concept of `vector_effects`: the reward vector's slope by layer, beside its control's."""
+    low, high = result["slope_low"], result["slope_high"]
+    roles: list[Role] = ["observed", "control"]
+    return lines(result["slope"], low=low, high=high, label="Slope", reference=0, key="below", roles=roles, ax=ax)
+
+
 def valence_by_layer(result: xr.Dataset, ax: Axes | None = None) -> Axes:
     """Each model's `rho` from `valence_order`, over the band of the first one's random directions."""
     ax = lines(result["rho"], label="Spearman's rho", key=None, roles=_roles(result), ax=ax)

@@ -1,5 +1,6 @@
 """Laying turns out as one text, the same way in training, in the behaviour check and in extraction."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -47,6 +48,18 @@ class Dialogue:
         cues = [*[self.cue] * (len(prompts) - 1), self.last_cue or self.cue]
         turns = ("".join(parts) for parts in zip(prompts, cues, letters, strict=False))
         return self.opening + self.between.join(turns)
+
+    def template(self) -> str:
+        """This layout as a chat template, for conversations that start with the user's turn."""
+        opening, cue, between, last_cue = (
+            "{{ " + json.dumps(part, ensure_ascii=False) + " }}"
+            for part in (self.opening, self.cue, self.between, self.last_cue or self.cue)
+        )
+        return (
+            f"{opening}{{% for turn in messages %}}{{{{ turn.content }}}}"
+            f"{{% if turn.role == 'assistant' %}}{between}"
+            f"{{% elif loop.revindex <= 2 %}}{last_cue}{{% else %}}{cue}{{% endif %}}{{% endfor %}}"
+        )
 
     def letter_ids(self, tokenizer: Any, maze: Maze) -> list[int]:
         """The tokens of N, E, S and W where they stand in a dialogue, if the tokenizer suits the maze."""

@@ -1,9 +1,11 @@
-"""What the noise-corrected cosines of `rewards.compare` allow one to say."""
+"""What the noise-corrected cosines and the causal test allow one to say."""
 
 import xarray as xr
 
 from mfgeom.rewards.cosines import NO_STRUCTURE, ORTHOGONAL
+from mfgeom.stats.pvalues import ALPHA
 
+CANNOT = "cannot do this task"
 UNDECIDED = "undecided: a vector cannot be told from noise"
 
 
@@ -38,3 +40,19 @@ def on_opposition(result: xr.Dataset) -> str:
     if not against_path < ORTHOGONAL["common_reference"]:
         return f"not shown: below {orthogonal}, but not clearly on opposite sides of Path"
     return f"opposed: below {orthogonal}, and on opposite sides of Path"
+
+
+def on_effect(result: xr.Dataset) -> str:
+    """From one concept of `vector_effects`."""
+    best = result.sel(vectors="reward", layer=result["best_layer"])
+    if result.attrs["p_floor"] > ALPHA:
+        return "untested: too few draws"
+    if not best["p"] <= ALPHA:
+        return "no evidence"
+    raises = bool(best["slope"] > 0)
+    if not (best["exact_low"] > 0 if raises else best["exact_high"] < 0):
+        return "a slope that adding the vector does not confirm"
+    effect = "raises it" if raises else "lowers it"
+    if not best["p_control"] <= ALPHA:
+        return f"{effect}, but not clearly more than the control"
+    return f"{effect}, beyond the nulls and the control"
