@@ -32,6 +32,7 @@ def test_a_tiny_model_learns_the_maze_and_is_reported(cli, tmp_path, monkeypatch
     assert state.steps_done(out / "unrewarded") == state.steps_done(out) > 30
     assert summary["behaviour"]["gold_taken"][2] < 0.7
     assert summary["geometry"]["one_vs_rest_cosine"][0][0] is None
+    assert summary["causal"]["confidence"] == "cannot do this task" and not (out / "causal_confidence.nc").exists()
     assert "Reward vectors in naive" in (out / "report.html").read_text(encoding="utf-8")
     assert len(list((out / "figures").glob("*.pdf"))) == 9
 
@@ -46,6 +47,7 @@ def test_a_model_that_fails_the_check_is_never_called_trained(cli, naive, tmp_pa
 
     stories = tmp_path / "stories.csv"
     stories.write_text("emotion,text\nproud,I won.\nsad,I lost.\nafraid,I ran.\nhiraeth,I left home.\n")
+    monkeypatch.setattr("mfgeom.rewards.causal.LEAST_AUC", 0.0)
     own = ["--trained", tmp_path / "checkpoint", "--stories", stories]
     status, printed, _ = cli(*command, *own, "--allow-failed")
     assert "over 3 emotions" in printed and "model-labelled" in printed
@@ -54,6 +56,8 @@ def test_a_model_that_fails_the_check_is_never_called_trained(cli, naive, tmp_pa
     assert status == 0 and "FAILED" in printed and "FAILED" in page
     assert not re.search(r"\btrained\b", printed + page + summary, re.I)
     assert not json.loads(summary)["skipped"] and json.loads(summary)["behaviour"]["passed"] is False
+
+    assert json.loads(summary)["causal"]["moves"]["gold"] == "untested: too few draws"
 
     result = xr.load_dataset(tmp_path / "geometry.nc")
     assert result["model"].to_numpy().tolist() == ["failed check", "naive", "change"] and result.sizes["draw"] == 20

@@ -1,5 +1,7 @@
 """The maze's turns under chat templates, against the templates' own rendering."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -89,3 +91,11 @@ def test_a_letter_that_is_not_one_token_is_refused(maze):
     tokenizer.add_tokens(["] S"])
     with pytest.raises(MfgeomError, match=r"move letter '.' is not one token"):
         Policy(tiny.build("llama"), tokenizer, maze)
+
+
+@pytest.mark.parametrize("name", [*TEMPLATES, None])
+def test_a_dialogue_serves_as_a_chat_template(name):
+    tokenizer = tokenizer_for(name and TEMPLATES[name][0])
+    dialogue = replace(Dialogue.of(tokenizer), opening='"{{ \\ \u2603')
+    tokenizer.chat_template = dialogue.template()
+    assert templated(tokenizer, "ab", "NW") == dialogue.render("ab", [0, 3]) + dialogue.between

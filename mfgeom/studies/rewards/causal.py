@@ -60,9 +60,8 @@ def _effects(section: Section, task: str, check: xr.Dataset, result: xr.Dataset)
     section.results[f"causal_{task}"] = result
     rows = [_row(result.sel(concept=concept)) for concept in result["concept"].to_numpy()]
     section.summary[task] = {row["vector"].lower(): row["verdict"] for row in rows}
-    section.tables[f"The {SCORES[task]}, at each vector's strongest layer, with {DOSE:g} vectors added"] = pd.DataFrame(
-        rows
-    )
+    title = f"The change in {SCORES[task]} with {DOSE:g} vectors added, at each one's strongest layer"
+    section.tables[title] = pd.DataFrame(rows)
     ours, controls, verdicts = (
         "; ".join(f"{row['vector']}: {row[column]}" for row in rows) for column in ("effect", "control", "verdict")
     )
