@@ -10,6 +10,7 @@ import mfgeom as mg
 from mfgeom import rewards
 from mfgeom.report import write
 from mfgeom.rewards import state
+from mfgeom.studies.rewards import ANALYSES
 from tests import tiny
 
 SHORT = ["--glyphs", "letters", "--size", 11, "--trajectories", 16, "--bootstrap", 20]
@@ -109,3 +110,15 @@ def test_bad_options(cli, folder, tmp_path, options, message):
 
 def test_a_full_checkpoint_needs_its_naive_model(cli, folder, tmp_path):
     assert "--trained needs --naive" in cli("rewards", "--trained", folder, "--out", tmp_path)[2]
+
+
+def test_a_control_of_one_s_own_replaces_the_one_that_a_run_makes(cli, naive, maze, tmp_path, monkeypatch):
+    monkeypatch.setattr(write, "_draw", lambda figure, folder: "")
+    monkeypatch.setattr("mfgeom.report.rewards.ANALYSES", {"behaviour": ANALYSES["behaviour"]})
+    monkeypatch.setattr("mfgeom.report.rewards._save_vectors", lambda *_: None)
+    own = rewards.train(naive, tmp_path / "own", maze, rewards.Recipe(steps=1).control())[0].adapter
+    command = ["rewards", "--model", naive, "--out", tmp_path / "out", "--turns", 2, "--episodes", 2, *SHORT]
+    command += ["--steps", 1, "--max-steps", 1, "--allow-failed"]
+    for options, models in ((["--no-control"], ["naive"]), (["--unrewarded", own], ["naive", "unrewarded"])):
+        assert cli(*command, *options)[0] == 0 and not (tmp_path / "out" / "unrewarded").exists()
+        assert json.loads((tmp_path / "out" / "summary.json").read_text())["behaviour"]["models"][1:] == models

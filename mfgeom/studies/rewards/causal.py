@@ -31,7 +31,7 @@ def analyse(study: RewardStudy) -> Section:
     )
     trained, naive = study.acts.values()
     model = study.reader().model
-    config = study.configs["naive"].replace(**SITE | {"chat_template": study.dialogue.template(), "system": None})
+    config = study.configs["naive"].replace(**SITE | {"chat_template": study.dialogue.template()})
     checks = {}
     for name, task in {"moves": tasks.moves(study.settings.maze), "confidence": tasks.confidence()}.items():
         checks[name] = check = check_task(model, task, config)
