@@ -23,6 +23,7 @@ DATE = "2024-07-26"
 _OPEN = dict(zip(ROLES, "\ufdd0\ufdd1\ufdd2", strict=True))
 _CLOSE = "\ufdd3"
 _MARKED = re.compile(f"([{''.join(_OPEN.values())}])(.*?){_CLOSE}", re.DOTALL)
+_TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _THOUGHTS = re.compile(r".*</think>\s*(?=\S)", re.DOTALL)
 
 
@@ -48,10 +49,8 @@ class Template:
             )
         self._tokenizer = tokenizer
         self._options = dict(options or {})
-        day = date.fromisoformat(str(self._options.pop("date", DATE)))
-        self._options["strftime_now"] = day.strftime
-        if isinstance(source, str):
-            self._options["chat_template"] = source
+        source = tokenizer.get_chat_template(source if isinstance(source, str) else None)
+        self._options["chat_template"] = _on_day(source, str(self._options.pop("date", DATE)))
 
     def lay_out(self, turns: Conversation, thoughts: str = "", at_answer: bool = True) -> Page:
         """The turns and the opening of the next answer, which comes after these `thoughts`.
@@ -149,6 +148,18 @@ def split_thoughts(answer: str) -> tuple[str, str]:
     """A thinking block that leads an answer, and the answer proper."""
     found = _THOUGHTS.match(answer)
     return (found[0], answer[found.end() :]) if found else ("", answer)
+
+
+def _on_day(source: str, day: str) -> str:
+    """The template, with this day written in wherever it asks for today's date."""
+    try:
+        fixed = date.fromisoformat(day)
+    except ValueError as error:
+        raise MfgeomError(f"The template option `date` must be written like {DATE}, not {day!r}.") from error
+    source = _TODAY.sub(lambda call: repr(fixed.strftime(call[2])), source)
+    if "strftime_now(" in source:
+        raise MfgeomError("The chat template computes a date format, so it could change by the day. Write the date in.")
+    return source
 
 
 def _marked(turn: Turn) -> Turn:
