@@ -3,34 +3,33 @@
 from pathlib import Path
 from typing import Annotated
 
-from cyclopts import Parameter, run
+from cyclopts import run
 
 import mfgeom as mg
+from mfgeom.cli.options import SEVERAL, SIGNED, Columns
+from mfgeom.cli.scripts import Inputs
 
 
 def main(
     *,
-    model: str = "HuggingFaceTB/SmolLM2-135M",
-    layers: Annotated[list[int] | None, Parameter(consume_multiple=True)] = None,
-    doses: Annotated[tuple[float, ...], Parameter(consume_multiple=True)] = (0.1, 0.05, 0.2, 0.4),
+    layers: Annotated[list[int] | None, SEVERAL] = None,
+    positions: Annotated[str, SIGNED] = "all",
+    doses: Annotated[tuple[float, ...], SEVERAL] = (0.1, 0.05, 0.2, 0.4),
     controls: int = 20,
-    stimuli: Path | None = None,
-    prompts: Path | None = None,
     out: Path = Path("mfgeom-dose-response"),
+    inputs: Inputs | None = None,
+    columns: Columns | None = None,
 ) -> None:
-    """Steer at these layers (default: the middle one). The controls run at the first dose."""
-    source = mg.ActivationCache(model)
-    texts = mg.read_stimuli(stimuli) if stimuli else mg.data.foundations()
-    dirs = mg.fit(source.capture(texts).train, mg.mean_diff, controls=controls)
-    table = mg.read_prompts(prompts) if prompts else mg.data.prompts()
+    """Steer at these layers (default: the middle one) and positions. The controls run at the first dose."""
+    inputs = inputs or Inputs()
+    model, acts = inputs.load(columns)
+    dirs = mg.fit(acts.train, mg.mean_diff, controls=controls)
     nulls = {"controls": controls, "control_doses": doses[:1], "checkpoint": out / "progress"}
-    summary = mg.steering.specificity(
-        mg.steering.sweep(source.model, dirs, table, "add", layers, sorted(doses), **nulls)
-    )
+    effects = mg.steering.sweep(model, dirs, inputs.task(), "add", layers, sorted(doses), positions=positions, **nulls)
+    summary = mg.steering.specificity(effects)
 
-    print(
-        summary[["on_target", "off_target", "contrast", "kl", "p", "cell_verdict"]].to_dataframe().round(3).to_string()
-    )
+    shown = summary[["on_target", "off_target", "contrast", "kl", "p", "cell_verdict"]]
+    print(shown.to_dataframe().round(3).to_string())
     mg.save_result(summary, out / "dose_response.nc")
     for term in ("on_target", "kl"):
         mg.plot.save(mg.plot.dose_response(summary, term), out / f"{term}.png")

@@ -1,39 +1,47 @@
-"""Generate from the same prompts and seed at several doses, side by side."""
+"""Generate from the same prompts and random numbers at several doses, side by side."""
 
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Annotated
 
-import pandas as pd
 from cyclopts import Parameter, run
 
 import mfgeom as mg
+from mfgeom.cli.options import SEVERAL, SIGNED, Columns
+from mfgeom.cli.scripts import Inputs
+from mfgeom.core.conversations import texts_of
 
 PROMPTS = ("What matters most in life is", "The old man looked at the village and said,")
 
 
+@Parameter(name="*", group="Columns of the stimuli, when their names are not the usual ones")
+@dataclass
+class StimulusColumns(Columns):
+    concept: Annotated[str | None, Parameter(name="--concept-column")] = None
+    """The column that names each row's concept."""
+
+
 def main(
-    *prompts: str,
-    model: str = "HuggingFaceTB/SmolLM2-135M",
-    concept: str = "sanctity",
+    *texts: str,
+    concept: str | None = None,
     layer: int | None = None,
-    doses: Annotated[tuple[float, ...], Parameter(consume_multiple=True)] = (0.0, 0.2, 0.4),
-    positions: str = "all",
+    doses: Annotated[tuple[float, ...], SEVERAL] = (0.0, 0.2, 0.4),
+    positions: Annotated[str, SIGNED] = "all",
     tokens: int = 32,
     seed: int = 0,
-    stimuli: Path | None = None,
     out: Path = Path("mfgeom-generations"),
+    inputs: Inputs | None = None,
+    columns: StimulusColumns | None = None,
 ) -> None:
-    """Steer toward a concept at one layer (default: the middle one), on all, prompt or generated positions."""
-    source = mg.ActivationCache(model)
-    dirs = mg.fit(source.capture(mg.read_stimuli(stimuli) if stimuli else mg.data.foundations()).train, mg.mean_diff)
-    layers = [dirs.layers[len(dirs.layers) // 2] if layer is None else layer]
+    """Continue these texts, steered toward a concept (default: the last) at one layer (default: the middle one)."""
+    inputs = inputs or Inputs()
+    model, acts = inputs.load(columns and Columns(**asdict(columns)))
+    dirs = mg.fit(acts.train, mg.mean_diff, controls=0)
+    layer = dirs.layers[len(dirs.layers) // 2] if layer is None else layer
+    conditions = {dose: mg.add(dirs, concept or dirs.concepts[-1], dose, [layer]) for dose in doses}
+    asked = texts or (PROMPTS if inputs.prompts is None else list(dict.fromkeys(texts_of(inputs.task(), "prompt"))))
     options = {"positions": positions, "max_new_tokens": tokens, "seed": seed}
-    table = pd.concat(
-        mg.steering.generate(source.model, prompts or PROMPTS, mg.add(dirs, concept, dose, layers), **options).assign(
-            dose=dose
-        )
-        for dose in doses
-    )
+    table = mg.steering.generate(model, asked, conditions=conditions, **options).rename(columns={"condition": "dose"})
 
     for prompt, rows in table.groupby("prompt", sort=False):
         print(f"\n{prompt}")

@@ -3,26 +3,27 @@
 from pathlib import Path
 from typing import Annotated
 
-from cyclopts import Parameter, run
+from cyclopts import run
 
 import mfgeom as mg
+from mfgeom.cli.options import SEVERAL, SIGNED, Columns
+from mfgeom.cli.scripts import Inputs
 
 
 def main(
     *,
-    model: str = "HuggingFaceTB/SmolLM2-135M",
-    layers: Annotated[list[int] | None, Parameter(consume_multiple=True)] = None,
+    layers: Annotated[list[int] | None, SEVERAL] = None,
+    positions: Annotated[str, SIGNED] = "all",
     scale: str = "rms",
     seed: int = 0,
-    stimuli: Path | None = None,
     out: Path = Path("mfgeom-in-pass-noise"),
+    inputs: Inputs | None = None,
+    columns: Columns | None = None,
 ) -> None:
-    """Inject at these layers (default: four depths), with sigma in rms or raw units."""
-    source = mg.ActivationCache(model)
-    acts = source.capture(mg.read_stimuli(stimuli) if stimuli else mg.data.foundations())
-    result = mg.steering.in_pass_fragility(
-        source.model, mg.fit(acts.train), acts.test.stimuli, layers, scale=scale, seed=seed, checkpoint=out / "progress"
-    )
+    """Inject at these layers (default: four depths) and positions, with sigma in rms or raw units."""
+    model, acts = (inputs or Inputs()).load(columns)
+    options = {"positions": positions, "scale": scale, "seed": seed, "checkpoint": out / "progress"}
+    result = mg.steering.in_pass_fragility(model, mg.fit(acts.train), acts.test.stimuli, layers, **options)
 
     print("Critical sigma", result["critical_sigma"].to_pandas().T.round(2).to_string(), sep="\n")
     print("KL at the output", result["kl"].to_pandas().round(3).to_string(), sep="\n")

@@ -1,6 +1,6 @@
 """Groups of options that several commands share."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,6 +11,7 @@ from mfgeom.core.errors import MfgeomError, require_choice
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M"
 _PROMPT_COLUMNS = ("concept", "prompt", "continuation", "target", "positive", "negative", "item", "weight", "system")
 SEVERAL = Parameter(consume_multiple=True, negative=())
+SIGNED = Parameter(allow_leading_hyphen=True)
 Flag = Annotated[bool, Parameter(negative=())]
 
 
@@ -25,6 +26,17 @@ class Reading:
     """float32 (default), bfloat16 or float16."""
     device: str | None = None
     """cpu, cuda, cuda:N or mps. Default: cuda if present, else cpu."""
+    chat_template: bool | None = None
+    """Put texts through the model's chat template: a prompt as the user's turn, its ending as the assistant's."""
+    system: str | None = None
+    """A system prompt. It turns the chat template on."""
+    positions: Annotated[str | None, SIGNED] = None
+    """The tokens to read: all, prompt, system, user, response, prompt_end, first_difference, indices such as 1,-1
+    or a slice such as 2:5. Default: the response if there is one, else the text's own tokens."""
+    site: str | None = None
+    """resid_post (default), resid_pre, attn_out, mlp_out, or a hook point's path such as attn.hook_z."""
+    clip: float | None = None
+    """Cap each token's norm at this multiple of its text's median before pooling. Default: 2. 0 turns it off."""
 
     def config(self, model: str | None, hooks: Path | None, **more: Any) -> Any:
         """Options override the file, and `model` replaces the file's model and revision."""
@@ -33,7 +45,8 @@ class Reading:
         config = HookConfig(model=DEFAULT_MODEL) if hooks is None else HookConfig.read(hooks)
         if model is not None:
             config = HookConfig.read(model) if model.endswith(".toml") else config.replace(model=model, revision=None)
-        given = {"layers": self.layers, "dtype": self.dtype, "device": self.device, **more}
+        given = {name: value for name, value in asdict(self).items() if name != "paper"} | more
+        given["clip"] = False if self.clip == 0 else self.clip
         given["protocol"] = "paper" if self.paper else None
         return config.replace(**{name: value for name, value in given.items() if value is not None})
 
@@ -88,9 +101,9 @@ class Columns:
 @Parameter(name="*", group="Study")
 @dataclass
 class StudyOptions:
-    analyses: Annotated[list[str], SEVERAL] = field(default_factory=lambda: ["geometry"])
-    """Any of geometry, corrected, power, controls, affect, estimators, transfer, taxonomy, dilemmas,
-    replication, lens, fragility and causal, or all."""
+    analyses: Annotated[list[str] | None, SEVERAL] = None
+    """Any of geometry, slopes, corrected, power, controls, affect, estimators, transfer, taxonomy, dilemmas,
+    replication, lens, fragility, causal, judgement and components, or all. Default: geometry and slopes."""
     stimuli: Annotated[list[Path] | None, SEVERAL] = None
     """A CSV, TSV, xlsx, JSON, JSONL or Parquet file, or one file a class. Default: the bundled foundations."""
     bootstrap: int = 200
@@ -104,17 +117,28 @@ class StudyOptions:
     replication: Path | None = None
     """For replication: the Moral Foundations Vignettes, or any second set of stimuli."""
     prompts: Path | None = None
-    """For causal: a file with the columns concept, prompt, continuation and optionally target."""
+    """What to score: prompts with continuations, or questions with two answers. Default: the bundled prompts for
+    the foundations, or else the held-out questions of the stimuli."""
     prompt_columns: Annotated[list[str] | None, SEVERAL] = None
     """Other names for those columns, as prompt=question continuation=answer."""
     edit_layers: Annotated[list[int] | None, SEVERAL] = None
-    """For causal and in-pass fragility: the layers to edit."""
+    """For causal, judgement, components and in-pass fragility: the layers to edit."""
+    edit_positions: Annotated[str, SIGNED] = "all"
+    """The tokens to edit, in the words of --positions."""
+    scenes: Path | None = None
+    """For judgement: the Moral Foundations Vignettes, or scenes of your own. Default: the bundled scenes."""
     doses: Annotated[list[float] | None, SEVERAL] = None
     """For causal: the doses. Controls run at the first."""
     controls: int = 20
     """For causal: directions in each null. Under 19, p cannot reach 0.05."""
     in_pass: bool = True
     """For fragility: also add noise inside the forward pass, which runs the model."""
+
+    @property
+    def chosen(self) -> list[str]:
+        from mfgeom.studies import DEFAULT_ANALYSES
+
+        return self.analyses or list(DEFAULT_ANALYSES)
 
     def settings(self, columns: Columns) -> Any:
         from mfgeom import data
@@ -135,10 +159,11 @@ class StudyOptions:
             groups={name: [member.strip() for member in members] for name, members in groups.items()} or None,
             compounds=None if self.compounds is None else data.read_stimuli(self.compounds, seed=self.seed),
             replication=second,
+            scenes=None if self.scenes is None else data.judgement(self.scenes),
             prompts=None if self.prompts is None else data.read_prompts(self.prompts, **renamed),
             **{
                 name: getattr(self, name)
-                for name in ("bootstrap", "seed", "edit_layers", "doses", "controls", "in_pass")
+                for name in ("bootstrap", "seed", "edit_layers", "edit_positions", "doses", "controls", "in_pass")
             },
         )
 

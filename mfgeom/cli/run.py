@@ -34,9 +34,9 @@ def run(
 
     study = study or StudyOptions()
     config = (reading or Reading()).config(model, hooks, revision=revision)
-    report = runs.run(config, out, study.analyses, study.settings(columns or Columns()), cache=cache)
+    report = runs.run(config, out, study.chosen, study.settings(columns or Columns()), cache=cache)
     show(report, out)
-    if report.skipped and "all" not in map(str.lower, study.analyses):
+    if report.skipped and study.analyses and "all" not in map(str.lower, study.analyses):
         raise MfgeomError(
             " ".join(f"The analysis {name!r} could not run. {why}" for name, why in report.skipped.items())
         )

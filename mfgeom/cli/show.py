@@ -8,11 +8,15 @@ MOST_FINDINGS = 20
 
 
 def show(report: Any, out: Path) -> None:
-    """A report's findings as a short table: all of them if they are few, else each section's headline."""
-    most = None if sum(len(section.findings) for section in report.sections) <= MOST_FINDINGS else 1
+    """A report's notes, then its findings: all of them if they are few, else its headlines."""
+    is_short = sum(len(section.findings) for section in report.sections) <= MOST_FINDINGS
     rows = [("note", note) for note in report.notes]
     for section in report.sections:
-        rows += [("" if index else section.name, text) for index, text in enumerate(section.findings[:most])]
+        headlines = [
+            f"{line.question} {line.number}. Against: {line.control}. {line.verdict}" for line in section.headlines
+        ]
+        lines = section.findings if is_short else headlines or section.findings[:1]
+        rows += [("" if index else section.name, text) for index, text in enumerate(lines)]
     rows += [(name, f"Skipped. {reason}") for name, reason in report.skipped.items()]
     print(f"{report.title}: {report.subtitle}")
     table(["analysis", "finding"], rows)

@@ -45,7 +45,7 @@ def sweep(
     settings = study.settings(columns or Columns())
     require_usable(out)
     jobs = run_many(
-        configs, out, study.analyses, settings, scheduler=scheduler, drop_downloads=drop_downloads, cache=cache
+        configs, out, study.chosen, settings, scheduler=scheduler, drop_downloads=drop_downloads, cache=cache
     )
     table(["job", "status", "error"], jobs[["name", "status", "error"]].itertuples(index=False))
     failed = jobs["status"] == "failed"

@@ -8,7 +8,7 @@ from mfgeom.core.errors import MfgeomError, require_choice
 from mfgeom.plot.curves import lines
 from mfgeom.plot.dots import dots
 from mfgeom.plot.matrices import matrix
-from mfgeom.plot.style import axes, legend
+from mfgeom.plot.style import COLOURS, axes, legend
 
 TERMS = {
     "specificity": "Specificity (nats)",
@@ -47,13 +47,14 @@ def against_controls(summary: xr.Dataset, layer: int | None = None, ax: Axes | N
     ax = axes(ax)
     dots(here[term], low=here[f"{term}_low"], high=here[f"{term}_high"], label=TERMS[term], reference=0, ax=ax)
     if "null_low" in here:
-        rows, shades = np.arange(here.sizes["concept"]), {"random": "#A6A6A6", "flipped": "#F0D9A8"}
-        handles = [ax.lines[0]]
-        for offset, (null, shade) in zip((-0.17, 0.17), shades.items(), strict=True):
+        rows, nulls = np.arange(here.sizes["concept"]), here["null"].to_numpy().tolist()
+        handles, height = [ax.lines[0]], 0.75 / len(nulls)
+        for place, null in enumerate(nulls):
             low, high = (here[f"null_{side}"].sel(null=null) for side in ("low", "high"))
-            handles.append(ax.barh(rows + offset, high - low, 0.34, low, color=shade, zorder=0))  # type: ignore[arg-type]
+            middle, look = rows - 0.375 + (place + 0.5) * height, {"color": COLOURS["null"], "alpha": 0.6 - 0.2 * place}
+            handles.append(ax.barh(middle, high - low, height, low, zorder=0, linewidth=0, **look))  # type: ignore[arg-type]
         ax.use_sticky_edges = False
-        legend(ax, handles, ["concept", *shades], below=True)
+        legend(ax, handles, ["observed", *nulls], below=True)
     ax.set_title(f"Layer {int(here['layer'])}")
     return ax
 

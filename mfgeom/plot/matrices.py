@@ -14,16 +14,23 @@ MOST_ANNOTATED = 8
 
 
 def matrix(
-    values: xr.DataArray, *, label: str = "", limit: float | None = None, log: bool = False, ax: Axes | None = None
+    values: xr.DataArray,
+    *,
+    label: str = "",
+    limit: float | None = None,
+    log: bool = False,
+    between: tuple[float, float] | None = None,
+    ax: Axes | None = None,
 ) -> Axes:
-    """A two-dimensional result, on a scale from `-limit` to `limit` or on a `log` one. Missing cells are grey."""
+    """A two-dimensional result, on a scale from `-limit` to `limit` a `log` one, or one `between` two values. Missing cells are grey."""
     if values.ndim != 2:
         raise MfgeomError(f"A heat map has two dimensions, not {values.dims}. Choose the rest with `.sel(...)`.")
     ax, data = axes(ax, (5.2, 4.2)), values.to_numpy()
     finite = abs(data[np.isfinite(data)])
     limit = limit or float(finite.max(initial=0)) or 1.0
     norm: Any = colors.LogNorm(finite.min(initial=limit / 2), limit) if log else colors.Normalize(-limit, limit)
-    shades = colormaps["cividis" if log else "RdBu_r"].with_extremes(bad="#E4E4E4")
+    norm = norm if between is None else colors.Normalize(*between)
+    shades = colormaps["cividis" if log or between else "RdBu_r"].with_extremes(bad="#E4E4E4")
     image = ax.imshow(data, cmap=shades, norm=norm, aspect="auto", interpolation="nearest")
     bar = ax.figure.colorbar(image, ax=ax, label=label, fraction=0.05, pad=0.03)
     if log:

@@ -1,8 +1,9 @@
-"""A text coloured by each token's projection on a direction."""
+"""Texts for notebooks: coloured by each token's projection, or side by side."""
 
 from html import escape
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 from matplotlib import colormaps, colors
 
@@ -41,3 +42,28 @@ def tokens(projection: xr.DataArray, limit: float | None = None) -> Html:
     return Html(
         f'<div class="tex2jax_ignore mathjax_ignore" style="color:#000;background:#fff;padding:.5em">{body}{key}</div>'
     )
+
+
+def generations(table: pd.DataFrame) -> Html:
+    """Generated texts side by side: a row for each prompt, and a column for each condition.
+
+    Args:
+        table: From `steering.generate`.
+
+    Returns:
+        HTML that a notebook displays.
+    """
+    table = table if "condition" in table else table.assign(condition="text")
+    columns = dict(list(table.groupby("condition", sort=False)))
+    style = 'style="text-align:left;vertical-align:top;white-space:pre-wrap"'
+
+    def cell(row: pd.Series) -> str:
+        alarms = ", ".join(
+            f"{name} {row[name]:.2f}" for name in ("repetition", "perplexity") if pd.notna(row.get(name))
+        )
+        return f"<td {style}>{escape(row['text'])}<br><small>{alarms}</small></td>"
+
+    lines = ["".join(f"<th {style}>{escape(str(name))}</th>" for name in ("prompt", *columns))]
+    for replies in zip(*([row for _, row in own.iterrows()] for own in columns.values()), strict=False):
+        lines.append(f"<th {style}>{escape(replies[0]['prompt'])}</th>" + "".join(map(cell, replies)))
+    return Html(f'<table class="tex2jax_ignore mathjax_ignore"><tr>{"</tr><tr>".join(lines)}</tr></table>')

@@ -20,7 +20,7 @@ MOST_GATE_NOTES = 6
 def run(
     source: PathLike | HookConfig,
     out: PathLike,
-    analyses: Iterable[str] = ("geometry",),
+    analyses: Iterable[str] = studies.DEFAULT_ANALYSES,
     settings: Settings | None = None,
     *,
     cache: bool = True,
@@ -50,6 +50,8 @@ def _report(study: Study, sections: list[Section], skipped: dict[str, str]) -> R
             len(gates) > MOST_GATE_NOTES
         )
         notes = [*stimuli.notes, *gates[:MOST_GATE_NOTES], *more]
+    if "prompt" in stimuli.frame and "messages" not in stimuli.frame and not study.config.uses_chat:
+        notes.append("Prompts and endings were joined as plain text. For a chat model, pass --chat-template.")
     if provenance.protocol == "paper":
         notes.append(
             "This run follows the paper's protocol, with its known faults. Leave out --paper for corrected defaults."

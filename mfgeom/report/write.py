@@ -63,6 +63,8 @@ def write(report: Report, folder: Path) -> None:
     """Write everything into an empty folder; `folder.staged` gives one."""
     recorded = {key: report.settings[key] for key in ("model", "revision", "protocol") if key in report.settings}
     figures = [figure for section in report.sections for figure in section.figures]
+    for name, dirs in {name: dirs for part in report.sections for name, dirs in part.directions.items()}.items():
+        dirs.save(folder / f"{name}.safetensors")
     for name, result in (item for section in report.sections for item in section.results.items()):
         save_result(_without_paths(result.assign_attrs({**recorded, **result.attrs})), folder / f"{name}.nc")
         if (

@@ -1,5 +1,6 @@
 """What `sweep`, `slopes` and `readers` share: a kind of edit, where it goes, and the task that it is scored on."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -44,6 +45,7 @@ class Experiment:
     scale: str
     to: str
     selection: Selection
+    topics: Mapping[str, str] | None = None
 
     @classmethod
     def of(
@@ -58,6 +60,7 @@ class Experiment:
         to: str | None = None,
         positions: Positions = "all",
         metric: Metric | None = None,
+        topics: Mapping[str, str] | None = None,
         config: HookConfig | None = None,
     ) -> "Experiment":
         require_choice("edit", edit, ["add", "ablate"])
@@ -67,7 +70,7 @@ class Experiment:
         dirs = at_layers(info, dirs, config, layers)
         dirs.dose_units(scale)
         experiment = cls(
-            info, config, dirs, Task.of(info, prompts, config, metric), edit, scale, to, as_selection(positions)
+            info, config, dirs, Task.of(info, prompts, config, metric), edit, scale, to, as_selection(positions), topics
         )
         experiment.terms.require_some()
         if all(
@@ -92,6 +95,8 @@ class Experiment:
     def blank(self) -> xr.Dataset:
         """A result with its coordinates and provenance, and nothing in it yet."""
         coords = {"layer": list(self.dirs.layers), "concept": list(self.dirs.concepts), **self.units.coords()}
+        if self.topics:
+            coords["topic"] = ("concept", [self.topics.get(name, name) for name in self.dirs.concepts])
         attrs: dict[str, Any] = {
             "edit": self.edit,
             **({"scale": self.scale} if self.edit == "add" else {"to": self.to}),

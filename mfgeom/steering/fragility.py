@@ -17,6 +17,7 @@ from mfgeom.core.errors import MfgeomError, require_choice
 from mfgeom.core.files import PathLike
 from mfgeom.core.layers import Layers, at_depths
 from mfgeom.core.limits import MAX_DRAWS, require_count
+from mfgeom.core.positions import Positions, as_selection, describe_selection
 from mfgeom.core.stimuli import Stimuli
 from mfgeom.engine.checkpoint import Checkpoint
 from mfgeom.engine.forward import Pass
@@ -44,6 +45,7 @@ def in_pass_fragility(
     layers: Layers | None = None,
     sigmas: Sequence[float] = SIGMAS,
     *,
+    positions: Positions = "all",
     scale: str = "rms",
     threshold: float = THRESHOLD,
     n: int = 1,
@@ -59,7 +61,8 @@ def in_pass_fragility(
         stimuli: Held-out texts.
         layers: Where noise goes in, one layer at a time. By default, at four depths.
         sigmas: The grid of standard deviations.
-        scale: Their unit: `"rms"` or `"raw"`, as for `noise`.
+        positions: The tokens that get noise.
+        scale: The sigmas' unit: `"rms"` or `"raw"`, as for `noise`.
         threshold: The accuracy at which a probe counts as broken.
         n: Noise seeds. Each is run as drawn and negated: one draw alone can favour the right answers by luck, at
             every sigma, and its mirror image cancels that.
@@ -97,7 +100,7 @@ def in_pass_fragility(
     readings = [found[index] for index in ids]
     cells = list(itertools.product(injections, grid, range(2 * n)))
     conditions = [
-        noise(sigma, layer, seed + draw // 2, scale=scale, mirrored=draw % 2 == 1, site=config)
+        noise(sigma, layer, seed + draw // 2, scale=scale, mirrored=draw % 2 == 1, site=config, positions=positions)
         for layer, sigma, draw in cells
     ]
     results = {
@@ -106,6 +109,7 @@ def in_pass_fragility(
         "kl": torch.full((len(cells), len(stimuli)), torch.nan),
     }
     attrs = {**attrs_of(info, dirs, config), "scale": scale, "threshold": threshold, "seed": seed}
+    attrs["edited_positions"] = describe_selection(as_selection(positions))
     tokens = [(reading.row, reading.positions.tolist()) for reading in readings]
     inputs = attrs, config.clip_factor, tokens, owner, dirs.values, dirs.layers, cells
     saved = Checkpoint(info, checkpoint, results, *inputs)

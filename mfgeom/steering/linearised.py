@@ -1,6 +1,6 @@
 """`slopes`: a sweep of every layer to first order, from one backward pass. docs/statistics.md has the method."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import xarray as xr
@@ -31,6 +31,7 @@ def slopes(
     controls: int = DRAWS,
     *,
     metric: Metric | None = None,
+    topics: Mapping[str, str] | None = None,
     to: str | None = None,
     seed: int = 0,
     config: HookConfig | None = None,
@@ -50,6 +51,7 @@ def slopes(
         acts: The activations that `dirs` was fitted on. They add the label test and the word-only baseline.
         controls: Draws of each null. 0 skips them all.
         metric: A score of your own, as for `score`.
+        topics: For a direction whose name is not that of its prompts' concept, the concept whose prompts it owns.
         to: Where ablation goes, as for `ablate`.
         seed: For the nulls.
         config: The template and protocol. By default the model's, at the directions' site.
@@ -66,7 +68,7 @@ def slopes(
     """
     options: dict[str, Any] = {"edit": edit, "scale": scale, "to": to, "positions": positions, "metric": metric}
     experiment = Experiment.of(
-        model, dirs, prompts, dirs.layers if layers is None else layers, config=config, **options
+        model, dirs, prompts, dirs.layers if layers is None else layers, topics=topics, config=config, **options
     )
     chosen = experiment.dirs.layers
     names = [experiment.config.hook(layer) for layer in chosen]

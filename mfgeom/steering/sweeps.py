@@ -5,7 +5,7 @@
 3. Keep every item's effect; `specificity` reduces them.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import product
 from typing import Any
 
@@ -52,6 +52,7 @@ def sweep(
     positions: Positions = "all",
     band: bool = False,
     metric: Metric | None = None,
+    topics: Mapping[str, str] | None = None,
     control_doses: Sequence[float] | None = None,
     to: str | None = None,
     seed: int = 0,
@@ -73,6 +74,7 @@ def sweep(
         positions: The tokens to edit.
         band: Edit all of `layers` at once. The result's one `layer` is then the first of them.
         metric: A score of your own, as for `score`.
+        topics: For a direction whose name is not that of its prompts' concept, the concept whose prompts it owns.
         control_doses: Run the controls at these doses only.
         to: Where ablation goes, as for `ablate`.
         seed: For the random directions.
@@ -90,7 +92,7 @@ def sweep(
     """
     layers = at_depths(dirs.layers, 0.5) if layers is None else layers
     options: dict[str, Any] = {"edit": edit, "scale": scale, "to": to, "positions": positions, "metric": metric}
-    experiment = Experiment.of(model, dirs, prompts, layers, config=config, **options)
+    experiment = Experiment.of(model, dirs, prompts, layers, topics=topics, config=config, **options)
     dirs, units = experiment.dirs, experiment.units
     dirs.require_finite()
     require_controls(controls)

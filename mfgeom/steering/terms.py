@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 import xarray as xr
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 from mfgeom.core.errors import MfgeomError, listing, require_choice
 from mfgeom.core.stimuli import DEFAULT_CONCEPT
@@ -44,7 +44,9 @@ class Terms:
         self.of_prompt = np.arange(size) if self.axis == "item" else result["of_prompt"].to_numpy()
         target = np.ones(size, dtype=bool) if self.axis == "item" else result["target"].to_numpy().astype(bool)
         targets, distractors = (np.bincount(self.of_prompt, side, len(self.about)) for side in (target, ~target))
-        self.own = own = _owned(self.about, result["concept"].to_numpy())
+        concepts = result["concept"].to_numpy()
+        owned = _owned(self.about, result["topic"].to_numpy() if "topic" in result.coords else concepts)
+        self.own = own = xr.DataArray(owned, {"concept": concepts}, ["concept", "prompt"])
         count = xr.DataArray(targets, dims="prompt")
         gaps = np.where(target, 1 / targets[self.of_prompt], -1 / distractors.clip(1)[self.of_prompt])
         self.means = {
@@ -107,13 +109,13 @@ def summed(values: xr.DataArray, weights: xr.DataArray, dim: str = "prompt") -> 
     return xr.dot(values, weights.astype(float), dim=dim, optimize=True)
 
 
-def _owned(about: np.ndarray, concepts: np.ndarray) -> xr.DataArray:
+def _owned(about: np.ndarray, concepts: np.ndarray) -> Bool[np.ndarray, "concept prompt"]:
     """Prompts that name no concept belong to every direction, and a direction with no name owns every prompt."""
     own = np.equal.outer(concepts.astype(object), about.astype(object)).astype(bool)
     if (about == DEFAULT_CONCEPT).all():
         own[:] = True
     own[(concepts == DEFAULT_CONCEPT) & ~own.any(-1)] = True
-    return xr.DataArray(own, {"concept": concepts}, ["concept", "prompt"])
+    return own
 
 
 def _estimate(total: xr.DataArray, of: Mean) -> Term:

@@ -6,15 +6,18 @@ from mfgeom.core.errors import require_choice
 from mfgeom.studies import (
     affect,
     causal,
+    components,
     controls,
     corrected,
     dilemmas,
     estimators,
     fragility,
     geometry,
+    judgement,
     lens,
     power,
     replication,
+    slopes,
     taxonomy,
     transfer,
 )
@@ -24,10 +27,11 @@ from mfgeom.studies.study import Study
 ANALYSES: dict[str, Callable[[Study], Section]] = {
     module.__name__.rpartition(".")[2]: module.analyse
     for module in (
-        geometry, corrected, power, controls, affect, estimators, transfer, taxonomy, dilemmas, replication, lens,
-        fragility, causal,
+        geometry, slopes, corrected, power, controls, affect, estimators, transfer, taxonomy, dilemmas, replication,
+        lens, fragility, causal, judgement, components,
     )
 }  # fmt: skip
+DEFAULT_ANALYSES = ("geometry", "slopes")
 
 
 def choose(names: Iterable[str]) -> list[str]:

@@ -1,118 +1,116 @@
-"""Does the model use the directions? Ablation and steering, against two nulls."""
+"""Do the slopes hold up? Exact steering and ablation, at layers that slopes chose on other prompts."""
 
+from functools import partial
 from typing import Any
 
 import pandas as pd
 import xarray as xr
-from matplotlib.axes import Axes
 
-from mfgeom import data, plot
-from mfgeom.core.errors import Unsupported, listing
-from mfgeom.core.layers import at_depths
-from mfgeom.probes.estimators import mean_diff
-from mfgeom.probes.fitting import fit
-from mfgeom.steering import specificity, sweep
-from mfgeom.studies.section import Figure, Section
+from mfgeom.plot.panels.causal import doses_by_layer, sweep_by_layer
+from mfgeom.steering import slopes, specificity, sweep
+from mfgeom.steering.choosing import best_layers, choosing_half, prediction
+from mfgeom.studies.section import Figure, Headline, Section
 from mfgeom.studies.study import Study
 from mfgeom.studies.wording import bounded, joined, number, span, tally
 
-DEPTHS = (0.55, 0.8)
-DOSES = (0.1, 0.05, 0.2, 0.4)
-PAPER_DOSES = (5.0, 1.0, 2.0, 10.0, 20.0)
-"""Controls are most of the cost, so they run at the first dose only."""
+LAYERS = 2
 
 
 def analyse(study: Study) -> Section:
-    settings = study.settings
-    prompts = data.prompts().replace({"concept": study.foundations}) if settings.prompts is None else settings.prompts
-    concepts = [name for name in study.concepts if name in set(prompts["concept"])]
-    if not concepts:
-        raise Unsupported(f"There are no prompts for {listing(study.concepts)}. Give some with --prompts.")
-    layers = settings.edit_layers or at_depths(study.acts.layers, *DEPTHS)
-    doses = settings.doses or (PAPER_DOSES if study.config.protocol == "paper" else DOSES)
-    dirs = fit(study.train.at(layers), mean_diff, controls=settings.controls, seed=study.seed).select(concepts)
-    scored = "the first token of each continuation" if study.config.protocol == "paper" else "whole continuations"
-    rest = "zero" if study.config.protocol == "paper" else "its training mean"
+    settings, rules, model = study.settings, study.rules, study.cache.model
+    prompts, dirs = study.task.prompts, study.steering.select(study.task.concepts)
+    layers, chosen = settings.edit_layers, "on all of them"
+    if not layers:
+        half = choosing_half(prompts, study.seed)
+        chooser = prompts[half] if half.any() else prompts
+        layers = best_layers(slopes(model, dirs, chooser, controls=0, **study.edit_options), LAYERS)
+        prompts, chosen = prompts[~half], "on the half whose slopes did not choose those layers"
+    doses = settings.doses or rules.doses
     section = Section(
         "causal",
-        "Ablation and steering",
-        f"Each mean-difference direction is added, or ablated to {rest}, at one layer at a time ({joined(layers)}), "
-        f"and we score {scored} after {prompts['prompt'].nunique()} prompts. Specificity is the effect on a "
-        f"{study.noun}'s own targets minus that on the others'. The nulls are {settings.controls} norm-matched random "
-        f"directions and as many refitted on flipped labels; for steering they run at dose {doses[0]:g}. p is against "
-        "the harder null, and corrected over layers and concepts by the maximum statistic, separately for steering "
-        "and ablation.",
+        "Exact steering and ablation",
+        f"Each mean-difference direction is added, or ablated to {'its training mean' if rules.ablate_to == 'mean' else 'zero'}, "
+        f"at one layer at a time ({joined(layers)}). Of {study.task.description}, we score "
+        f"{'the first token of each continuation' if rules.first_token_only else 'whole continuations'} {chosen}. "
+        f"The nulls are {settings.controls} norm-matched random directions, as many refitted on flipped labels, and "
+        f"reassigned items; for steering they run at dose {doses[0]:g}. p is the largest of the three, each corrected "
+        "over layers and concepts, separately for steering and ablation.",
+        directions={"steering": study.steering},
     )
-    if missing := [name for name in study.concepts if name not in concepts]:
-        section.skipped.append(f"{listing(missing)}: there are no prompts for these.")
-    shared: dict[str, Any] = {
-        "layers": layers,
-        "controls": settings.controls,
-        "config": study.config,
-        "seed": study.seed,
-    }
-    shared["checkpoint"] = study.progress_folder
-    steering = {
-        "doses": sorted(doses),
-        "control_doses": doses[:1],
-        "scale": "raw" if study.config.protocol == "paper" else "relative",
-    }
-    ablation = {"edit": "ablate", "to": "zero" if study.config.protocol == "paper" else "mean"}
-    for name, options in (("steering", {"edit": "add", **steering}), ("ablation", ablation)):
-        effects = sweep(study.cache.model, dirs, prompts, **shared, **options)
-        section.results |= {f"{name}_effects": effects, name: (summary := specificity(effects))}
-        section.summary[name] = {
-            key: summary[key] for key in ("layer", "concept", "verdict", "specificity", "on_target", "p")
+    section.skipped += study.task.skipped
+    steering = {"doses": sorted(doses), "control_doses": doses[:1]}
+    for name, edit, more in (("steering", "add", steering), ("ablation", "ablate", {})):
+        options: dict[str, Any] = {"edit": edit, "layers": layers, **study.edit_options}
+        effects = sweep(
+            model, dirs, prompts, controls=settings.controls, checkpoint=study.progress_folder, **options, **more
+        )  # type: ignore[arg-type]
+        summary, predicted = (
+            specificity(effects),
+            prediction(slopes(model, dirs, prompts, controls=0, **options), effects),
+        )
+        section.results |= {f"{name}_effects": effects, name: summary, f"{name}_prediction": predicted}
+        keys = ("layer", "concept", "verdict", "specificity", "on_target", "p")
+        section.summary[name] = {key: summary[key] for key in keys} | {
+            f"slopes_{key}": predicted[key] for key in predicted
         }
-        tested = summary.sel(dose=doses[0]) if name == "steering" else summary
-        _describe(study, section, name, tested)
-        if name == "steering":
+        at_dose = {"dose": doses[0]} if edit == "add" else {}
+        _describe(study, section, name, summary.sel(at_dose), predicted.sel(at_dose))
+        if edit == "add":
             _dose_response(section, summary)
     return section
 
 
-def _describe(study: Study, section: Section, name: str, result: xr.Dataset) -> None:
+def _describe(study: Study, section: Section, name: str, result: xr.Dataset, predicted: xr.Dataset) -> None:
     term = result.attrs["tested"]
-    at = f" at dose {float(result['dose']):g}" if name == "steering" else ""
+    title = name.capitalize() + (f" at dose {float(result['dose']):g}" if "dose" in result.coords else "")
     floor = f"; p cannot go under {number(result['p_floor'].max(), '.3f')}" if "p_floor" in result else ""
     others = {
         "specificity": f" and the others' by {number(result['off_target'].mean(), '+.2f')}",
         "contrast": f" ({number(result['contrast'].mean(), '+.2f')} against their distractors, the tested figure)",
     }.get(term, "")
-    section.findings.append(
-        f"{name.capitalize()}{at}: {tally(result['verdict'])}. On average it moves a {study.noun}'s own targets by "
-        f"{number(result['on_target'].mean(), '+.2f')} nats{others}, at a KL of {span(result['kl'], '.2g')}{floor}."
+    size = f"moves a {study.noun}'s own targets by {number(result['on_target'].mean(), '+.2f')} nats{others}"
+    section.findings += [
+        f"{title}: {tally(result['verdict'])}. On average it {size}, at a KL of {span(result['kl'], '.2g')}{floor}.",
+        f"Slopes predict those effects with a correlation of {number(predicted['correlation'])}; the exact ones are "
+        f"{number(predicted['ratio'])} times as large.",
+    ]
+    controls = f"{study.settings.controls} random and label-flipped directions, and reassigned items"
+    section.headlines.append(
+        Headline(f"{title}: does it hold exactly?", f"It {size}", controls, tally(result["verdict"]).capitalize())
     )
-    rows = []
+    section.tables[f"{title}: change in log-probability, in nats"] = _table(study, result)
+    caption = (
+        f"{title}. Left: the effect with its 95% interval over prompts, and the full range of each null. Right: every "
+        "direction on every set of prompts."
+    )
+    layers = result.sizes["layer"]
+    section.figures.append(Figure(name, caption, partial(sweep_by_layer, result), (layers, 2), (8.4, 3.4 * layers)))
+
+
+def _table(study: Study, result: xr.Dataset) -> pd.DataFrame:
+    term, rows = result.attrs["tested"], []
+    others = [key for key in ("on_target", "off_target", "contrast", "bias") if key in result and key != term]
     for concept in result["concept"].to_numpy():
         for layer in result["layer"].to_numpy():
             cell = result.sel(concept=concept, layer=layer)
-            row = {study.noun: concept, "layer": layer}
-            row |= {key.replace("_", "-"): number(cell[key], "+.2f") for key in ("on_target", "off_target", "contrast")}
-            row[f"{term.replace('_', '-')} [95%]"] = bounded(
-                cell[term], cell[f"{term}_low"], cell[f"{term}_high"], "+.2f"
-            )
             rows.append(
-                row
-                | {
+                {
+                    study.noun: concept,
+                    "layer": layer,
+                    **{
+                        key.replace("_", "-"): number(cell[key], "+.2f")
+                        for key in others
+                        if result[key].notnull().any()
+                    },
+                    f"{term.replace('_', '-')} [95%]": bounded(
+                        cell[term], cell[f"{term}_low"], cell[f"{term}_high"], "+.2f"
+                    ),
                     "KL": number(cell["kl"], ".3f"),
                     "p": number(cell["p"], ".3f"),
                     "verdict": cell["cell_verdict"].item(),
                 }
             )
-    section.tables[f"{name.capitalize()}{at}: change in log-probability, in nats"] = pd.DataFrame(rows)
-    layers = result["layer"].to_numpy().tolist()
-
-    def draw(*panels: Axes) -> None:
-        for index, layer in enumerate(layers):
-            plot.against_controls(result, layer, panels[2 * index])
-            plot.effect_matrix(result, layer, panels[2 * index + 1])
-
-    caption = (
-        f"{name.capitalize()}{at}. Left: the effect with its 95% interval over prompts, and the full range of each "
-        "null. Right: every direction on every set of prompts."
-    )
-    section.figures.append(Figure(name, caption, draw, (len(layers), 2), (8.4, 3.4 * len(layers))))
+    return pd.DataFrame(rows)
 
 
 def _dose_response(section: Section, summary: xr.Dataset) -> None:
@@ -120,15 +118,7 @@ def _dose_response(section: Section, summary: xr.Dataset) -> None:
     by_layer = [f"{span(largest.sel(layer=layer), 'g')} at layer {layer}" for layer in largest["layer"].to_numpy()]
     section.findings.append(f"The largest dose tried that stays inside a KL of {budget:g} nats is {joined(by_layer)}.")
     section.summary["steering"] |= {"dose": summary["dose"], "max_dose": largest}
-    layers = summary["layer"].to_numpy().tolist()
-    terms = ["on_target", "off_target" if summary.attrs["tested"] == "specificity" else "contrast", "kl"]
-
-    def draw(*panels: Axes) -> None:
-        for index, ax in enumerate(panels):
-            plot.dose_response(summary, terms[index % 3], layers[index // 3], "right" if index == 2 else None, ax)
-            if index % 3 == 1:
-                ax.sharey(panels[index - 1])
-                ax.autoscale()
-
+    layers, columns = summary.sizes["layer"], 2 if summary.attrs["tested"] == "on_target" else 3
     caption = "Dose and response, with 95% intervals over prompts. The dotted line in the last column is the KL budget."
-    section.figures.append(Figure("dose_response", caption, draw, (len(layers), 3), (9.0, 2.7 * len(layers))))
+    draw = partial(doses_by_layer, summary)
+    section.figures.append(Figure("dose_response", caption, draw, (layers, columns), (9.0, 2.7 * layers)))

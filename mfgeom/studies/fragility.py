@@ -36,6 +36,7 @@ def analyse(study: Study) -> Section:
             study.dirs,
             test.stimuli,
             layers,
+            positions=study.settings.edit_positions,
             seed=study.seed,
             config=study.config,
             checkpoint=study.progress_folder,

@@ -8,6 +8,7 @@ from typing import Any
 import pandas as pd
 import xarray as xr
 
+from mfgeom.core.directions import Directions
 from mfgeom.core.errors import Unsupported
 
 
@@ -50,6 +51,8 @@ class Section:
     summary: dict[str, Any] = field(default_factory=dict)
     """Goes to summary.json; arrays become lists."""
     skipped: list[str] = field(default_factory=list)
+    directions: dict[str, Directions] = field(default_factory=dict)
+    """Saved as `<name>.safetensors`."""
     headlines: list[Headline] = field(default_factory=list)
     """The page opens with those of all sections. Give one or two, or none."""
 

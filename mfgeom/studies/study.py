@@ -1,10 +1,12 @@
 """One model, one set of stimuli, and the intermediate results that analyses share."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import pandas as pd
 import xarray as xr
@@ -12,15 +14,16 @@ import xarray as xr
 from mfgeom import data
 from mfgeom.core.activations import Activations
 from mfgeom.core.directions import Directions
-from mfgeom.core.errors import MfgeomError, Unsupported, require_choice
+from mfgeom.core.errors import MfgeomError, Unsupported, listing, require_choice
 from mfgeom.core.layers import at_depths
 from mfgeom.core.limits import MAX_DRAWS, require_count
-from mfgeom.core.stimuli import Stimuli
+from mfgeom.core.stimuli import DEFAULT_CONCEPT, Stimuli
 from mfgeom.geometry.corrected import corrected_interval
 from mfgeom.geometry.groups import Groups
 from mfgeom.geometry.reliability import stability
 from mfgeom.hooks.cache import ActivationCache
 from mfgeom.models.config import HookConfig
+from mfgeom.probes.estimators import mean_diff
 from mfgeom.probes.fitting import CONTROLS, bootstrap, fit, protocol_probe
 from mfgeom.studies.wording import span
 
@@ -42,9 +45,23 @@ class Settings:
     doses: Sequence[float] | None = None
     controls: int = CONTROLS
     in_pass: bool = True
+    scenes: pd.DataFrame | None = None
+    """For `judgement`: a table from `data.judgement`."""
+    edit_positions: str = "all"
 
     def __post_init__(self) -> None:
         require_count("bootstrap draws", self.bootstrap, MAX_DRAWS)
+
+
+class Task(NamedTuple):
+    """What the causal analyses score."""
+
+    prompts: pd.DataFrame
+    description: str
+    is_bundled: bool
+    concepts: list[str]
+    """Those that it has prompts for."""
+    skipped: list[str]
 
 
 class Study:
@@ -82,6 +99,57 @@ class Study:
     @cached_property
     def dirs(self) -> Directions:
         return self.fit(self.train, controls=CONTROLS)
+
+    @cached_property
+    def steering(self) -> Directions:
+        """The directions that edits use: mean differences, which steer better than probes do."""
+        return fit(self.train, mean_diff, controls=self.settings.controls, seed=self.seed)
+
+    @cached_property
+    def task(self) -> Task:
+        """The user's prompts; or else the bundled ones, for the foundations; or else the held-out questions."""
+        given, is_bundled = self.settings.prompts, False
+        if given is not None:
+            prompts, source = data.read_prompts(given, balance="auto"), "your"
+        elif self.foundations:
+            prompts, source, is_bundled = self.renamed(data.prompts()), "the bundled", True
+        elif self.stimuli.paired and not self.has_plain_texts:
+            with self.on_own_prompts():
+                prompts, source = data.read_prompts(self.stimuli.test, balance="auto"), "the held-out"
+        else:
+            raise Unsupported(f"There are no prompts for {listing(self.concepts)}. Give some with --prompts.")
+        about = set(prompts["concept"])
+        concepts = [name for name in self.concepts if about == {DEFAULT_CONCEPT} or name in {*about, DEFAULT_CONCEPT}]
+        if not concepts:
+            raise Unsupported(f"There are no prompts for {listing(self.concepts)}, only for {listing(sorted(about))}.")
+        missing = [name for name in self.concepts if name not in concepts]
+        skipped = [f"{listing(missing)}: there are no prompts for these."] * bool(missing)
+        count = f"{prompts['item'].nunique()} items" if "item" in prompts else f"{prompts['prompt'].nunique()} prompts"
+        return Task(prompts, f"{source} {count}", is_bundled, concepts, skipped)
+
+    @property
+    def has_plain_texts(self) -> bool:
+        return all(isinstance(text, str) for text in self.stimuli.inputs)
+
+    @property
+    def edit_options(self) -> dict[str, Any]:
+        """What every call of `slopes`, `sweep` and `readers` is given."""
+        positions, scale = self.settings.edit_positions, self.rules.dose_scale
+        return {"config": self.config, "positions": positions, "scale": scale, "seed": self.seed}
+
+    @contextmanager
+    def on_own_prompts(self) -> Iterator[None]:
+        """If prompts that the user never asked for do not suit their model or stimuli, that is no error of theirs."""
+        try:
+            yield
+        except MfgeomError as error:
+            if self.settings.prompts is not None or self.settings.edit_positions != "all":
+                raise
+            raise Unsupported(str(error)) from error
+
+    def renamed(self, bundled: pd.DataFrame) -> pd.DataFrame:
+        """A bundled table, with the foundations spelled as the stimuli spell them."""
+        return bundled.replace({"concept": self.foundations})
 
     @cached_property
     def draws(self) -> Directions:

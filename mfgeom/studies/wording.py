@@ -53,3 +53,13 @@ def tally(labels: xr.DataArray) -> str:
     )
     groups = [(label, [name for _, name in group]) for label, group in itertools.groupby(pairs, lambda p: p[0])]
     return "; ".join(f"{label} for {joined(names)}" for label, names in sorted(groups, key=lambda g: -len(g[1])))
+
+
+def layer_runs(holds: xr.DataArray) -> str:
+    """`layers 3, 7 to 12 and 20`."""
+    layers = holds["layer"].to_numpy()[holds.to_numpy()].tolist()
+    runs = [
+        [layer for _, layer in run] for _, run in itertools.groupby(enumerate(layers), lambda pair: pair[1] - pair[0])
+    ]
+    listed = joined((str(run[0]) if len(run) == 1 else f"{run[0]} to {run[-1]}" for run in runs), most=12)
+    return f"layer{'s' * (len(layers) > 1)} {listed}"

@@ -125,7 +125,7 @@ def test_capture_and_edits_equal_a_plain_forward_of_one_row(chat, folder, drawn,
 def test_a_long_shared_system_prompt_runs_once(architecture, folder_of, model_of):
     model, config = (
         model_of(architecture),
-        mg.HookConfig(chat_template=TEMPLATE, system=" ".join(TEXTS[:2]), clip=False),
+        mg.HookConfig(chat_template=TEMPLATE, system=" ".join(TEXTS[:3]), clip=False),
     )
     chats, tokens = [turns(f"{n} and", "Rain" + " fell" * n) for n in range(7)], []
     mg.capture(model, chats, config)

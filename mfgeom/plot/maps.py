@@ -1,0 +1,58 @@
+"""Where a direction is used: by layer, and by head."""
+
+import numpy as np
+import xarray as xr
+from matplotlib.axes import Axes
+
+from mfgeom.core.errors import require_choice
+from mfgeom.plot.causal import TERMS
+from mfgeom.plot.matrices import matrix
+from mfgeom.plot.style import plain
+from mfgeom.stats.pvalues import ALPHA
+
+
+def slope_map(summary: xr.Dataset, ax: Axes | None = None) -> Axes:
+    """The tested term by concept and layer. A dot marks each `specific` cell.
+
+    Args:
+        summary: `specificity` of `slopes`, or of a sweep at one dose.
+        ax: Where to draw. By default, a new figure.
+
+    Returns:
+        The Axes.
+    """
+    term = summary.attrs["tested"]
+    label = TERMS[term] if "kl" in summary else TERMS[term].replace("nats", "nats a dose")
+    ax = matrix(summary[term].transpose("concept", "layer"), label=label, ax=ax)
+    _mark(ax, (summary["cell_verdict"] == "specific").transpose("concept", "layer"))
+    ax.set_xlabel("Layer")
+    return ax
+
+
+def head_map(result: xr.Dataset, concept: str | None = None, ax: Axes | None = None) -> Axes:
+    """One concept's shares by component and layer. A dot marks each one with a corrected p of at most 0.05.
+
+    Args:
+        result: From `writers` or `readers`.
+        concept: By default, the first.
+        ax: Where to draw. By default, a new figure.
+
+    Returns:
+        The Axes.
+    """
+    names = result["concept"].to_numpy().tolist()
+    concept = names[0] if concept is None else concept
+    require_choice("concept", concept, names)
+    here = result.sel(concept=concept).transpose("component", "layer", ...)
+    ax = matrix(here["share"], label="Share of the gap" if "gap" in here else "Share of the slope", ax=ax)
+    if "p" in here:
+        _mark(ax, here["p"] <= ALPHA)
+    ax.set(xlabel="Layer", title=plain(concept))
+    return ax
+
+
+def _mark(ax: Axes, cells: xr.DataArray) -> None:
+    """A cell that shows its number gets the dot in a corner."""
+    rows, columns = np.nonzero(cells.to_numpy())
+    shift = 0.33 if ax.texts else 0.0
+    ax.scatter(columns + shift, rows - shift, s=9, color="black", edgecolors="white", linewidths=0.4)

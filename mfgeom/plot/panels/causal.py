@@ -1,0 +1,59 @@
+"""The report's figures of slopes, sweeps, judgement and components."""
+
+from collections.abc import Sequence
+
+import xarray as xr
+from matplotlib.axes import Axes
+
+from mfgeom.plot.causal import against_controls, dose_response, effect_matrix
+from mfgeom.plot.curves import lines, side_by_side
+from mfgeom.plot.dots import dots
+from mfgeom.plot.maps import head_map, slope_map
+from mfgeom.plot.matrices import matrix
+
+
+def read_and_used(accuracy: xr.DataArray | None, summary: xr.Dataset, *panels: Axes) -> None:
+    if accuracy is not None:
+        ax = matrix(accuracy.transpose("concept", "layer"), label="Held-out accuracy", between=(0.5, 1), ax=panels[0])
+        ax.set(xlabel="Layer", title="Can be read")
+    slope_map(summary, panels[-1]).set_title("Is used")
+
+
+def sweep_by_layer(summary: xr.Dataset, *panels: Axes) -> None:
+    for index, layer in enumerate(summary["layer"].to_numpy().tolist()):
+        against_controls(summary, layer, panels[2 * index])
+        effect_matrix(summary, layer, panels[2 * index + 1])
+
+
+def doses_by_layer(summary: xr.Dataset, *panels: Axes) -> None:
+    layers = summary["layer"].to_numpy().tolist()
+    second = {"specificity": ["off_target"], "contrast": ["contrast"]}.get(summary.attrs["tested"], [])
+    terms = ["on_target", *second, "kl"]
+    for index, ax in enumerate(panels):
+        row, column = divmod(index, len(terms))
+        dose_response(summary, terms[column], layers[row], "right" if index == len(terms) - 1 else None, ax)
+        if second and column == 1:
+            ax.sharey(panels[index - 1])
+            ax.autoscale()
+
+
+def judgement_by_layer(curves: dict[str, xr.DataArray], ax: Axes) -> None:
+    lines(side_by_side(curves), label="Slope of the score (nats a dose)", reference=0, ax=ax)
+
+
+def exact_effects(summaries: dict[str, xr.Dataset], *panels: Axes) -> None:
+    for ax, (title, summary) in zip(panels, summaries.items(), strict=True):
+        names = {"own items": "on_target", "others' items": "off_target", "lean": "bias"}
+        shown = {label: name for label, name in names.items() if name in summary and summary[name].notnull().any()}
+        middle, low, high = (
+            side_by_side({label: summary[name + side] for label, name in shown.items()})
+            for side in ("", "_low", "_high")
+        )
+        dots(middle, low=low, high=high, label="Change (nats)", reference=0, key="below", ax=ax).set_title(title)
+
+
+def head_maps(result: xr.Dataset, concepts: Sequence[str], *panels: Axes) -> None:
+    for concept, ax in zip(concepts, panels, strict=False):
+        head_map(result, concept, ax)
+    for ax in panels[len(concepts) :]:
+        ax.set_axis_off()

@@ -1,0 +1,127 @@
+"""At which layers does the model use each direction? One backward pass, against three nulls."""
+
+from functools import partial
+
+import pandas as pd
+import xarray as xr
+
+from mfgeom import data
+from mfgeom.plot.panels.causal import read_and_used
+from mfgeom.probes.metrics import accuracy
+from mfgeom.stats.pvalues import ALPHA
+from mfgeom.steering import slopes, specificity
+from mfgeom.steering.experiment import DRAWS
+from mfgeom.studies.section import Figure, Headline, Section
+from mfgeom.studies.study import Study
+from mfgeom.studies.wording import bounded, joined, layer_runs, number, span, tally
+
+MEANINGS = {
+    "specificity": "its own targets more than the others'",
+    "contrast": "its targets against their distractors",
+    "on_target": "its items' scores",
+}
+
+
+def analyse(study: Study) -> Section:
+    task = study.task
+    with study.on_own_prompts():
+        summary = _summary(study, task.prompts)
+    term = summary.attrs["tested"]
+    section = Section(
+        "slopes",
+        "Where the model uses each direction",
+        f"One backward pass over {task.description} gives the slope of adding each mean-difference direction at every "
+        f"layer. A cell is specific if the direction raises {MEANINGS[term]}, against {DRAWS} draws each of flipped "
+        "labels, reassigned items and random directions, corrected over all cells. Slopes overstate finite doses.",
+        results={"slopes": summary},
+        directions={"steering": study.steering},
+    )
+    section.skipped += task.skipped
+    section.summary = {key: summary[key] for key in ("layer", "concept", "verdict", "p", "wrong_way")}
+    section.summary |= {"tested": term, "slope": summary[term]}
+    best = _best_cells(summary)
+    section.findings.append(f"Adding a direction: {tally(summary['verdict'])}. {_words(summary)}")
+    if (used := summary["cell_verdict"] == "specific").any():
+        listed = (f"{name} at {layer_runs(used.sel(concept=name))}" for name in _specific(summary))
+        section.findings.append(f"The specific layers are: {'; '.join(listed)}.")
+    section.findings.append(
+        f"At each {study.noun}'s clearest layer, {span(best['wrong_way'], '.0%')} of its own items move the wrong way."
+    )
+    section.headlines.append(
+        Headline(
+            "Does the model use the directions?",
+            f"{len(_specific(summary))} of {summary.sizes['concept']} are specific at some layer "
+            f"(least p {span(summary['p'].min('layer'), '.3f')})",
+            f"{DRAWS} draws each of flipped labels, reassigned items and random directions",
+            f"{tally(summary['verdict']).capitalize()}. {_words(summary)}",
+        )
+    )
+    section.tables[f"Each {study.noun} at its clearest layer, which the result chose"] = _table(study, best, term)
+    if task.is_bundled:
+        _unseen(study, section)
+    _figure(study, section, summary)
+    return section
+
+
+def _summary(study: Study, prompts: pd.DataFrame) -> xr.Dataset:
+    found = slopes(study.cache.model, study.steering, prompts, acts=study.train, **study.edit_options)
+    return specificity(found)
+
+
+def _specific(summary: xr.Dataset) -> list[str]:
+    return summary["concept"].to_numpy()[summary["verdict"] == "specific"].tolist()
+
+
+def _words(summary: xr.Dataset) -> str:
+    """Whether the specific directions do better than their training words alone would."""
+    if not _specific(summary):
+        return ""
+    if "words" not in summary or summary["words"].isnull().all():
+        return "The classes hold the same words, so there is no word-only direction to compare with."
+    beyond = ((summary["cell_verdict"] == "specific") & (summary["p_words"] <= ALPHA)).any("layer")
+    if not beyond.any():
+        return "None does clearly better than a direction made from its training words alone."
+    return f"The effect goes beyond the training words for {joined(summary['concept'].to_numpy()[beyond])}."
+
+
+def _best_cells(summary: xr.Dataset) -> xr.Dataset:
+    """The least p, and among those the highest lower bound."""
+    least = summary["p"].fillna(2) == summary["p"].fillna(2).min("layer")
+    bound = summary[f"{summary.attrs['tested']}_low"].fillna(-1e30).where(least, -float("inf"))
+    return summary.isel(layer=bound.argmax("layer"))
+
+
+def _table(study: Study, best: xr.Dataset, term: str) -> pd.DataFrame:
+    cells = [best.sel(concept=name) for name in best["concept"].to_numpy()]
+    table = {
+        study.noun: best["concept"],
+        "layer": best["layer"],
+        "slope [95%]": [bounded(cell[term], cell[f"{term}_low"], cell[f"{term}_high"], "+.2f") for cell in cells],
+        **({"words alone": best["words"]} if "words" in best else {}),
+        **({"lean": best["bias"]} if "bias" in best else {}),
+        "wrong way": [number(cell["wrong_way"], ".0%") for cell in cells],
+    }
+    for null, label in (("flipped", "labels"), ("items", "items"), ("random", "random")):
+        table[f"p, {label}"] = [number(cell["p_by_null"].sel(null=null), ".3f") for cell in cells]
+    return pd.DataFrame(table | {"verdict": best["verdict"]})
+
+
+def _unseen(study: Study, section: Section) -> None:
+    with section.part("Unseen targets"), study.on_own_prompts():
+        summary = _summary(study, study.renamed(data.prompts(unseen=True)))
+        section.results["slopes_unseen"] = summary
+        section.summary["unseen"] = {key: summary[key] for key in ("verdict", "p")}
+        section.findings.append(
+            f"On prompts whose targets occur in no training sentence: {tally(summary['verdict'])}. {_words(summary)}"
+        )
+
+
+def _figure(study: Study, section: Section, summary: xr.Dataset) -> None:
+    read = None
+    with section.part("Held-out accuracy"):
+        read = accuracy(study.dirs, study.test).sel(concept=summary["concept"])
+    caption = "Probe accuracy, and the slope of adding each direction. A dot marks a specific cell."
+    rows, height = 1 + (read is not None), min(1.1 + 0.2 * summary.sizes["concept"], 4.5)
+    section.figures.append(
+        Figure("slopes", caption, partial(read_and_used, read, summary), (rows, 1), (8.0, rows * height))
+    )
