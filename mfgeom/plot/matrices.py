@@ -22,7 +22,19 @@ def matrix(
     between: tuple[float, float] | None = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """A two-dimensional result, on a scale from `-limit` to `limit` a `log` one, or one `between` two values. Missing cells are grey."""
+    """A two-dimensional result as a heat map. Missing cells are grey.
+
+    Args:
+        values: The result.
+        label: Of the colour bar.
+        limit: The scale runs from minus this to this. By default, the largest size.
+        log: Use a logarithmic scale, up to `limit`.
+        between: Use a plain scale between these two values.
+        ax: Where to draw. By default, a new figure.
+
+    Returns:
+        The Axes.
+    """
     if values.ndim != 2:
         raise MfgeomError(f"A heat map has two dimensions, not {values.dims}. Choose the rest with `.sel(...)`.")
     ax, data = axes(ax, (5.2, 4.2)), values.to_numpy()

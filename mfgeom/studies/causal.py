@@ -26,10 +26,11 @@ def analyse(study: Study) -> Section:
         layers = best_layers(slopes(model, dirs, chooser, controls=0, **study.edit_options), LAYERS)
         prompts, chosen = prompts[~half], "on the half whose slopes did not choose those layers"
     doses = settings.doses or rules.doses
+    rest = "its training mean" if rules.ablate_to == "mean" else "zero"
     section = Section(
         "causal",
         "Exact steering and ablation",
-        f"Each mean-difference direction is added, or ablated to {'its training mean' if rules.ablate_to == 'mean' else 'zero'}, "
+        f"Each mean-difference direction is added, or ablated to {rest}, "
         f"at one layer at a time ({joined(layers)}). Of {study.task.description}, we score "
         f"{'the first token of each continuation' if rules.first_token_only else 'whole continuations'} {chosen}. "
         f"The nulls are {settings.controls} norm-matched random directions, as many refitted on flipped labels, and "

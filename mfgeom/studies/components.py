@@ -25,7 +25,7 @@ def analyse(study: Study) -> Section:
     section = Section(
         "components",
         "Which heads and MLPs write and read each direction",
-        f"At layer {layer}, the gap between the classes along each mean-difference direction is split exactly among the "
+        f"At layer {layer}, the classes' gap along each mean-difference direction is split exactly among the "
         "components below, and the slope of adding it among the components above. The top ones are chosen on half of "
         f"the pairs or items. On the other half they are taken out exactly, beside {RANDOM_SETS} random sets: writers "
         "by mean ablation, and readers by hiding the edit from their input.",
@@ -90,9 +90,11 @@ def _describe(study: Study, section: Section, name: str, whole: str, result: xr.
         section.summary[name] |= {"overlap": shared["overlap"], "overlap_p": shared["p"]}
         cosine = mean_cosine(study.steering.select(concepts, [result.attrs["at_layer"]])).item()
         section.findings.append(
-            f"Two {study.noun}s' {name} correlate at {number(shared['overlap'])} over heads, against "
-            f"{bounded(shared['null_mean'], shared['null_low'], shared['null_high'])} with heads shuffled within layers "
-            f"(p = {number(shared['p'], '.3f')}). Some of that follows from their directions' cosine of {number(cosine)}."
+            f"Two {study.noun}s' {name} correlate at {number(shared['overlap'])} over heads, "
+            "against "
+            f"{bounded(shared['null_mean'], shared['null_low'], shared['null_high'])} with heads shuffled "
+            f"within layers (p = {number(shared['p'], '.3f')}). Some of that follows from their directions' "
+            f"cosine of {number(cosine)}."
         )
     section.tables[f"The {name} at layer {result.attrs['at_layer']}"] = table
     shown = concepts[:MOST_MAPS]
@@ -120,7 +122,7 @@ def _twins(study: Study, section: Section, layer: int) -> None:
     restored = (result["effect"].sum("pair") / result["pair_effect"].sum()).isel(layer=0).sel(span="all")
     section.summary["twins"] = {"patch": restored["patch"], "restored": restored}
     section.findings.append(
-        f"Put before a prompt, a held-out positive raises its targets by {number(result['pair_effect'].mean(), '+.2f')} "
+        f"Put before a prompt, a held-out positive moves its targets by {number(result['pair_effect'].mean(), '+.2f')} "
         f"nats over its twin. Copying its stream at layer {layer} into the twin restores "
         f"{number(restored.sel(patch='stream'), '.0%')} of that, and copying only the direction "
         f"{number(restored.sel(patch='direction'), '.0%')}."
