@@ -67,7 +67,7 @@ def add(
     ['blocks.1.hook_resid_post', 'blocks.2.hook_resid_post']
     """
     require_finite("dose", dose)
-    scale = scale or ("fitted" if isinstance(dirs, Vectors) else "relative")
+    scale = scale or default_scale(dirs)
     dirs = dirs.directions() if isinstance(dirs, Vectors) else dirs
     hooks = []
     for layer, here in _by_layer(dirs, [concept], layers, from_layer):
@@ -265,6 +265,10 @@ def hook_for(provenance: Provenance, site: str | None) -> HookConfig:
     if provenance.site is None:
         return _writable(HookConfig(site=site or "resid_post"))
     return _writable(HookConfig(site=provenance.site, hook_name=provenance.hook_name or HOOK_NAME))
+
+
+def default_scale(dirs: Directions | Vectors) -> str:
+    return "fitted" if isinstance(dirs, Vectors) else "relative"
 
 
 def require_finite(name: str, value: float) -> None:

@@ -2,6 +2,7 @@
 
 import ast
 from functools import partial
+from typing import Any
 
 import einops
 import torch
@@ -34,7 +35,7 @@ class FlippedFits:
             raise MfgeomError(f"`acts` lacks {listing(lacking)}. Pass the activations that `dirs` was fitted on.")
         acts.stimuli.select(acts.stimuli.of_concepts(*dirs.concepts)).require_both_classes()
         self.acts, self.plans = acts, [plans[name] for name in dirs.concepts]
-        self.estimator = _estimator_named(dirs.provenance.estimator)
+        self.estimator = estimator_of(dirs)
         self.draws = [design.flipped(n, seed) for design in self.plans]
         self._mixtures = [torch.from_numpy(draws.signed).float() for draws in self.draws]
         self._refitted: dict[int, Tensor] = {}
@@ -78,10 +79,17 @@ class FlippedFits:
         return (rows - rows[0]) / torch.linalg.vector_norm(mean_diff(rows, labels, weights.float()))
 
 
-def _estimator_named(name: str | None) -> Estimator | None:
-    """From a name such as `adam_probe(seed=42)`. None stands for the mean difference."""
-    base, _, settings = (name or "").partition("(")
+def estimator_of(dirs: Directions) -> Estimator | None:
+    """From a recorded name such as `adam_probe(seed=42)`. None stands for the mean difference."""
+    name = dirs.provenance.estimator or ""
+    base, _, settings = name.partition("(")
     if base not in _ESTIMATORS:
         return None
-    pairs = (setting.split("=") for setting in settings.removesuffix(")").split(", ") if setting)
-    return partial(_ESTIMATORS[base], **{key: ast.literal_eval(value) for key, value in pairs})
+    try:
+        call: Any = ast.parse(f"f({settings or ')'}", mode="eval").body
+        options = {keyword.arg: ast.literal_eval(keyword.value) for keyword in call.keywords}
+    except (SyntaxError, ValueError) as error:
+        raise MfgeomError(
+            f"The label test refits with {name}, whose settings cannot be read back. Fit with plain numbers."
+        ) from error
+    return partial(_ESTIMATORS[base], **options)

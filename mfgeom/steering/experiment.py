@@ -64,18 +64,18 @@ class Experiment:
         config: HookConfig | None = None,
     ) -> "Experiment":
         require_choice("edit", edit, ["add", "ablate"])
-        info, dirs = info_of(model), dirs.directions() if isinstance(dirs, Vectors) else dirs
+        info = info_of(model)
+        if isinstance(dirs, Vectors):
+            dirs = dirs.directions()
         to = dirs.ablation_target(to, None if config is None else config.protocol)
         config = config_for(info, dirs, config)
         dirs = at_layers(info, dirs, config, layers)
-        dirs.dose_units(scale)
-        experiment = cls(
-            info, config, dirs, Task.of(info, prompts, config, metric), edit, scale, to, as_selection(positions), topics
-        )
+        dirs.dose_units(scale)  # It refuses a scale that these directions cannot give.
+        task = Task.of(info, prompts, config, metric)
+        experiment = cls(info, config, dirs, task, edit, scale, to, as_selection(positions), topics)
         experiment.terms.require_some()
-        if all(
-            first >= len(row.ids) - 1 for first, row in zip(experiment.first_edited, experiment.task.rows, strict=True)
-        ):
+        last_run = np.array([len(row.ids) - 2 for row in task.rows])
+        if (np.array(experiment.first_edited) > last_run).all():
             raise MfgeomError(
                 f"No score depends on the positions {describe_selection(experiment.selection)!r}: they come after "
                 'the last position that predicts an answer. Use "generated", which includes the prompt\'s last token.'

@@ -4,32 +4,26 @@ TransformerLens's own `generate` draws from the global generator and differs bet
 padding. Here a prompt's output depends only on the prompt, the hooks and the seed.
 """
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
-import xarray as xr
 
-from mfgeom.core.conversations import Text, as_messages
 from mfgeom.core.directions import Directions
 from mfgeom.core.errors import MfgeomError
 from mfgeom.core.positions import Positions
 from mfgeom.engine.conditions import Hook
-from mfgeom.engine.forward import Pass
 from mfgeom.engine.loop import Job, passes
 from mfgeom.hooks.placement import restrict
 from mfgeom.hooks.reading import Texts, as_stimuli
 from mfgeom.models.config import HookConfig
 from mfgeom.models.info import Model, ModelInfo, info_of
-from mfgeom.models.render import Row, answered, render
-from mfgeom.models.tokens import text_after, token_texts
-from mfgeom.steering.decoding import Decoder, Reply
-from mfgeom.steering.readout import from_threshold
+from mfgeom.models.render import Row, render
+from mfgeom.steering.decoding import Decoder
+from mfgeom.steering.replies import reply_table
 from mfgeom.steering.sampling import Sampler
 from mfgeom.steering.setup import at_layers, config_for
-from mfgeom.steering.task import Sequences, Task, read_scores
 
 
 def generate(
@@ -88,74 +82,33 @@ def generate(
     if chat is not None and chat != config.uses_chat:
         config = config.replace(chat_template=chat, system=None)
     heads = render(info, stimuli.inputs, config, room=max_new_tokens)
-    edits = [restrict([*hooks, *own], positions) for own in (conditions or {None: []}).values()]
+    lists = [[]] if conditions is None else conditions.values()
+    edits = [restrict([*hooks, *own], positions) for own in lists]
     stops = [token for token in (info.tokenizer().eos_token_id, *info.kind.stop_ids) if token is not None]
-    repeats = pd.Series(0, range(len(heads))).groupby(pd.Series([head.ids for head in heads])).cumcount().to_numpy()
-    decoder = Decoder(Sampler(temperature, top_p), max_new_tokens, seed, stops, repeats, _monitored(info, monitor))
+    sampler = Sampler(temperature, top_p)
+    decoder = Decoder(sampler, max_new_tokens, seed, stops, _repeats(heads), _monitored(info, monitor))
+    # Any token will do to hold the place of those that are still to be chosen.
     rows = [head.extended(head.ids[:1] * max_new_tokens) for head in heads]
     spans = [(0, len(head.ids)) for head in heads]
     job = Job("Generating", rows, spans, [1] * len(rows), edits, new_tokens=max_new_tokens, cached=use_cache)
     found = {cell: reply for part in passes(info, config, job, decoder) for cell, reply in part.items()}
     replies = [found[cell] for cell in sorted(found)]
-    table = _table(info, config, stimuli.inputs * len(edits), heads * len(edits), replies, perplexity)
+    table = reply_table(info, config, stimuli.inputs * len(edits), heads * len(edits), replies, perplexity, monitor)
     table.insert(0, "prompt", stimuli.texts * len(edits))
     if conditions is not None:
         table.insert(0, "condition", [name for name in conditions for _ in heads])
-    if monitor is not None:
-        table["projection"] = _objects([_projection(info, monitor, reply, n) for n, reply in enumerate(replies)])
     return table
 
 
-def repetition(tokens: Sequence[int], n: int = 3) -> float:
-    grams = Counter(tuple(tokens[i : i + n]) for i in range(len(tokens) - n + 1))
-    return 1 - len(grams) / grams.total() if grams else float("nan")
+def _repeats(heads: Sequence[Row]) -> np.ndarray:
+    """How often each prompt has come before."""
+    prompts = pd.Series([head.ids for head in heads])
+    return prompts.groupby(prompts).cumcount().to_numpy()
 
 
 def _monitored(info: ModelInfo, dirs: Directions | None) -> dict[str, Any]:
     if dirs is None:
         return {}
     config = config_for(info, dirs, None)
-    return dict(zip(map(config.hook, dirs.layers), at_layers(info, dirs, config, dirs.layers).values, strict=True))
-
-
-def _table(
-    info: ModelInfo, config: HookConfig, inputs: list[Text], heads: list[Row], replies: list[Reply], perplexity: bool
-) -> pd.DataFrame:
-    tails = [reply.tokens for reply in replies]
-    texts = [text_after(info.tokenizer(), list(head.ids), tail) for head, tail in zip(heads, tails, strict=True)]
-    table = pd.DataFrame({"text": texts, "repetition": [repetition(tail) for tail in tails]})
-    if perplexity:
-        table["perplexity"] = _perplexities(info, config, heads, tails)
-    table["token_ids"] = _objects(tails)
-    if any(chats := answered(info, inputs, config, texts)):
-        table["messages"] = _objects([chat and as_messages(chat) for chat in chats])
-    return table
-
-
-def _perplexities(info: ModelInfo, config: HookConfig, heads: list[Row], tails: list[list[int]]) -> np.ndarray:
-    kept = np.flatnonzero([len(tail) for tail in tails])
-    result = np.full(len(heads), np.nan)
-    task = Task(pd.DataFrame(), [heads[row].extended(tails[row]) for row in kept])
-    sequences = Sequences.of(info, task.rows)
-
-    def read(run: Pass) -> tuple[np.ndarray, np.ndarray]:
-        found = read_scores(run, task, sequences)
-        return kept[found.rows], found.values[0].cpu().double().numpy()
-
-    job = Job("Perplexity", sequences.rows, sequences.spans, sequences.unembedded)
-    for rows, totals in passes(info, config, job, read):
-        result[rows] = np.exp(-totals / [len(tails[row]) for row in rows])
-    return result
-
-
-def _projection(info: ModelInfo, dirs: Directions, reply: Reply, source: int) -> xr.DataArray:
-    along = dirs.label(reply.projection, "projection", row=range(len(reply.tokens)))
-    return from_threshold(dirs, along, token_texts(info.tokenizer(), reply.tokens), [source] * len(reply.tokens))
-
-
-def _objects(cells: Sequence[Any]) -> np.ndarray:
-    """One cell each, which pandas would otherwise unpack."""
-    column = np.empty(len(cells), dtype=object)
-    for index, cell in enumerate(cells):
-        column[index] = cell
-    return column
+    dirs = at_layers(info, dirs, config, dirs.layers)
+    return {config.hook(layer): values for layer, values in zip(dirs.layers, dirs.values, strict=True)}

@@ -15,7 +15,8 @@ from mfgeom.hooks.words import word_vectors
 from mfgeom.models.config import HookConfig
 from mfgeom.models.info import Model
 from mfgeom.steering.experiment import DRAWS, Experiment
-from mfgeom.steering.gradients import Gradient, Pricing, Taps
+from mfgeom.steering.gradients import Taps
+from mfgeom.steering.pricing import Pricing
 from mfgeom.steering.task import Metric, Prompts
 
 
@@ -67,15 +68,14 @@ def slopes(
     ('layer', 'concept')
     """
     options: dict[str, Any] = {"edit": edit, "scale": scale, "to": to, "positions": positions, "metric": metric}
-    experiment = Experiment.of(
-        model, dirs, prompts, dirs.layers if layers is None else layers, topics=topics, config=config, **options
-    )
+    layers = dirs.layers if layers is None else layers
+    experiment = Experiment.of(model, dirs, prompts, layers, topics=topics, config=config, **options)
     chosen = experiment.dirs.layers
     names = [experiment.config.hook(layer) for layer in chosen]
     words = None if acts is None else word_vectors(experiment.info, acts.stimuli, experiment.dirs)
 
-    def find(total: Tensor, taps: Taps) -> Iterator[tuple[int, Gradient]]:
-        return enumerate(taps.gradients(total, None, names, keep=False))
+    def find(total: Tensor, taps: Taps) -> Iterator[Tensor]:
+        return iter(taps.gradients(total, None, names, keep=False))
 
-    result = Pricing(experiment, range(len(chosen)), controls, acts, seed, words).run(names, find)
+    result = Pricing(experiment, names, find, range(len(chosen)), controls, acts, seed, words).run()
     return result.rename(cell="layer").assign_coords(layer=list(chosen))

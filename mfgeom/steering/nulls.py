@@ -38,11 +38,11 @@ def item_null(effect: xr.DataArray, terms: Terms, term: str, n: int, seed: int) 
         weight = summed(mean.counts, mean.chosen)
         return summed(terms.by_prompt(effect, term) * mean.chosen, signs) / weight.where(weight > 0)
     total, count = terms.by_prompt(effect, "on_target"), terms.means["on_target"].counts
-    orders = xr.DataArray(generator.permuted(np.tile(np.arange(prompts), (n, 1)), axis=1), dims=["control", "dealt"])
-    own = terms.own.isel(prompt=orders).rename(dealt="prompt")
+    orders = generator.permuted(np.tile(np.arange(prompts), (n, 1)), axis=1)
+    own = terms.own.isel(prompt=xr.DataArray(orders, dims=["control", "dealt"])).rename(dealt="prompt")
     on, on_count = summed(total, own), summed(count, own)
-    off_count = count.sum() - on_count
-    return on / on_count.where(on_count > 0) - (total.sum("prompt", skipna=False) - on) / off_count.where(off_count > 0)
+    off, off_count = total.sum("prompt", skipna=False) - on, count.sum() - on_count
+    return on / on_count.where(on_count > 0) - off / off_count.where(off_count > 0)
 
 
 def run_tests(
@@ -53,25 +53,28 @@ def run_tests(
     if nulls is None:
         return None
     observed = terms.estimates(effects["effect"])[term].mean
-    # A sweep's controls may run at some doses only, and its directions may carry fewer flips than were asked for.
-    draws = {
-        str(name): nulls.isel(null=place, drop=True).dropna("control", how="all")
-        for place, name in enumerate(nulls["null"].to_numpy())
-    }
-    draws = {name: own for name, own in draws.items() if own.sizes["control"]}
-    seen = observed.where(nulls.notnull().any(["null", "control"]))
+    draws = {}
+    for place, name in enumerate(nulls["null"].to_numpy()):
+        # Directions may carry fewer flips than a sweep asked for, or none.
+        own = nulls.isel(null=place, drop=True).dropna("control", how="all")
+        if own.sizes["control"]:
+            draws[str(name)] = own
     count = effects.sizes["control"] if "null_term" in effects else ITEM_DRAWS
     draws["items"] = item_null(effects["effect"], terms, term, count, int(effects.attrs.get("seed", 0)))
-    corrected = stack(
-        "null", {name: corrected_p(oriented(seen), oriented(own), "control") for name, own in draws.items()}
+    # A sweep's controls may run at some doses only.
+    seen = oriented(observed.where(nulls.notnull().any(["null", "control"])))
+
+    def for_each(measure: Callable[[xr.DataArray], xr.DataArray]) -> xr.DataArray:
+        return stack("null", {name: measure(own) for name, own in draws.items()})
+
+    corrected = for_each(lambda own: corrected_p(seen, oriented(own), "control"))
+    return xr.Dataset(
+        {
+            "p": corrected.max("null"),
+            "p_by_null": corrected,
+            "p_uncorrected": for_each(lambda own: p_value(seen, oriented(own), "control")),
+            "p_floor": for_each(lambda own: xr.DataArray(1 / (own.sizes["control"] + 1))),
+            "null_low": for_each(lambda own: own.min("control")),
+            "null_high": for_each(lambda own: own.max("control")),
+        }
     )
-    uncorrected = stack(
-        "null", {name: p_value(oriented(seen), oriented(own), "control") for name, own in draws.items()}
-    )
-    floors = xr.DataArray([1 / (own.sizes["control"] + 1) for own in draws.values()], {"null": list(draws)})
-    ranges = {
-        f"null_{side}": stack("null", {name: getattr(own, end)("control") for name, own in draws.items()})
-        for side, end in (("low", "min"), ("high", "max"))
-    }
-    parts = {"p": corrected.max("null"), "p_by_null": corrected, "p_uncorrected": uncorrected, "p_floor": floors}
-    return xr.Dataset(parts | ranges)

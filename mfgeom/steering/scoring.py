@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
 import torch
 import xarray as xr
 from jaxtyping import Float
@@ -20,7 +19,8 @@ from mfgeom.engine.rounding import rounding_of
 from mfgeom.hooks.reading import stamp
 from mfgeom.models.config import HookConfig
 from mfgeom.models.info import Model, ModelInfo, info_of
-from mfgeom.steering.task import Metric, Prompts, Sequences, Task, divergence, prompt_numbers, read_scores
+from mfgeom.steering.sequences import Sequences, divergence, read_scores
+from mfgeom.steering.task import Metric, Prompts, Task, prompt_numbers
 from mfgeom.steering.units import Units
 
 
@@ -62,17 +62,31 @@ def score(
     info = info_of(model)
     config = config or info.config
     task = Task.of(info, prompts, config, metric)
-    units, found = Units(task.table), measure(info, config, task, [hooks] if hooks else [], "Scoring")
-    values = found.baseline + found.effect.sum(0)
+    units = Units(task.table)
+    found = measure(info, config, task, [hooks] if hooks else [], "Scoring")
+    values = found.baseline + found.effect[0] if hooks else found.baseline
     variables = {"score": (units.axis, units.total(values))}
     if metric is None:
-        numbers = prompt_numbers(task.table)
-        distinct = ~pd.Series([(number, row.ids) for number, row in zip(numbers, task.rows, strict=True)]).duplicated()
-        mass = np.bincount(numbers, np.exp(values) * distinct.to_numpy())[numbers]
+        mass = _mass(task, values)
         variables["mass"] = (units.axis, mass if units.axis == "row" else units.prompt_mean(mass))
     if units.has_bias:
         variables["bias"] = (units.axis, units.total(values, "bias_weight"))
     return xr.Dataset(variables, units.coords(), stamp(info.identity(), config).attrs())
+
+
+def _mass(task: Task, log_probs: Float[np.ndarray, " row"]) -> Float[np.ndarray, " row"]:
+    """For each row, the chance that its prompt goes on with any of the listed answers."""
+    numbers = prompt_numbers(task.table)
+    mass = np.zeros(numbers.max() + 1)
+    counted: set[tuple[int, tuple[int, ...]]] = set()
+    # Shorter answers go first, since each one's chance includes that of every answer that starts with it.
+    for index in np.argsort([len(row.ids) for row in task.rows]):
+        row, number = task.rows[index], numbers[index]
+        starts = {(number, row.ids[:length]) for length in range(row.prompt_length + 1, len(row.ids) + 1)}
+        if counted.isdisjoint(starts):
+            counted.add((number, row.ids))
+            mass[number] += np.exp(log_probs[index])
+    return mass[numbers]
 
 
 def measure(
@@ -94,10 +108,15 @@ def measure(
     results["baseline"] = torch.full((len(task.rows),), torch.nan)
     # What a metric computes cannot be told from its name.
     saved = Checkpoint(info, checkpoint if task.metric is None else None, results, task.rows, *inputs)
-    pending = results["effect"][:, [riders[0] for riders in sequences.riders]].isnan().numpy() if conditions else None
-    float32 = rounding_of(info).float32
     job = Job(
-        title, sequences.rows, sequences.spans, sequences.unembedded, conditions, pending, False, float32, copies=copies
+        title,
+        sequences.rows,
+        sequences.spans,
+        sequences.unembedded,
+        conditions,
+        pending=results["effect"][:, sequences.carriers].isnan().numpy() if conditions else None,
+        float32=rounding_of(info).float32,
+        copies=copies,
     )
     clean: list[Tensor] = []
 
@@ -106,7 +125,8 @@ def measure(
         values, next_token = found.values[::copies].cpu(), found.next_token[::copies]
         require_finite_scores(task, found.rows, values)
         if not run.conditions:
-            results["baseline"][found.rows], clean[:] = values[0], [next_token]
+            results["baseline"][found.rows] = values[0]
+            clean[:] = [next_token]  # This batch's edited passes come next.
             return
         cells = np.ix_(np.array(run.conditions), found.rows)
         results["kl"][cells] = divergence(clean[0], next_token).cpu()[:, found.places]

@@ -1,11 +1,14 @@
 """`specificity`: from a sweep's or slopes' effects to intervals, p-values against the nulls, and a verdict."""
 
+from functools import partial
+
 import numpy as np
 import xarray as xr
 
-from mfgeom.stats.pvalues import ALPHA, corrected_p
+from mfgeom.stats.pvalues import ALPHA, TIE, corrected_p
 from mfgeom.steering.nulls import ITEM_DRAWS, item_null, run_tests
 from mfgeom.steering.terms import Term, Terms, summed
+from mfgeom.steering.verdicts import verdicts
 
 KL_BUDGET = 0.25
 
@@ -44,20 +47,18 @@ def specificity(
         effects = effects.assign_coords(null=[f"null {number}" for number in range(effects.sizes["null"])])
     terms = Terms(effects)
     tested, found = terms.choose(term), terms.estimates(effects["effect"])
-    is_added = effects.attrs.get("edit", "ablate") == "add"
-    sign = xr.ufuncs.sign(effects["dose"]) if "dose" in effects.coords else xr.DataArray(1 if is_added else -1)
+    sign = _expected_sign(effects)
     result = xr.Dataset(attrs={**effects.attrs, "tested": tested, "alpha": alpha})
     for name in ("on_target", "off_target", "specificity", "contrast"):
         result = result.assign(_with_bounds(name, found[name]))
     if "bias" in effects:
         result = result.assign(_with_bounds("bias", terms.estimates(effects["bias"])["on_target"]))
     result["matrix"] = terms.matrix(effects["effect"])
-    result["wrong_way"] = _wrong_way(sign * effects["effect"], terms, tested).where(found["on_target"].mean.notnull())
+    result["wrong_way"] = _wrong_way(sign * effects["effect"], terms, tested)
     result["p"] = result["p_on_target"] = xr.full_like(found[tested].mean, np.nan)
-    if (tests := run_tests(effects, terms, tested, lambda values: sign * values)) is not None:
-        on_target = (
-            tests if tested == "on_target" else run_tests(effects, terms, "on_target", lambda values: sign * values)
-        )
+    test = partial(run_tests, effects, terms, oriented=lambda values: sign * values)
+    if (tests := test(tested)) is not None:
+        on_target = tests if tested == "on_target" else test("on_target")
         assert on_target is not None
         result = result.assign(tests).assign(p_on_target=on_target["p"])
     if "words" in effects:
@@ -65,9 +66,19 @@ def specificity(
     damage = xr.zeros_like(result["p"], dtype=bool)
     if "kl" in effects:
         result = result.assign(_divergences(effects, kl_budget)).assign_attrs(kl_budget=kl_budget)
-        damage = (result["kl"] > kl_budget) | ((sign > 0) & _surely(found["on_target"], -1))
-    result = result.assign(_verdicts(result, found, sign, damage))
+        damage = result["kl"] > kl_budget
+        # Breakage lowers a target's log-probability. An item's score is a choice, which an edit may well turn.
+        if terms.axis == "row":
+            damage = damage | ((sign > 0) & found["on_target"].surely(-1))
+    result = result.assign(verdicts(result.assign(damage=damage), found, sign))
     return result.transpose("layer", "concept", ..., missing_dims="ignore")
+
+
+def _expected_sign(effects: xr.Dataset) -> xr.DataArray:
+    """The way in which an edit moves the scores if the model uses the direction."""
+    if "dose" in effects.coords:
+        return xr.ufuncs.sign(effects["dose"])
+    return xr.DataArray(1 if effects.attrs.get("edit") == "add" else -1)
 
 
 def _with_bounds(name: str, term: Term) -> dict[str, xr.DataArray]:
@@ -78,12 +89,17 @@ def _with_bounds(name: str, term: Term) -> dict[str, xr.DataArray]:
 def _wrong_way(effect: xr.DataArray, terms: Terms, tested: str) -> xr.DataArray:
     name = "contrast" if tested == "contrast" else "on_target"
     chosen = terms.means[name].chosen
-    return summed((terms.by_prompt(effect, name) < 0).astype(float), chosen) / chosen.sum("prompt").clip(min=1)
+    by_prompt, count = terms.by_prompt(effect, name), chosen.sum("prompt")
+    is_wrong = (by_prompt < 0).where(by_prompt.notnull())
+    return summed(is_wrong, chosen) / count.where(count > 0)
 
 
 def _against_words(effects: xr.Dataset, terms: Terms, tested: str, sign: xr.DataArray) -> dict[str, xr.DataArray]:
     """The same items see both directions, so their difference is tested item by item."""
     lead = effects["effect"] - effects["words"]
+    # Two directions that differ only by rounding must tie, however regular that rounding is.
+    size = abs(effects["effect"]).max(terms.axis)
+    lead = lead.where(~(abs(lead) <= 10 * TIE * size), 0.0)
     found = terms.estimates(lead)[tested]
     null = item_null(lead, terms, tested, ITEM_DRAWS, int(effects.attrs.get("seed", 0)))
     return _with_bounds("beyond_words", found) | {
@@ -102,38 +118,3 @@ def _divergences(effects: xr.Dataset, budget: float) -> dict[str, xr.DataArray]:
         first_over = size.where(found["kl"] > budget).min("dose").fillna(np.inf)
         found["max_dose"] = size.where(size < first_over).max("dose")
     return found
-
-
-def _surely(term: Term, way: xr.DataArray | int) -> xr.DataArray:
-    low, high = term.bounds()
-    return (way * low > 0) & (way * high > 0)
-
-
-def _verdicts(
-    result: xr.Dataset, found: dict[str, Term], sign: xr.DataArray, damage: xr.DataArray
-) -> dict[str, xr.DataArray]:
-    alpha, on, tested = result.attrs["alpha"], found["on_target"], found[result.attrs["tested"]]
-    has_null = result["p"].notnull() & ("p_floor" in result and bool(result["p_floor"].max() <= alpha))
-    beats = (result["p"] <= alpha) & _surely(tested, sign)
-    cell = {
-        "no prompts": on.prompts == 0,
-        "damage": damage,
-        "untested": ~has_null,
-        "specific": beats & (sign * on.mean > 0),
-        "generic": (result["p_on_target"] <= alpha) & _surely(on, sign),
-    }
-    cell_verdict = _first_true(cell, result["p"])
-    others = [dim for dim in cell_verdict.dims if dim != "concept"]
-    concept = {
-        **{name: (cell_verdict == name).any(others) for name in ("no prompts", "specific", "generic")},
-        "damage": damage.all(others)
-        | (damage & beats).any(others)
-        | ((damage | ~has_null).all(others) & has_null.any(others)),
-        "untested": ~has_null.any(others),
-    }
-    return {"cell_verdict": cell_verdict, "verdict": _first_true(concept, result["concept"])}
-
-
-def _first_true(cases: dict[str, xr.DataArray], like: xr.DataArray) -> xr.DataArray:
-    masks = [case.broadcast_like(like).transpose(*like.dims).to_numpy() for case in cases.values()]
-    return xr.DataArray(np.select(masks, list(cases), "no evidence"), like.coords, like.dims)

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import product
 from typing import Any
 
+import einops
 import numpy as np
 import torch
 import xarray as xr
@@ -28,8 +29,9 @@ from mfgeom.models.config import HookConfig
 from mfgeom.models.info import Model
 from mfgeom.probes.fitting import CONTROLS
 from mfgeom.steering.experiment import Experiment, require_controls
-from mfgeom.steering.scoring import measure
+from mfgeom.steering.scoring import Measured, measure
 from mfgeom.steering.task import Metric, Prompts
+from mfgeom.steering.units import Units
 
 DEFAULT_DOSES = (0.1, 0.2)
 NULLS = ["random", "flipped"]
@@ -93,44 +95,56 @@ def sweep(
     layers = at_depths(dirs.layers, 0.5) if layers is None else layers
     options: dict[str, Any] = {"edit": edit, "scale": scale, "to": to, "positions": positions, "metric": metric}
     experiment = Experiment.of(model, dirs, prompts, layers, topics=topics, config=config, **options)
-    dirs, units = experiment.dirs, experiment.units
+    dirs = experiment.dirs
     dirs.require_finite()
     require_controls(controls)
     chosen, tested = _doses(edit, doses, control_doses)
-    bands = [list(range(len(dirs.layers)))] if band else [[index] for index in range(len(dirs.layers))]
+    places = list(range(len(dirs.layers)))
+    bands = [places] if band else [[place] for place in places]
     flipped = _flipped(dirs, controls)
     cells, conditions = zip(*_conditions(experiment, bands, chosen, tested, flipped, seed), strict=True)
-    inputs = (experiment.blank.attrs, bands, dirs.layers, dirs.values, dirs.dose_units(scale)[0], dirs.centre, flipped)
-    found = measure(
-        experiment.info, experiment.config, experiment.task, conditions, f"Sweep ({edit})", checkpoint,
-        (*inputs, chosen, tested, seed),
-    )  # fmt: skip
+    vectors = dirs.layers, dirs.values, dirs.dose_units(scale)[0], dirs.centre, flipped
+    inputs = experiment.blank.attrs, bands, *vectors, chosen, tested, seed
+    title = f"Sweep ({edit})"
+    found = measure(experiment.info, experiment.config, experiment.task, conditions, title, checkpoint, inputs)
+    shape = 1 + len(NULLS) * controls, len(bands), len(dirs.concepts), len(chosen)
+    result = experiment.blank.isel(layer=[own[0] for own in bands]).assign_coords(dose=list(chosen))
+    result = result.assign(_variables(experiment.units, found, cells, shape)).assign_attrs(seed=seed)
+    if controls:
+        result = result.assign(null_weight=_null_weights(flipped, bands)).assign_coords(null=NULLS)
+    if band:
+        result = result.assign_attrs(band=describe(dirs.layers))
+    return result if edit == "add" else result.isel(dose=0, drop=True)
 
-    def spread(values: np.ndarray) -> np.ndarray:
-        grid = np.full(
-            (1 + len(NULLS) * controls, len(bands), len(dirs.concepts), len(chosen), values.shape[-1]), np.nan
-        )
+
+def _variables(units: Units, found: Measured, cells: Sequence[_Cell], shape: tuple[int, ...]) -> dict[str, Any]:
+    """Each condition's results at its cell of a grid of this shape. What was not run is NaN."""
+
+    def on_grid(values: np.ndarray) -> np.ndarray:
+        grid = np.full((*shape, values.shape[-1]), np.nan)
         for cell, own in zip(cells, values, strict=True):
             grid[cell] = own
         return grid
 
-    result = experiment.blank.isel(layer=[own[0] for own in bands]).assign_coords(dose=list(chosen))
-    result["baseline"] = units.axis, units.total(found.baseline)
     axes = ["layer", "concept", "dose"]
+    variables: dict[str, Any] = {"baseline": (units.axis, units.total(found.baseline))}
     parts = {"effect": (units.axis, units.total(found.effect)), "kl": (units.prompt_axis, units.prompt_mean(found.kl))}
     for name, (axis, values) in parts.items():
-        grid = spread(values)
-        result[name] = [*axes, axis], grid[0]
-        if controls:
-            result[f"null_{name}"] = ["null", "control", *axes, axis], grid[1:].reshape(len(NULLS), -1, *grid.shape[1:])
+        grid = on_grid(values)
+        variables[name] = [*axes, axis], grid[0]
+        if len(grid) > 1:
+            by_null = einops.rearrange(grid[1:], "(null control) ... -> null control ...", null=len(NULLS))
+            variables[f"null_{name}"] = ["null", "control", *axes, axis], by_null
     if units.has_bias:
-        result["bias"] = [*axes, units.axis], spread(units.total(found.effect, "bias_weight"))[0]
-    if controls:
-        lengths = torch.stack([torch.linalg.vector_norm(flipped[own], dim=-1).mean(0) for own in bands], 1).double()
-        result["null_weight"] = ["null", "control", "layer", "concept"], np.stack([np.ones(lengths.shape), lengths])
-        result = result.assign_coords(null=NULLS)
-    result = result.assign_attrs(seed=seed, **({"band": describe(dirs.layers)} if band else {}))
-    return result if edit == "add" else result.isel(dose=0, drop=True)
+        variables["bias"] = [*axes, units.axis], on_grid(units.total(found.effect, "bias_weight"))[0]
+    return variables
+
+
+def _null_weights(flipped: Float[Tensor, "layer control concept d_model"], bands: list[list[int]]) -> xr.DataArray:
+    """A flipped control runs at unit length, and its effect then counts by its own length."""
+    lengths = torch.linalg.vector_norm(flipped, dim=-1).double().numpy()
+    by_band = np.stack([lengths[band].mean(0) for band in bands], axis=1)
+    return xr.DataArray(np.stack([np.ones_like(by_band), by_band]), dims=["null", "control", "layer", "concept"])
 
 
 def distinct(values: Sequence[float] | float | np.ndarray | Tensor) -> tuple[float, ...]:

@@ -25,6 +25,11 @@ class Term(NamedTuple):
     def bounds(self, level: float = 0.95) -> tuple[xr.DataArray, xr.DataArray]:
         return t_interval(self.mean, self.variance, self.prompts - 1, level)
 
+    def surely(self, sign: xr.DataArray | int) -> xr.DataArray:
+        """Whether the whole interval lies on that side of zero."""
+        low, high = self.bounds()
+        return (sign * low > 0) & (sign * high > 0)
+
 
 class Mean(NamedTuple):
     """The sum over the `chosen` prompts of their rows' weighted effects, over the sum of their counts."""
@@ -41,9 +46,12 @@ class Terms:
         self.axis = "item" if "item" in result.dims else "row"
         self.about = result["about"].to_numpy()
         size = result.sizes[self.axis]
-        self.of_prompt = np.arange(size) if self.axis == "item" else result["of_prompt"].to_numpy()
-        target = np.ones(size, dtype=bool) if self.axis == "item" else result["target"].to_numpy().astype(bool)
-        targets, distractors = (np.bincount(self.of_prompt, side, len(self.about)) for side in (target, ~target))
+        if self.axis == "item":  # Each item counts as a prompt with one target.
+            self.of_prompt, target = np.arange(size), np.ones(size, dtype=bool)
+        else:
+            self.of_prompt, target = result["of_prompt"].to_numpy(), result["target"].to_numpy().astype(bool)
+        targets = np.bincount(self.of_prompt, target, len(self.about))
+        distractors = np.bincount(self.of_prompt, ~target, len(self.about))
         concepts = result["concept"].to_numpy()
         owned = _owned(self.about, result["topic"].to_numpy() if "topic" in result.coords else concepts)
         self.own = own = xr.DataArray(owned, {"concept": concepts}, ["concept", "prompt"])
@@ -99,9 +107,8 @@ class Terms:
     def matrix(self, effect: xr.DataArray) -> xr.DataArray:
         """The mean effect of editing each `concept` on the targets of the prompts about each `other` concept."""
         names = list(dict.fromkeys(self.about.tolist()))
-        chosen = xr.DataArray(
-            np.equal.outer(self.about, np.array(names, dtype=object)), {"other": names}, ["prompt", "other"]
-        )
+        is_about = np.equal.outer(self.about, np.array(names, dtype=object))
+        chosen = xr.DataArray(is_about, {"other": names}, ["prompt", "other"])
         return summed(self.by_prompt(effect, "on_target"), chosen) / summed(self.means["on_target"].counts, chosen)
 
 

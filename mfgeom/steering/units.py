@@ -15,6 +15,7 @@ _READ = {"concept", "prompt", "continuation", "target", "messages", "item", "wei
 _TAKEN = {
     *("layer", "dose", "row", "null", "control", "term", "draw", "component", "span", "about", "text", "of_prompt"),
     *("score", "mass", "bias", "effect", "baseline", "kl", "words", "share", "p", "other"),
+    *("cell", "null_effect", "null_kl", "null_weight", "null_term"),
 }
 """Names that results use. A column with one of them gains the prefix `source_`."""
 
@@ -60,23 +61,22 @@ class Units:
 
     def coords(self) -> dict[str, Any]:
         """What each unit is `about`, and the table's other columns where they hold one value for it."""
-        table, by_unit = self.table, self.table.groupby(self.of_row)
-        firsts = table.iloc[np.unique(self.of_row, return_index=True)[1]]
-        others = [name for name in table if name not in _READ]
-        plain = {name: _storable(table[name]) for name in others}
-        kept = [name for name in others if (pd.Series(plain[name]).groupby(self.of_row).nunique() <= 1).all()]
-        starts = by_unit.cumcount().to_numpy() == 0
-        coords: dict[str, Any] = {
-            f"source_{name}" if name in _TAKEN else str(name): (self.axis, plain[name][starts]) for name in kept
-        }
+        table = self.table
+        first_rows = np.unique(self.of_row, return_index=True)[1]
+        coords: dict[str, Any] = {}
+        for name in (name for name in table if name not in _READ):
+            values = _storable(table[name])
+            if pd.Series(values).groupby(self.of_row).nunique().max() <= 1:
+                coords[f"source_{name}" if name in _TAKEN else str(name)] = self.axis, values[first_rows]
         if self.axis == "item":
-            names = (
-                firsts["item"] if firsts["item"].is_unique else firsts["concept"] + ": " + firsts["item"].astype(str)
-            )
+            items = table.iloc[first_rows]
+            names = items["item"]
+            if not names.is_unique:
+                names = items["concept"] + ": " + names.astype(str)
             return coords | {
                 "item": _storable(names),
-                "about": ("item", firsts["concept"].to_numpy(dtype=object)),
-                "text": ("item", firsts["prompt"].to_numpy(dtype=object)),
+                "about": ("item", items["concept"].to_numpy(dtype=object)),
+                "text": ("item", items["prompt"].to_numpy(dtype=object)),
             }
         prompts = table.drop_duplicates(["concept", "prompt"])
         return coords | {
@@ -98,8 +98,8 @@ def _summed(
 def _storable(column: pd.Series) -> np.ndarray:
     """Numbers and truth values as they are, and anything else as text, which netCDF can hold."""
     values = column.to_numpy()
-    return (
-        values
-        if values.dtype.kind in "biuf"
-        else np.array(["" if v is None or v != v else str(v) for v in values], dtype=object)
+    if values.dtype.kind in "biuf":
+        return values
+    return np.array(
+        ["" if missing else str(value) for value, missing in zip(values, column.isna(), strict=True)], object
     )

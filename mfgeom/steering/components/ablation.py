@@ -35,15 +35,10 @@ def gaps_without(
     sets: list[list[Component]],
 ) -> Float[np.ndarray, " set"]:
     """`dirs` holds one concept at one layer, and `signed` the rows' weights in the gap."""
-    wanted: dict[str, set[int]] = {}
-    for layer, name in (cell for cells in sets for cell in cells):
-        wanted.setdefault(SITES.get(name, HEADS), set()).add(layer)
-    means = {}
-    for site, layers in wanted.items():
-        plain = config.replace(site=site, hook_name=HOOK_NAME, pooling="mean", positions="all", clip=False)
-        acts = capture(info.model, stimuli, plain, sorted(layers))
-        means |= {(layer, site): values.mean(0) for layer, values in zip(acts.layers, acts.values, strict=True)}
-    conditions = [[_ablation(blocks[layer], name, means) for layer, name in cells] for cells in sets]
+    means = _mean_outputs(info, config, stimuli, {cell for cells in sets for cell in cells})
+    edited = [place for place, cells in enumerate(sets) if cells]
+    unedited = [place for place, cells in enumerate(sets) if not cells]
+    conditions = [[_ablation(blocks[layer], name, means) for layer, name in sets[place]] for place in edited]
     readings, ids = readings_of(info, stimuli, config)
     along = np.empty((len(sets), len(readings)))
 
@@ -51,17 +46,27 @@ def gaps_without(
         pooler = Pooler(run, readings, config, dirs.layers)
         run.read(pooler.hooks)
         found = (pooler.values[0] @ dirs.values[0, 0]).view(-1, len(run.rows)).numpy()
-        edited = [place for place, cells in enumerate(sets) if cells]
-        chosen = [edited[index] for index in run.conditions] or [place for place, cells in enumerate(sets) if not cells]
-        along[np.ix_(chosen, run.rows)] = found
+        places = [edited[index] for index in run.conditions] if run.conditions else unedited
+        along[np.ix_(places, run.rows)] = found
 
     rows, spans = [reading.row for reading in readings], [reading.span for reading in readings]
-    job = Job(
-        "Ablating", rows, spans, conditions=[hooks for hooks in conditions if hooks], float32=rounding_of(info).float32
-    )
+    job = Job("Ablating", rows, spans, conditions=conditions, float32=rounding_of(info).float32)
     for _ in passes(info, config, job, read):
         pass
     return along[:, ids] @ signed
+
+
+def _mean_outputs(info: ModelInfo, config: HookConfig, stimuli: Stimuli, cells: set[Component]) -> dict[Any, Tensor]:
+    """By layer and site: the mean over the texts of the mean over their tokens."""
+    wanted: dict[str, set[int]] = {}
+    for layer, name in cells:
+        wanted.setdefault(SITES.get(name, HEADS), set()).add(layer)
+    means = {}
+    for site, layers in wanted.items():
+        plain = config.replace(site=site, hook_name=HOOK_NAME, pooling="mean", positions="all", clip=False)
+        acts = capture(info.model, stimuli, plain, sorted(layers))
+        means |= {(layer, site): values.mean(0) for layer, values in zip(acts.layers, acts.values, strict=True)}
+    return means
 
 
 def _ablation(block: Block, name: str, means: dict[Any, Tensor]) -> Hook:

@@ -6,7 +6,7 @@ into heads if its output is their projection, times at most a gain and one numbe
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -94,10 +94,8 @@ def token_scales(
 
 
 def _block(info: ModelInfo, block: Block, seen: dict[str, Tensor]) -> Block:
-    tolerance, (before, after) = (
-        10 * info.tolerance,
-        (seen[block.hook(site)].float() for site in ("resid_pre", "resid_post")),
-    )
+    tolerance = 10 * info.tolerance
+    before, after = seen[block.hook("resid_pre")].float(), seen[block.hook("resid_post")].float()
     outputs = {name: seen[block.hook(site)].float() for name, site in SITES.items() if block.hook(site) in seen}
     outputs = {name: output for name, output in outputs.items() if output.shape == after.shape}
     if not outputs or not relative_error(before + sum(outputs.values()), after) < tolerance:
@@ -105,15 +103,22 @@ def _block(info: ModelInfo, block: Block, seen: dict[str, Tensor]) -> Block:
     heads, whole = seen.get(block.hook(HEADS)), Block(block.layer, tuple(outputs))
     if heads is None or heads.ndim != 4 or "attention" not in outputs:
         return whole
-    module, ones = info.model.blocks[block.layer], torch.ones_like(after[:1, :1])
+    return _with_heads(info, whole, heads, outputs["attention"], tolerance)
+
+
+def _with_heads(info: ModelInfo, whole: Block, heads: Tensor, attention: Tensor, tolerance: float) -> Block:
+    """The block with its attention split, if the heads' projection explains the attention's output."""
+    module, ones = info.model.blocks[whole.layer], torch.ones_like(attention[:1, :1])
     norms = [getattr(module, name, None) for name in ("ln1_post", "ln1")]
     with suppress(AttributeError, NotImplementedError, RuntimeError):
-        merged = info.kind.merge_heads(block.layer, as_vectors(heads)).float()
-        if not relative_error(merged, outputs["attention"]) >= tolerance:  # NaN for a block that writes nothing.
-            return Block(block.layer, tuple(outputs), heads.shape[2])
-        for gain in (ones, *(norm(100 * ones.to(heads.dtype)).float() for norm in norms if norm is not None)):
-            split = Block(block.layer, tuple(outputs), heads.shape[2], gain.flatten())
-            scales = token_scales(info, split, as_vectors(heads), outputs["attention"])
-            if relative_error(merged * gain * scales.unsqueeze(-1), outputs["attention"]) < tolerance:
+        merged = info.kind.merge_heads(whole.layer, as_vectors(heads)).float()
+        if not relative_error(merged, attention) >= tolerance:  # NaN for a block that writes nothing.
+            return replace(whole, heads=heads.shape[2])
+        # An RMS norm turns a constant vector into its gain, however it stores that.
+        gains = [norm(100 * ones.to(heads.dtype)).float() for norm in norms if norm is not None]
+        for gain in (ones, *gains):
+            split = replace(whole, heads=heads.shape[2], gain=gain.flatten())
+            scales = token_scales(info, split, as_vectors(heads), attention)
+            if relative_error(merged * gain * scales.unsqueeze(-1), attention) < tolerance:
                 return split
     return whole

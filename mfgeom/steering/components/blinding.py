@@ -20,6 +20,8 @@ from mfgeom.steering.components.confirmation import Component
 from mfgeom.steering.experiment import Experiment
 from mfgeom.steering.scoring import measure
 
+_EVERYTHING, _NOTHING = np.s_[:], np.s_[:0]
+
 
 def effects_without(
     experiment: Experiment,
@@ -57,11 +59,12 @@ def _blinded(edit: Hook, blocks: Sequence[Block], cells: Sequence[Component]) ->
         hooks.append((block.hook("resid_pre"), hidden))
         if block.heads:
             heads = [block.components.index(name) for name in names if name not in SITES]
-            hooks.append((block.hook(HEADS), partial(_handed_over, (slice(None), slice(None), heads))))
+            hooks.append((block.hook(HEADS), partial(_handed_over, np.s_[:, :, heads])))
         elif "attention" in block.sublayers:
-            hooks.append((block.hook("attn_out"), partial(_handed_over, slice(None if "attention" in names else 0))))
+            part = _EVERYTHING if "attention" in names else _NOTHING
+            hooks.append((block.hook("attn_out"), partial(_handed_over, part)))
         if "mlp" in names:
-            hooks.append((block.hook("mlp_out"), partial(_handed_over, slice(None))))
+            hooks.append((block.hook("mlp_out"), partial(_handed_over, _EVERYTHING)))
     return hooks
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import xarray as xr
 from jaxtyping import Bool
 
-from mfgeom.core.errors import MfgeomError
+from mfgeom.core.errors import MfgeomError, Unsupported
 from mfgeom.stats.pvalues import p_value
 
 RANDOM_SETS = 19
@@ -23,7 +23,7 @@ Component = tuple[int, str]
 
 def second_half(count: int, seed: int) -> Bool[np.ndarray, " item"]:
     if count < 2:
-        raise MfgeomError("Confirming needs at least two items or pairs a concept: one to choose on, one to test on.")
+        raise MfgeomError("Confirming needs at least two items a concept: one to choose on, one to test on.")
     return np.random.default_rng([seed, 2]).permutation(count) % 2 == 1
 
 
@@ -35,25 +35,32 @@ def confirmed(
     without: Callable[[list[list[Component]]], np.ndarray],
     seed: int,
 ) -> xr.Dataset:
-    """One concept's shares over `(layer, component)` on each half. `without` gives the exact effect without each set."""
+    """From one concept's shares on each half. `without` gives the exact effect without each set of components."""
+    if len(candidates) < 2:
+        raise Unsupported("Confirming needs at least two heads or MLPs to choose from. Choose another layer.")
     if not 0 < count < len(candidates):
         raise MfgeomError(f"`confirm` must be from 1 to {len(candidates) - 1} here, not {count}.")
-    shares = choosing.to_series()
-    top = [candidates[place] for place in np.argsort([-shares[cell] for cell in candidates], kind="stable")[:count]]
+    # The top components are those that push hardest the way that the whole goes, be that up or down.
+    push = (choosing if choosing.sum() >= 0 else -choosing).to_series()
+    top = sorted(candidates, key=lambda cell: -push[cell])[:count]
     generator = np.random.default_rng([seed, 3])
-    random = [
-        [candidates[i] for i in generator.choice(len(candidates), count, replace=False)] for _ in range(RANDOM_SETS)
-    ]
-    whole, *rest = without([[], top, *random, *([cell] for cell in top)])
-    lost = whole - np.array(rest)
+    picks = [generator.choice(len(candidates), count, replace=False) for _ in range(RANDOM_SETS)]
+    random = [[candidates[place] for place in places] for places in picks]
+    alone = [[cell] for cell in top]
+    effects = without([[], top, *random, *alone])
+    whole, lost = effects[0], effects[0] - effects[1:]
+    lost_with_top, lost_at_random, lost_alone = lost[0], lost[1 : 1 + RANDOM_SETS], lost[1 + RANDOM_SETS :]
     exact = xr.full_like(testing, np.nan)
-    for (layer, name), value in zip(top, lost[1 + RANDOM_SETS :], strict=True):
+    for (layer, name), value in zip(top, lost_alone, strict=True):
         exact.loc[{"layer": layer, "component": name}] = value
-    chance = xr.DataArray(lost[1 : 1 + RANDOM_SETS] / whole, dims="random_set")
-    found = {
-        "exact": exact,
-        "estimate": testing.where(exact.notnull()),
-        "exact_effect": whole,
-        "carried": lost[0] / whole,
-    }
-    return xr.Dataset(found | {"carried_random": chance, "carried_p": p_value(lost[0] / whole, chance, "random_set")})
+    carried, chance = lost_with_top / whole, xr.DataArray(lost_at_random / whole, dims="random_set")
+    return xr.Dataset(
+        {
+            "exact": exact,
+            "estimate": testing.where(exact.notnull()),
+            "exact_effect": whole,
+            "carried": carried,
+            "carried_random": chance,
+            "carried_p": p_value(carried, chance, "random_set"),
+        }
+    )

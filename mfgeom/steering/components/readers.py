@@ -1,36 +1,34 @@
 """`readers`: which later heads and MLPs turn a direction into a change of the score.
 
-1. The gradient at a layer is that at the last block's output, plus what flows back through each later sublayer.
-2. For a head, send the gradient at its output back to its block's input, through queries, keys, values and norm.
-3. For an MLP, do the same with the attention's output held fixed.
-4. Price each of those gradients as `slopes` prices the whole, with the same nulls.
+1. Split the gradient at the edited layer by the component through which it flows back (`paths`).
+2. Price each part as `slopes` prices the whole, with the same nulls.
+3. If asked, hide the edit from the top components, exactly (`blinding`).
 """
 
-from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
 import xarray as xr
-from torch import Tensor
 
 from mfgeom.core.activations import Activations
 from mfgeom.core.directions import Directions
+from mfgeom.core.errors import MfgeomError
 from mfgeom.core.positions import Positions
 from mfgeom.core.results import stack
 from mfgeom.core.vectors import Vectors
 from mfgeom.models.config import HookConfig
 from mfgeom.models.info import Model
-from mfgeom.steering.components.anatomy import HEADS, Block, anatomy, component_names, last_block_below
+from mfgeom.steering.components.anatomy import anatomy, component_names, last_block_below
 from mfgeom.steering.components.blinding import effects_without
 from mfgeom.steering.components.confirmation import Component, confirmed, second_half
+from mfgeom.steering.components.paths import Paths
 from mfgeom.steering.experiment import DRAWS, Experiment
-from mfgeom.steering.gradients import Gradient, Pricing, Taps
 from mfgeom.steering.nulls import run_tests
+from mfgeom.steering.pricing import Pricing
 from mfgeom.steering.task import Metric, Prompts
-from mfgeom.steering.terms import summed
+from mfgeom.steering.terms import Terms, summed
 
 DIRECT = "direct"
 
@@ -84,94 +82,57 @@ def readers(
     >>> found["component"].values[-2:].tolist()
     ['mlp', 'direct']
     """
+    if confirm and edit == "add" and not 0 < abs(dose) < np.inf:
+        raise MfgeomError(f"Confirming needs a finite dose other than 0, not {dose}.")
     options: dict[str, Any] = {"edit": edit, "scale": scale, "positions": positions, "metric": metric}
     experiment = Experiment.of(model, dirs, prompts, layer, config=config, **options)
     info, terms = experiment.info, experiment.terms
     terms.choose(term)
+    (layer,) = experiment.dirs.layers
     blocks = anatomy(info)[last_block_below(experiment.config, layer) + 1 :]
     cells = [(block.layer, name) for block in blocks for name in block.components] + [(info.layers[-1], DIRECT)]
-    # The edited point comes first, and then each block's output, which is the next one's input.
-    streams = [experiment.config.hook(layer), *(block.hook("resid_post") for block in blocks)]
-    inner = [block.hook(HEADS if block.heads else "attn_out") for block in blocks if "attention" in block.sublayers]
-    pricing = Pricing(experiment, [0] * len(cells), controls, acts, seed)
-    effects = pricing.run([*streams, *inner], partial(_gradients, blocks, streams, inner))
-    estimate = terms.estimates(effects["effect"])[term]
-    result = xr.Dataset(dict(zip(("share", "low", "high"), (estimate.mean, *estimate.bounds()), strict=True)))
-    if (tests := run_tests(effects, terms, term, abs)) is not None:
-        result["p"] = tests["p"]
+    paths = Paths(experiment.config.hook(layer), blocks)
+    effects = Pricing(experiment, paths.tapped, paths.find, [0] * len(cells), controls, acts, seed).run()
     on_grid = partial(_on_grid, cells, [*component_names(blocks), DIRECT])
-    result = result.map(lambda values: on_grid(values, 0.0 if values.name == "share" else np.nan))
+    estimate = terms.estimates(effects["effect"])[term]
+    low, high = estimate.bounds()
+    result = xr.Dataset({"share": on_grid(estimate.mean, 0.0), "low": on_grid(low), "high": on_grid(high)})
+    if (tests := run_tests(effects, terms, term, abs)) is not None:
+        result["p"] = on_grid(tests["p"])
     result["slope"] = result["share"].sum(["layer", "component"], skipna=False)
     if confirm:
         candidates = [cell for cell in cells if cell[1] not in (DIRECT, "block")]
-        tested = np.flatnonzero(result["slope"].notnull())
-        check = partial(
-            _confirmed, experiment, effects["effect"], term, on_grid, candidates, blocks, confirm, dose, seed
-        )
-        result = result.merge(
-            stack("concept", {experiment.dirs.concepts[k]: check(int(k)) for k in tested}), join="left"
-        )
-    return result.transpose("concept", ...).assign_attrs(effects.attrs, at_layer=int(layer), term=term)
+        units, parts = experiment.units, {}
+        for concept in np.flatnonzero(result["slope"].notnull()).tolist():
+            effect = effects["effect"].isel(concept=concept, drop=True).reset_coords(drop=True)
+            halves = _halved_weights(terms, term, concept, seed)
+            choosing, testing = on_grid(summed(effect, halves, terms.axis), 0.0).transpose("half", ...)
+            row_weights = halves.to_numpy()[1, units.of_row] * units.weights()
+            without = partial(effects_without, experiment, concept, dose, row_weights, blocks)
+            parts[experiment.dirs.concepts[concept]] = confirmed(choosing, testing, candidates, confirm, without, seed)
+        result = result.merge(stack("concept", parts), join="left")
+    return result.transpose("concept", ...).assign_attrs(effects.attrs, at_layer=layer, term=term)
 
 
-def _gradients(
-    blocks: Sequence[Block], streams: list[str], inner: list[str], total: Tensor, taps: Taps
-) -> Iterator[tuple[int, Gradient]]:
-    at = dict(zip([*streams, *inner], taps.gradients(total, None, [*streams, *inner], keep=True), strict=True))
-    return enumerate(_each_gradient(blocks, streams, at, taps))
+def _on_grid(cells: list[Component], names: list[str], values: xr.DataArray, fill: float = np.nan) -> xr.DataArray:
+    """From one `cell` axis to `(layer, component)`."""
+    index = pd.MultiIndex.from_tuples(cells, names=["layer", "component"])
+    labelled = values.assign_coords(xr.Coordinates.from_pandas_multiindex(index, "cell"))
+    return labelled.unstack("cell", fill_value=fill).sel(component=names).assign_coords(component=names)
 
 
-def _each_gradient(
-    blocks: Sequence[Block], streams: list[str], at: dict[str, Tensor], taps: Taps
-) -> Iterator[Gradient]:
-    for block, before, after in zip(blocks, streams, streams[1:], strict=False):
-        rest = at[before] - at[after]
-        name = block.hook(HEADS if block.heads else "attn_out")
-        for head in range(block.heads or "attention" in block.sublayers):
-            only = at[name]
-            if block.heads:
-                only = torch.zeros_like(at[name])
-                only[:, :, head] = at[name][:, :, head]
-            (through,) = taps.gradients(taps.outputs[name], only, [before], keep=True)
-            rest = rest - through
-            yield through
-        if block.sublayers != ("attention",):  # What is left has gone through the MLP, or the block as a whole.
-            yield rest
-    yield at[streams[-1]]
-
-
-def _on_grid(cells: list[Component], names: list[str], values: xr.DataArray, fill: float = 0.0) -> xr.DataArray:
-    index = xr.Coordinates.from_pandas_multiindex(
-        pd.MultiIndex.from_tuples(cells, names=["layer", "component"]), "cell"
-    )
-    grid = values.assign_coords(index).unstack("cell", fill_value=fill).reindex(component=names)
-    return grid.assign_coords(component=names)
-
-
-def _confirmed(
-    experiment: Experiment,
-    effect: xr.DataArray,
-    term: str,
-    on_grid: Any,
-    candidates: list[Component],
-    blocks: Sequence[Block],
-    count: int,
-    dose: float,
-    seed: int,
-    concept: int,
-) -> xr.Dataset:
-    terms = experiment.terms
-    weights = terms.weights().sel(term=term, drop=True).isel(concept=concept, drop=True)
-    # The concept's own prompts and the others are halved apart, and each half's weights keep their sums.
-    own, halves = terms.own.isel(concept=concept).to_numpy(), np.zeros((2, len(terms.about)))
-    for members in (np.flatnonzero(own), np.flatnonzero(~own)):
-        if np.isin(terms.of_prompt[weights.to_numpy() != 0], members).any():
-            second = second_half(len(members), seed)
-            halves[:, members] = np.stack([~second / np.mean(~second), second / np.mean(second)])
-    by_half = [weights * half[terms.of_prompt] for half in halves]
-    effect = effect.isel(concept=concept, drop=True).reset_coords(drop=True)
-    choosing, testing = (on_grid(summed(effect, half, terms.axis)) for half in by_half)
-    row_weights = by_half[1].to_numpy()[experiment.units.of_row] * experiment.units.weights()
-    without = partial(effects_without, experiment, concept, dose, row_weights, blocks)
-    sign = 1 if experiment.edit == "add" else -1
-    return confirmed(sign * choosing, testing, candidates, count, without, seed)
+def _halved_weights(terms: Terms, term: str, concept: int, seed: int) -> xr.DataArray:
+    """The term's weights on each of two halves of the prompts, over `(half, unit)`."""
+    weights = terms.weights().sel(term=term).isel(concept=concept).to_numpy()
+    is_own = terms.own.isel(concept=concept).to_numpy()[terms.of_prompt]
+    halves = np.zeros((2, len(weights)))
+    # The concept's own prompts and the others' are halved apart, so that each half holds both.
+    for side in (is_own, ~is_own):
+        counted = side & (weights != 0)
+        if not counted.any():
+            continue
+        prompts = np.unique(terms.of_prompt[counted])
+        is_second = np.isin(terms.of_prompt, prompts[second_half(len(prompts), seed)])
+        for half, members in zip(halves, (counted & ~is_second, counted & is_second), strict=True):
+            half[members] = weights[members] * abs(weights[counted]).sum() / abs(weights[members]).sum()
+    return xr.DataArray(halves, dims=["half", terms.axis])

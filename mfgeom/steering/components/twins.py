@@ -6,45 +6,29 @@
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-import torch
 import xarray as xr
-from jaxtyping import Float, Int
-from torch import Tensor
 
 from mfgeom.core.directions import Directions
-from mfgeom.core.errors import MfgeomError, Unsupported
+from mfgeom.core.errors import Unsupported
 from mfgeom.core.layers import Layers, at_depths
 from mfgeom.core.stimuli import Stimuli
-from mfgeom.engine.batch import Batch, batch_at
-from mfgeom.engine.sites import as_vectors
-from mfgeom.hooks.capture import pooled_pieces
-from mfgeom.hooks.reading import Reading, twin_keys
+from mfgeom.hooks.reading import twin_keys
 from mfgeom.models.config import HookConfig
 from mfgeom.models.info import Model
-from mfgeom.models.render import Row
-from mfgeom.models.tokens import common_length
 from mfgeom.stats.intervals import t_interval
+from mfgeom.steering.components.donors import PATCHES, SPANS, Patch, donors_of
 from mfgeom.steering.experiment import Experiment
 from mfgeom.steering.scoring import measure
 from mfgeom.steering.task import Prompts, Task
+from mfgeom.steering.units import Units
 
 SLOT = "{text}"
-SPANS = ["difference", "after", "end", "all"]
-PATCHES = ["stream", "direction"]
-
-
-class _Donor(NamedTuple):
-    concept: int
-    values: Float[Tensor, "layer position width"]
-    """The positive's stream, moved to the negative's positions."""
-    spans: Int[Tensor, " position"]
-    """Each position's place in `SPANS`, or -1 before the twins differ."""
+_ABOUT_EDITS = ("edit", "scale", "edited_positions")
 
 
 def patch_twins(
@@ -83,37 +67,32 @@ def patch_twins(
     info, config, dirs = experiment.info, experiment.config, experiment.dirs
     dirs.require_finite()
     table = _paired_prompts(experiment, stimuli)
-    positives, negatives = (
-        Task.of(
-            info,
-            table[["concept", side, "continuation", "chat", "item", "weight"]].rename(columns={side: "prompt"}),
-            config,
-        )
-        for side in ("positive", "negative")
-    )
-    # A hook finds a row's donor by the row's label.
-    negatives = replace(
-        negatives,
-        rows=[
-            row._replace(label=f"{n}: {row.label}", difference=item)
-            for n, (row, item) in enumerate(zip(negatives.rows, table["item"].tolist(), strict=True))
-        ],
-    )
-    donors = _donors(experiment, positives.rows, negatives.rows, table["concept"].tolist())
-    cells = list(itertools.product(range(len(dirs.layers)), range(len(SPANS)), PATCHES))
-    conditions = [[(config.hook(dirs.layers[cell[0]]), _Patch(donors, dirs, *cell))] for cell in cells]
-    found = measure(info, config, negatives, conditions, "Patching twins")
-    by_pair = pd.get_dummies(table["item"]).to_numpy() * table[["weight"]].to_numpy()
-    full = (measure(info, config, positives, [], "Scoring").baseline - found.baseline) @ by_pair
+    positives, negatives = _task(experiment, table, "positive"), _task(experiment, table, "negative")
+    donors = donors_of(experiment, positives.rows, negatives.rows, table["concept"].tolist())
+    conditions = [
+        [(config.hook(layer), Patch(donors, dirs, place, span, patch))]
+        for (place, layer), span, patch in itertools.product(enumerate(dirs.layers), SPANS, PATCHES)
+    ]
+    patched = measure(info, config, negatives, conditions, "Patching twins")
+    full = measure(info, config, positives, [], "Scoring").baseline - patched.baseline
+    pairs = Units(table)
     coords = {"layer": list(dirs.layers), "span": SPANS, "patch": PATCHES}
-    effect = (found.effect @ by_pair).reshape(*map(len, coords.values()), -1)
+    effect = pairs.total(patched.effect).reshape(len(dirs.layers), len(SPANS), len(PATCHES), -1)
     about = table.drop_duplicates("item")["concept"].to_numpy(dtype=object)
-    result = xr.Dataset(
-        {"effect": ([*coords, "pair"], effect), "pair_effect": ("pair", full)}, coords | {"about": ("pair", about)}
-    )
-    return _summarised(result).assign_attrs(
-        {k: v for k, v in experiment.blank.attrs.items() if k not in ("edit", "scale")}
-    )
+    variables = {"effect": ([*coords, "pair"], effect), "pair_effect": ("pair", pairs.total(full))}
+    attrs = {name: value for name, value in experiment.blank.attrs.items() if name not in _ABOUT_EDITS}
+    return _summarised(xr.Dataset(variables, coords | {"about": ("pair", about)})).assign_attrs(attrs)
+
+
+def _task(experiment: Experiment, table: pd.DataFrame, side: str) -> Task:
+    """One twin's rows. A hook finds a row's donor by its label, and rows of different pairs are never run as one."""
+    columns = ["concept", "continuation", "chat", "item", "weight"]
+    task = Task.of(experiment.info, table[columns].assign(prompt=table[side]), experiment.config)
+    rows = [
+        row._replace(label=f"{row.label} ({number})", difference=item)
+        for number, (row, item) in enumerate(zip(task.rows, table["item"].tolist(), strict=True))
+    ]
+    return replace(task, rows=rows)
 
 
 def _paired_prompts(experiment: Experiment, stimuli: Stimuli) -> pd.DataFrame:
@@ -121,73 +100,32 @@ def _paired_prompts(experiment: Experiment, stimuli: Stimuli) -> pd.DataFrame:
     terms, units, source = experiment.terms, experiment.units, experiment.task.table
     if "messages" in source or "messages" in stimuli.frame:
         raise Unsupported("Twins are put into prompts as plain text, so neither may be a conversation.")
-    frame = stimuli.frame.assign(twins=twin_keys(stimuli)).drop_duplicates(["twins", "positive"])
-    sides = frame.pivot(index=["twins", "concept"], columns="positive", values="text").dropna().reset_index()
-    pairs = sides[sides["concept"].isin(experiment.dirs.concepts)] if {True, False} <= set(sides) else sides[:0]
-    scored = source.assign(
-        weight=units.weights() * terms.means["on_target"].weights[units.of_row], chat=source.get("chat", True)
-    )
+    weights = units.weights() * terms.means["on_target"].weights[units.of_row]
+    scored = source.assign(weight=weights, chat=source.get("chat", True))
+    prompt_of_row = terms.of_prompt[units.of_row]
     parts: list[pd.DataFrame] = []
-    for concept, own in pairs.groupby("concept", sort=False):
+    for concept in experiment.dirs.concepts:
         prompts = np.flatnonzero(terms.own.sel(concept=concept))
-        for positive, negative, prompt in zip(own[True], own[False], itertools.cycle(prompts), strict=False):
-            rows = scored[(terms.of_prompt[units.of_row] == prompt) & (scored["weight"] != 0)]
-            filled = {
-                side: [asked.replace(SLOT, text) if SLOT in asked else f"{text} {asked}" for asked in rows["prompt"]]
-                for side, text in (("positive", positive), ("negative", negative))
-            }
-            parts.append(rows.assign(concept=concept, item=len(parts), **filled))
+        for (positive, negative), prompt in zip(_twins(stimuli, concept), itertools.cycle(prompts), strict=False):
+            rows = scored[(prompt_of_row == prompt) & (weights != 0)]
+            texts = {"positive": _filled(rows["prompt"], positive), "negative": _filled(rows["prompt"], negative)}
+            parts.append(rows.assign(concept=concept, item=len(parts), **texts))
     if not parts:
         raise Unsupported("Patching needs pairs of a concept that has a direction and prompts, and there are none.")
     return pd.concat(parts, ignore_index=True)
 
 
-def _donors(
-    experiment: Experiment, positives: Sequence[Row], negatives: Sequence[Row], concepts: Sequence[str]
-) -> dict[str, _Donor]:
-    readings = [Reading(row, np.arange(len(row.ids) - 1)) for row in positives]
-    config, dirs = experiment.config.replace(pooling="none"), experiment.dirs
-    first = np.cumsum([0, *(len(reading.positions) for reading in readings)])
-    values = torch.empty(len(dirs.layers), first[-1], dirs.values.shape[-1])
-    for piece in pooled_pieces(experiment.info, readings, config, dirs.layers, precise=True):
-        values[:, piece.ids] = piece.values
-    donors = {}
-    for start, positive, negative, concept in zip(first, positives, negatives, concepts, strict=False):
-        ours, theirs = negative.ids[: negative.prompt_length], positive.ids[: positive.prompt_length]
-        shared = common_length(ours, theirs)
-        if ours == theirs:
-            raise MfgeomError(f"The twins of {negative.label!r} are the same tokens. Remove that pair.")
-        after = len(ours) - min(common_length(ours[::-1], theirs[::-1]), min(len(ours), len(theirs)) - shared)
-        position = torch.arange(len(negative.ids) - 1)
-        spans = torch.where(position < shared, -1, (position >= after).long())
-        spans[position >= len(ours) - 1] = SPANS.index("end")
-        source = (position + len(theirs) - len(ours)).clamp(min(shared, len(positive.ids) - 2), len(positive.ids) - 2)
-        donors[negative.label] = _Donor(dirs.concepts.index(concept), values[:, int(start) + source], spans)
-    return donors
+def _twins(stimuli: Stimuli, concept: str) -> Iterator[tuple[str, str]]:
+    """The first positive and the first negative of each pair that has both."""
+    frame = stimuli.frame.assign(twins=twin_keys(stimuli))
+    for _, rows in frame[frame["concept"] == concept].groupby("twins"):
+        positives, negatives = rows["text"][rows["positive"]], rows["text"][~rows["positive"]]
+        if len(positives) and len(negatives):
+            yield positives.iloc[0], negatives.iloc[0]
 
 
-class _Patch(NamedTuple):
-    donors: dict[str, _Donor]
-    dirs: Directions
-    layer: int
-    span: int
-    patch: str
-
-    def __call__(self, stream: Tensor, hook: object) -> Tensor:
-        batch: Batch = batch_at(hook, stream)
-        result = as_vectors(stream).float().clone()
-        for row, label in enumerate(batch.labels):
-            donor = self.donors[label]
-            chosen = (donor.spans >= 0 if SPANS[self.span] == "all" else donor.spans == self.span).nonzero()[:, 0]
-            change = donor.values[self.layer, chosen].to(result) - result[row, chosen]
-            if self.patch == "direction":
-                direction = self.dirs.values[self.layer, donor.concept].to(result)
-                change = torch.outer(change @ direction, direction)
-            result[row, chosen] += change
-        return result.to(stream.dtype).view_as(stream)
-
-    def __repr__(self) -> str:
-        return f"patch {self.patch}"
+def _filled(prompts: pd.Series, text: str) -> list[str]:
+    return [prompt.replace(SLOT, text) if SLOT in prompt else f"{text} {prompt}" for prompt in prompts]
 
 
 def _summarised(result: xr.Dataset) -> xr.Dataset:
@@ -195,11 +133,10 @@ def _summarised(result: xr.Dataset) -> xr.Dataset:
     names = list(dict.fromkeys(result["about"].to_numpy()))
     own = result["about"].reset_coords(drop=True) == xr.DataArray(names, {"concept": names})
     effect, full, count = result["effect"].where(own), result["pair_effect"].where(own), own.sum("pair")
-    restored = effect.mean("pair") / full.mean("pair")
-    variance = (
-        ((effect - restored * full) ** 2).sum("pair") / (count * (count - 1)).where(count > 1) / full.mean("pair") ** 2
-    )
+    mean_full = full.mean("pair")
+    restored = effect.mean("pair") / mean_full
+    squares = ((effect - restored * full) ** 2).sum("pair")
+    variance = squares / (count * (count - 1)).where(count > 1) / mean_full**2
     low, high = t_interval(restored, variance, count - 1)
-    return result.assign(restored=restored, low=low, high=high, mean_pair_effect=full.mean("pair")).transpose(
-        "concept", ...
-    )
+    result = result.assign(restored=restored, low=low, high=high, mean_pair_effect=mean_full)
+    return result.transpose("concept", ...)
