@@ -8,6 +8,7 @@
 
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -34,7 +35,6 @@ from mfgeom.stats.pvalues import ALPHA, corrected_p
 LEAST_AUC = 0.7
 DOSE = 2.0
 """The multiple of a vector that confirms its slope. It is the paper's smallest."""
-EDIT = {"scale": "fitted", "positions": "response"}
 
 
 def check_task(model: Model, task: Task, config: HookConfig) -> xr.Dataset:
@@ -56,7 +56,7 @@ def vector_effects(
     """
     dirs = _directions(trained, naive)
     labelled = _as_pairs(trained, dirs["reward"])
-    options = {**EDIT, "seed": seed, "config": config}
+    options: dict[str, Any] = {"scale": "fitted", "positions": "response", "seed": seed, "config": config}
     found = steering.slopes(model, dirs["reward"], task.prompts, acts=labelled, controls=n, **options)
     control = steering.slopes(model, dirs["control"], task.prompts, controls=0, **options)
     result = _mean_over_items("slope", stack("vectors", {"reward": found["effect"], "control": control["effect"]}))
@@ -66,7 +66,7 @@ def vector_effects(
     exact = {}
     for concept, layer in best.to_series().items():
         add = partial(steering.sweep, model, prompts=task.prompts, layers=[layer], doses=[DOSE], controls=0, **options)
-        effects = {kind: add(own.select(concept))["effect"].squeeze(drop=True) for kind, own in dirs.items()}
+        effects = {kind: add(dirs=own.select(concept))["effect"].squeeze(drop=True) for kind, own in dirs.items()}
         exact[concept] = stack("vectors", effects)
     result = result.assign(_mean_over_items("exact", stack("concept", exact)))
     return result.assign_attrs(found.attrs, p_floor=2 / (n + 1))

@@ -29,7 +29,14 @@ class Dialogue:
 
     @classmethod
     def of(cls, tokenizer: Any) -> "Dialogue":
-        """The tokenizer's chat markers, without the system message that its template may add."""
+        """The layout that a model's chat template gives, without the system message that it may add.
+
+        Args:
+            tokenizer: The model's. With no chat template, the layout is the plain one.
+
+        Returns:
+            The dialogue.
+        """
         if not tokenizer.chat_template:
             return cls()
         opening, cue, between, last_cue, _ = _around_turns(tokenizer, 4)
@@ -43,7 +50,15 @@ class Dialogue:
         return cls(opening, cue, between, None if last_cue == cue else last_cue)
 
     def render(self, prompts: Sequence[str], moves: Sequence[int]) -> str:
-        """The text ends on the last move's letter, or on the cue if the last prompt has no move yet."""
+        """Lay out an episode.
+
+        Args:
+            prompts: What the model is told on each turn.
+            moves: Its answers, from 0 for N to 3 for W.
+
+        Returns:
+            A text that ends on the last move's letter, or on the cue if the last prompt has no move yet.
+        """
         letters = [*(LETTERS[move] for move in moves), ""]
         cues = [*[self.cue] * (len(prompts) - 1), self.last_cue or self.cue]
         turns = ("".join(parts) for parts in zip(prompts, cues, letters, strict=False))

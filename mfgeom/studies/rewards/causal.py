@@ -86,8 +86,8 @@ def _question(task: str) -> str:
 def _row(result: xr.Dataset) -> dict[str, str]:
     best = result.sel(layer=result["best_layer"])
     effect, control = (
-        bounded(*(best[name].sel(vectors=kind) for name in ("exact", "exact_low", "exact_high")), "+.3f")
-        for kind in ("reward", "control")
+        bounded(own["exact"], own["exact_low"], own["exact_high"], "+.3f")
+        for own in (best.sel(vectors="reward"), best.sel(vectors="control"))
     )
     return {
         "vector": result["concept"].item().capitalize(),
