@@ -8,7 +8,9 @@ import shutil
 from pathlib import Path
 
 import nbformat
+import pandas as pd
 import pytest
+import torch
 from matplotlib import pyplot
 from nbclient import NotebookClient
 
@@ -57,6 +59,7 @@ def on_a_tiny_model(tmp_path_factory):
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=name)
 def test_python_blocks_run(page, on_a_tiny_model, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    shutil.copytree(ROOT / "examples", "examples", ignore=shutil.ignore_patterns("mfgeom-*", "weights"))
     names = {}
     for block in blocks(page, "python"):
         exec(compile(on_a_tiny_model(block), name(page), "exec"), names)
@@ -75,15 +78,22 @@ def test_notebooks_are_stored_with_outputs_and_run(notebook, on_a_tiny_model, tm
         cell.source = on_a_tiny_model(cell.source)
     shutil.copytree(ROOT / "examples", tmp_path / "examples", ignore=shutil.ignore_patterns("mfgeom-*", "weights"))
     NotebookClient(book, timeout=600, resources={"metadata": {"path": tmp_path / "examples"}}).execute()
-    assert figures(code) == stored == [cell.source.count("mg.plot.") > cell.source.count(".tokens(") for cell in code]
+    assert (
+        figures(code)
+        == stored
+        == [len(re.findall(r"mg\.plot\.(?!tokens|generations)", cell.source)) > 0 for cell in code]
+    )
 
 
 @pytest.mark.parametrize("file", WITH_EXAMPLES, ids=name)
-def test_docstring_examples_hold(file):
+def test_docstring_examples_hold(file, folder, model, acts, dirs, tmp_path, monkeypatch):
+    """Examples may use `mg`, `pd` and `torch`; a `model` and its `name`; and the foundations' `acts` and `dirs`."""
+    monkeypatch.chdir(tmp_path)
+    given = {"mg": mg, "pd": pd, "torch": torch, "name": str(folder), "model": model, "acts": acts, "dirs": dirs}
     module = importlib.import_module(name(file).removesuffix(".py").replace("/", "."))
     # The type checker wraps functions, which hides their examples from doctest's own finder.
     text = re.sub(r'\n *"""', "\n\n", file.read_text(encoding="utf-8"))
-    result = doctest.DocTestRunner().run(doctest.DocTestParser().get_doctest(text, dict(vars(module)), "", None, 0))
+    result = doctest.DocTestRunner().run(doctest.DocTestParser().get_doctest(text, vars(module) | given, "", None, 0))
     assert result.attempted and not result.failed
 
 
