@@ -58,9 +58,10 @@ def run_tests(
         # Directions may carry fewer flips than a sweep asked for, or none.
         own = nulls.isel(null=place, drop=True).dropna("control", how="all")
         if own.sizes["control"]:
-            draws[str(name)] = own
+            draws[str(name)] = own.reset_coords(drop=True)
     count = effects.sizes["control"] if "null_term" in effects else ITEM_DRAWS
-    draws["items"] = item_null(effects["effect"], terms, term, count, int(effects.attrs.get("seed", 0)))
+    seed = int(effects.attrs.get("seed", 0))
+    draws["items"] = item_null(effects["effect"], terms, term, count, seed).reset_coords(drop=True)
     # A sweep's controls may run at some doses only.
     seen = oriented(observed.where(nulls.notnull().any(["null", "control"])))
 
