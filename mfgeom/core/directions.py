@@ -62,7 +62,7 @@ class Directions:
         >>> Directions.from_tensor(torch.tensor([[[3.0, 4.0]]]), ["calm"], layers=[7]).lengths.item()
         5.0
         """
-        tensor = torch.as_tensor(values).detach().to("cpu", torch.float64)
+        tensor = torch.as_tensor(values).detach().cpu().double()
         if tensor.ndim not in (3, 4):
             raise MfgeomError(f"Directions need the shape [layer, concept, d_model], not {list(tensor.shape)}.")
         n_layers, n_concepts = tensor.shape[-3:-1]
@@ -150,7 +150,7 @@ class Directions:
         """Name the axes of a result shaped `[*draw, layer, concept, *more_axes]`."""
         coords = {"layer": self.layers, "concept": self.concepts, **more_axes}
         return xr.DataArray(
-            torch.as_tensor(values).double().numpy(),
+            torch.as_tensor(values).cpu().double().numpy(),
             dims=[*(["draw"] if self.has_draws else []), *coords],
             coords={axis: list(labels) for axis, labels in coords.items()},
             name=name,

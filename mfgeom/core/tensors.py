@@ -1,10 +1,13 @@
 """Tensor files with a format name and version, and tensors too large for memory."""
 
+import errno
 import json
 import math
+import os
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +21,7 @@ from torch import Tensor
 from mfgeom.core.errors import MfgeomError
 from mfgeom.core.files import PathLike, atomic, cache_folder, existing_file
 
-FORMAT_VERSIONS = {"directions": 2, "vectors": 2, "activations": 2, "progress": 1}
+FORMAT_VERSIONS = {"directions": 2, "vectors": 2, "activations": 2, "progress": 2}
 MEMORY_SHARE = 0.25
 """A tensor that needs more than this share of the free memory is kept on disk."""
 
@@ -69,14 +72,26 @@ def allocate(*shape: int) -> Tensor:
     size = 4 * math.prod(shape)
     if size <= MEMORY_SHARE * psutil.virtual_memory().available or size == 0:
         return torch.empty(shape)
-    folder = cache_folder()
-    folder.mkdir(parents=True, exist_ok=True)
-    if size > shutil.disk_usage(folder).free:
+    for folder in (cache_folder(), None):
+        with suppress(OSError):
+            return _on_disk(folder, shape, size)
+    if size > psutil.virtual_memory().available:
         raise MfgeomError(
-            f"This needs {size / 1e9:.1f} GB, more than is free in memory or in {folder}. "
+            f"This needs {size / 1e9:.1f} GB, more than is free in memory or can be written to {cache_folder()}. "
             "Use fewer layers or rows, or set MFGEOM_CACHE to a larger disk."
         )
+    return torch.empty(shape)
+
+
+def _on_disk(folder: Path | None, shape: tuple[int, ...], size: int) -> Tensor:
+    """In this folder, or else in the system's temporary one."""
+    if folder is not None:
+        folder.mkdir(parents=True, exist_ok=True)
+    if size > shutil.disk_usage(folder or tempfile.gettempdir()).free:
+        raise OSError(errno.ENOSPC, "The disk is full")
     with tempfile.TemporaryFile(dir=folder) as file:
+        if hasattr(os, "posix_fallocate"):  # A mapped file that later meets a quota kills the process.
+            os.posix_fallocate(file.fileno(), 0, size)
         return torch.from_numpy(np.memmap(file, dtype=np.float32, mode="w+", shape=shape))
 
 

@@ -1,5 +1,6 @@
 """How much one pass may hold, and cutting rows into batches that keep to it."""
 
+import gc
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -64,6 +65,13 @@ def is_out_of_memory(error: BaseException) -> bool:
     """CUDA has an error class for it. MPS and the CPU say so only in words."""
     in_words = isinstance(error, RuntimeError) and any(words in str(error).lower() for words in _OUT_OF_MEMORY)
     return in_words or isinstance(error, torch.OutOfMemoryError | MemoryError)
+
+
+def release_memory(device: torch.device) -> None:
+    """Give back what a failed pass left behind."""
+    gc.collect()
+    if empty_cache := getattr(torch.get_device_module(device), "empty_cache", None):
+        empty_cache()
 
 
 def batches(

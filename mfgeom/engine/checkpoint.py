@@ -8,8 +8,9 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from mfgeom.core.errors import MfgeomError
-from mfgeom.core.files import PathLike, digest
+from mfgeom.core.files import PathLike, cache_folder, digest
 from mfgeom.core.provenance import versions
+from mfgeom.core.pruning import prune
 from mfgeom.core.tensors import load_tensors, save_tensors
 from mfgeom.models.fingerprint import checksum, fingerprint
 from mfgeom.models.info import ModelInfo
@@ -40,6 +41,8 @@ class Checkpoint:
         if self._file is not None and (now or time.monotonic() - self._saved > SAVE_EVERY_SECONDS):
             with suppress(OSError, SafetensorError):  # A full or read-only folder costs only the chance to resume.
                 save_tensors(self._file, "progress", self._tensors, {"checksum": checksum(self._tensors)})
+            if now and self._file.parent == cache_folder() / "progress":  # A folder of the user's is theirs to tidy.
+                prune(cache_folder())
             self._saved = time.monotonic()
 
 

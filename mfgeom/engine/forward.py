@@ -15,7 +15,17 @@ from torch.utils.checkpoint import checkpoint
 from mfgeom.core.errors import MfgeomError
 from mfgeom.engine.attention import fused_attention
 from mfgeom.engine.batch import Batch
-from mfgeom.engine.conditions import Hook, Placed, attached, is_between_blocks, place, require_fired, users_hooks
+from mfgeom.engine.conditions import (
+    Hook,
+    Placed,
+    TokenWise,
+    attached,
+    first_block_after,
+    is_between_blocks,
+    place,
+    require_fired,
+    users_hooks,
+)
 from mfgeom.engine.kernels import quick_kernels
 from mfgeom.engine.precision import in_float32
 from mfgeom.engine.sharing import shared_positions
@@ -139,10 +149,16 @@ class Pass:
         info.batch = batch
         with ExitStack() as stack:
             if mode.share and tokens.shape[1] > 1 and self._can_share(edits, readers):
-                stack.enter_context(shared_positions(info, batch, edits, read_at_end, mode.gradients))
+                wanted = None if any(map(self._sees_whole_output, edits)) else read_at_end
+                stack.enter_context(shared_positions(info, batch, edits, wanted, mode.gradients))
             if mode.fuse and not any(".attn." in point.name for point in points):
                 stack.enter_context(fused_attention(info))
             return info.kind.forward(tokens.to(info.device), real.to(info.device), cache)
+
+    def _sees_whole_output(self, hook: Placed) -> bool:
+        """Whether a hook may look at any position after the last block, and not only at those that give logits."""
+        is_last = first_block_after(self.info, hook.point) == len(self.info.layers)
+        return is_last and not isinstance(hook.function, TokenWise)
 
     def _can_share(self, edits: list[Placed], readers: list[Placed]) -> bool:
         """A hook inside an MLP would see only the distinct positions, unless linear layers alone are shared."""

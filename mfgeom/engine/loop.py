@@ -6,21 +6,20 @@
 4. If memory runs out, halve the budget and go on.
 """
 
-import gc
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
 import numpy as np
-import torch
 from jaxtyping import Bool
 
 from mfgeom.core.errors import MfgeomError, excerpt
 from mfgeom.core.progress import progress
 from mfgeom.core.tensors import chunks
 from mfgeom.engine.batch import Batch
-from mfgeom.engine.budget import Budget, Costs, batches, has_room_to_pack, is_out_of_memory
+from mfgeom.engine.budget import Budget, Costs, batches, has_room_to_pack, is_out_of_memory, release_memory
 from mfgeom.engine.conditions import Hook, first_block_after, place, users_hooks
 from mfgeom.engine.forward import Mode, Pass
 from mfgeom.engine.prefixes import families, prefix_length, run_prefix
@@ -100,9 +99,7 @@ class _Loop(Generic[Result]):
                     self._shrink(error)
                 else:
                     return
-                gc.collect()
-                if self.info.device.type != "cpu":
-                    torch.accelerator.empty_cache()
+                release_memory(self.info.device)
 
     def _shrink(self, error: BaseException) -> None:
         rows, tokens, first = self.last
@@ -157,9 +154,7 @@ class _Loop(Generic[Result]):
         starts = {index: 0 if job.new_tokens else self.first_blocks[index] for index in todo}
         replay = Replay(info, [block for block in set(starts.values()) if can_resume(info, block)])
         if not job.new_tokens:
-            with replay.recording():
-                result = self._read(clean)
-            yield result
+            yield self._read(clean, replay.recording())
         tokens = len(clean.batch) * (clean.batch.window.stop - clean.batch.window.start)
         most = int(min(self.budget.tokens // tokens, 1 / max(memory_share, 1e-9)))
         for start, members in itertools.groupby(sorted(todo, key=starts.__getitem__), starts.__getitem__):
@@ -173,14 +168,12 @@ class _Loop(Generic[Result]):
                 edited = replace(clean, batch=clean.batch.repeat(len(conditions)), hooks=hooks, conditions=conditions)
                 if edited.mode.cached and job.new_tokens >= STEPS_WORTH_PACKING and has_room_to_pack(info):
                     edited.mode = replace(edited.mode, packed_for=len(edited.batch))
-                with replay.from_block(start, len(conditions)):
-                    result = self._read(edited)
-                yield result
+                yield self._read(edited, replay.from_block(start, len(conditions)))
 
-    def _read(self, run: Pass) -> Result:
+    def _read(self, run: Pass, replay: AbstractContextManager[None]) -> Result:
         window = run.batch.window
         self.last = (len(run.batch) // self.job.copies, len(run.batch) * (window.stop - window.start), run.rows[0])
-        with run.running():
+        with replay, run.running():
             result = self.read(run)
         if run.conditions or not self.job.conditions:
             cells = np.ix_(run.conditions or [0], run.rows)

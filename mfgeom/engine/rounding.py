@@ -7,6 +7,7 @@ from torch import Tensor
 
 from mfgeom.core.errors import MfgeomError
 from mfgeom.engine.batch import Batch
+from mfgeom.engine.budget import is_out_of_memory
 from mfgeom.engine.conditions import Placed, stream_point
 from mfgeom.engine.forward import Mode, Pass
 from mfgeom.models.info import ModelInfo
@@ -33,8 +34,9 @@ def rounding_of(info: ModelInfo) -> Rounding:
         if info.dtype.itemsize < 4 and not found.floor <= QUIET:
             try:
                 found = Rounding(_floor(info, True), True)
-            except RuntimeError:  # Quantised and offloaded layers cannot be widened.
-                found = found._replace(float32=False)
+            except RuntimeError as error:  # Some quantised layers cannot be widened, and keep their own floor.
+                if is_out_of_memory(error):
+                    raise
         info.measured[key] = found
     if info.dtype.itemsize < 4 and not info.measured[key].floor <= TOLERABLE:
         raise MfgeomError(

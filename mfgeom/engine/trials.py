@@ -39,8 +39,11 @@ def can_fuse(info: ModelInfo) -> bool:
 
 
 def can_resume(info: ModelInfo, block: int) -> bool:
-    """Tried for each block, since some models hand more than the stream from certain blocks to later ones."""
-    return block > 0 and info.trusts(f"resume {block}", partial(_resume_error, block))
+    """Tried for each block, since some models hand more than the stream from certain blocks to later ones.
+
+    PyTorch's own hooks would fire on the skipped blocks too, and could edit the recorded stream.
+    """
+    return block > 0 and not info.has_torch_hooks() and info.trusts(f"resume {block}", partial(_resume_error, block))
 
 
 def can_cache(info: ModelInfo) -> bool:

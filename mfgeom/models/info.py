@@ -5,7 +5,7 @@ The model stays a plain TransformerLens object. `info_of` leaves one `ModelInfo`
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from importlib.metadata import version
@@ -25,6 +25,7 @@ Model = Any
 
 _ATTRIBUTE = "_mfgeom"
 _LIBRARIES = ("mfgeom", "transformer_lens", "transformers", "accelerate")
+_TABLES = ("_forward_hooks", "_forward_pre_hooks")
 
 
 @dataclass(eq=False, repr=False)
@@ -97,12 +98,14 @@ class ModelInfo:
 
     def has_torch_hooks(self) -> bool:
         """Whether the user has hooked one of the model's modules through PyTorch itself."""
-        for module in self.modules:
-            for function in (*module._forward_hooks.values(), *module._forward_pre_hooks.values()):
-                function = getattr(function, "func", function)
-                if str(getattr(function, "__module__", None)).partition(".")[0] not in _LIBRARIES:
-                    return True
-        return False
+        return bool(self._torch_hooks())
+
+    def _torch_hooks(self) -> list[tuple[Any, str]]:
+        """Each table of PyTorch's that holds a hook of the user's, as its owner and its name."""
+        tables = [(module, name) for module in (self.model, *self.modules) for name in _TABLES]
+        tables += [(point, "_forward_pre_hooks") for point in self.points.values()]
+        tables += [(nn.modules.module, f"_global{name}") for name in _TABLES]
+        return [(owner, name) for owner, name in tables if not all(map(_is_ours, vars(owner)[name].values()))]
 
     def is_hooked(self) -> bool:
         """Whether any hook of the user's could change what the model computes."""
@@ -145,14 +148,14 @@ class ModelInfo:
     @contextmanager
     def unhooked(self) -> Iterator[None]:
         """A trial must neither depend on the user's hooks nor feed them."""
-        hooked = {point: (point._forward_hooks, point.fwd_hooks) for point in self.hooked_points()}
-        try:
-            for point in hooked:
-                point._forward_hooks, point.fwd_hooks = OrderedDict(), []
+        with ExitStack() as stack:
+            for point in self.hooked_points():
+                stack.enter_context(_set_aside(point, "_forward_hooks", OrderedDict()))
+                stack.enter_context(_set_aside(point, "fwd_hooks", []))
+            for owner, name in self._torch_hooks():
+                ours = OrderedDict((key, hook) for key, hook in vars(owner)[name].items() if _is_ours(hook))
+                stack.enter_context(_set_aside(owner, name, ours))
             yield
-        finally:
-            for point, hooks in hooked.items():
-                point._forward_hooks, point.fwd_hooks = hooks
 
     def identity(self) -> Provenance:
         return Provenance(
@@ -196,3 +199,18 @@ def model_name(config: HookConfig) -> str | None:
 def is_legacy() -> bool:
     """Whether the installed TransformerLens is version 3, which has `HookedTransformer`."""
     return int(version("transformer-lens").split(".")[0]) < 4
+
+
+def _is_ours(hook: Any) -> bool:
+    """Whether mfgeom or a library under it attached this PyTorch hook."""
+    function = getattr(hook, "func", hook)
+    return str(getattr(function, "__module__", None)).partition(".")[0] in _LIBRARIES
+
+
+@contextmanager
+def _set_aside(owner: Any, name: str, stand_in: Any) -> Iterator[None]:
+    own, vars(owner)[name] = vars(owner)[name], stand_in
+    try:
+        yield
+    finally:
+        vars(owner)[name] = own

@@ -23,14 +23,15 @@ def reference_pass(
 
     def record(block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
         stream = args[0] if args else kwargs["hidden_states"]
-        seen.append(torch.cat([stream, output[0] if isinstance(output, tuple) else output]).float().cpu())
+        seen.append(torch.cat([stream.cpu(), (output[0] if isinstance(output, tuple) else output).cpu()]).float())
 
     for block in module.get_submodule(config.module.blocks) if config.module else _blocks(module):
         block.register_forward_hook(record, with_kwargs=True)
-    streams, logits = [], []
+    streams, logits, first = [], [], next(module.parameters())
+    device = "cpu" if first.is_meta else first.device  # An offloaded layer moves its input itself.
     for ids in rows:
         with torch.no_grad():
-            logits.append(logits_of(module(torch.tensor([ids], device=next(module.parameters()).device)))[0])
+            logits.append(logits_of(module(torch.tensor([ids], device=device)))[0])
         streams.append(torch.stack(seen, dim=1))
         seen.clear()
     return streams, torch.cat(logits).float().cpu()
