@@ -128,7 +128,7 @@ class Backward:
         sequences, reduced = list(run.rows), []
         for cell, gradient in enumerate(self.find(total, taps)):
             kept = as_vectors(gradient).float() * chosen.to(gradient.device)
-            stream = as_vectors(taps.values[self.edited[cell]]).float()
+            stream = as_vectors(taps.values[self.edited[cell]]).float().to(kept.device)
             with torch.no_grad():
                 reduced.append(reduce(Seen(cell, sequences, kept, stream)))
         return Batched(sequences, found.rows, scores[0].numpy(), reduced)

@@ -96,6 +96,7 @@ def token_scales(
 def _block(info: ModelInfo, block: Block, seen: dict[str, Tensor]) -> Block:
     tolerance = 10 * info.tolerance
     before, after = seen[block.hook("resid_pre")].float(), seen[block.hook("resid_post")].float()
+    before = before.to(after.device)  # A device map moves the stream only once it is inside the block.
     outputs = {name: seen[block.hook(site)].float() for name, site in SITES.items() if block.hook(site) in seen}
     outputs = {name: output for name, output in outputs.items() if output.shape == after.shape}
     if not outputs or not relative_error(before + sum(outputs.values()), after) < tolerance:

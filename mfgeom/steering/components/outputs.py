@@ -131,7 +131,7 @@ def _keep(seen: dict[str, Tensor], name: str, stream: Tensor, hook: Any) -> None
 
 def _token_outputs(info: ModelInfo, block: Block, seen: dict[str, Tensor]) -> dict[str, Tensor]:
     if not block.sublayers:
-        return {"block": seen[block.hook("resid_post")] - seen[block.hook("resid_pre")]}
+        return {"block": seen[block.hook("resid_post")].cpu() - seen[block.hook("resid_pre")].cpu()}
     found = {name: seen[block.hook(SITES[name])] for name in block.sublayers}
     if not block.heads:
         return found

@@ -34,7 +34,7 @@ class Paths(NamedTuple):
         """One gradient for each of each block's `components`, and then the direct path's."""
         at = dict(zip(self.tapped, taps.gradients(total, None, self.tapped, keep=True), strict=True))
         for block, before, after in zip(self.blocks, self.streams, self.streams[1:], strict=False):
-            rest = at[before] - at[after]
+            rest = at[before] - at[after].to(at[before].device)
             for part in _attention_parts(block, at):
                 (through,) = taps.gradients(taps.outputs[_attention(block)], part, [before], keep=True)
                 rest = rest - through
