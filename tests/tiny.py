@@ -99,6 +99,8 @@ def forward(model, token_ids, edits=None):
     outputs = []
 
     def after(layer, output):
+        if isinstance(output, tuple):
+            return after(layer, output[0]), *output[1:]
         outputs.append((edits or {}).get(layer, lambda stream: stream)(output))
         return outputs[-1]
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from jaxtyping import Float, Int
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from mfgeom.core.errors import MfgeomError
@@ -82,12 +82,11 @@ class Pass:
             for module in (module for module in info.modules if module.training):
                 stack.callback(setattr, module, "training", True)
                 module.training = False
-            stack.enter_context(torch.inference_mode(not mode.gradients))
+            # A device map makes offloaded weights anew in each pass, and inference tensors could never take gradients.
+            stack.enter_context(torch.inference_mode(not (mode.gradients or info.is_offloaded)))
+            stack.enter_context(torch.set_grad_enabled(mode.gradients))
             if mode.gradients:
-                stack.enter_context(torch.enable_grad())
-                for weight in (weight for weight in info.kind.root.parameters() if weight.requires_grad):
-                    stack.callback(weight.requires_grad_, True)
-                    weight.requires_grad_(False)
+                stack.enter_context(_frozen(info.kind.root))
             stack.enter_context(quick_kernels(info.modules, mode.float32, mode.packed_for))
             if mode.float32:
                 stack.enter_context(in_float32(info))
@@ -164,3 +163,16 @@ class Pass:
         """A hook inside an MLP would see only the distinct positions, unless linear layers alone are shared."""
         inside_mlp = any(".mlp." in hook.point.name for hook in readers) and not self.mode.gradients
         return not inside_mlp and all(is_between_blocks(self.info, hook.point) for hook in edits)
+
+
+@contextmanager
+def _frozen(module: nn.Module) -> Iterator[None]:
+    """No weight takes a gradient. They are found again by name, since a device map replaces offloaded ones."""
+    learning = {name for name, weight in module.named_parameters() if weight.requires_grad}
+    try:
+        for weight in module.parameters():
+            weight.requires_grad_(False)
+        yield
+    finally:
+        for name, weight in module.named_parameters():
+            weight.requires_grad_(name in learning)

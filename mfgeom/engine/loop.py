@@ -20,7 +20,7 @@ from mfgeom.core.progress import progress
 from mfgeom.core.tensors import chunks
 from mfgeom.engine.batch import Batch
 from mfgeom.engine.budget import Budget, Costs, batches, has_room_to_pack, is_out_of_memory, release_memory
-from mfgeom.engine.conditions import Hook, first_block_after, place, users_hooks
+from mfgeom.engine.conditions import Hook, Placed, TokenWise, first_block_after, place, users_hooks
 from mfgeom.engine.forward import Mode, Pass
 from mfgeom.engine.prefixes import families, prefix_length, run_prefix
 from mfgeom.engine.resume import Replay
@@ -77,10 +77,7 @@ class _Loop(Generic[Result]):
         if job.new_tokens and job.cached:
             self.mode = replace(self.mode, cached=can_cache(info))
         self.placed = [place(info, hooks) for hooks in job.conditions]
-        self.first_blocks = [
-            min((first_block_after(info, hook.point) for hook in hooks), default=len(info.layers))
-            for hooks in self.placed
-        ]
+        self.first_blocks = [self._first_block(hooks) for hooks in self.placed]
         everything = np.ones((max(1, len(job.conditions)), len(job.rows)), dtype=bool)
         self.pending = everything if job.pending is None else job.pending.copy()
         self.last = (1, 1, 0)
@@ -100,6 +97,11 @@ class _Loop(Generic[Result]):
                 else:
                     return
                 release_memory(self.info.device)
+
+    def _first_block(self, hooks: list[Placed]) -> int:
+        """The unedited pass runs the last MLP only where logits are read, so an unknown hook needs it run again."""
+        latest = len(self.info.layers) - any(not isinstance(hook.function, TokenWise) for hook in hooks)
+        return min([latest, *(first_block_after(self.info, hook.point) for hook in hooks)])
 
     def _shrink(self, error: BaseException) -> None:
         rows, tokens, first = self.last

@@ -11,19 +11,22 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from mfgeom.engine.swap import forward_replaced
 from mfgeom.models.info import ModelInfo
 
+_Slot = tuple[dict[str, Any], str]
+"""A module's table of parameters or buffers, and a name in it. A device map swaps the tensors themselves."""
+
 
 @contextmanager
 def in_float32(info: ModelInfo) -> Iterator[None]:
-    matrices = {block: [weight for weight in block.parameters() if weight.ndim > 1] for block in info.model.blocks}
-    in_blocks = {id(weight) for own in matrices.values() for weight in own}
+    matrices = {block: [slot for slot in _slots(block) if _at(slot).ndim > 1] for block in info.model.blocks}
+    in_blocks = {id(_at(slot)) for own in matrices.values() for slot in own}
     cfg = info.model.cfg
     with ExitStack() as stack:
-        stack.enter_context(_widened(weight for weight in info.kind.root.parameters() if id(weight) not in in_blocks))
+        stack.enter_context(_widened(slot for slot in _slots(info.kind.root) if id(_at(slot)) not in in_blocks))
         for block, own in matrices.items():
             stack.enter_context(forward_replaced(block, partial(_forward, block.forward, own)))
         if hasattr(cfg, "dtype"):  # TransformerLens casts some results to it.
@@ -32,19 +35,32 @@ def in_float32(info: ModelInfo) -> Iterator[None]:
         yield
 
 
-def _forward(forward: Any, weights: list[nn.Parameter], *args: Any, **kwargs: Any) -> Any:
-    with _widened(weights):
+def _slots(module: nn.Module) -> Iterator[_Slot]:
+    """Buffers count too: the bridge gives the unembedding one for a bias."""
+    for part in module.modules():
+        for table in (part._parameters, part._buffers):
+            yield from ((table, name) for name, tensor in table.items() if tensor is not None)  # type: ignore[misc]
+
+
+def _at(slot: _Slot) -> Tensor:
+    return slot[0][slot[1]]
+
+
+def _forward(forward: Any, slots: list[_Slot], *args: Any, **kwargs: Any) -> Any:
+    with _widened(slots):
         return forward(*args, **kwargs)
 
 
 @contextmanager
-def _widened(weights: Iterable[nn.Parameter]) -> Iterator[None]:
-    halves = [(weight, weight.data) for weight in weights if weight.dtype in (torch.bfloat16, torch.float16)]
+def _widened(slots: Iterable[_Slot]) -> Iterator[None]:
+    halves = [(slot, _at(slot), _at(slot).data) for slot in slots if _at(slot).dtype in (torch.bfloat16, torch.float16)]
     try:
         with torch.inference_mode(False):
-            for weight, half in halves:
-                weight.data = half.float()
+            for _, weight, _ in halves:
+                weight.data = weight.data.float()
         yield
     finally:
-        for weight, half in halves:
+        for (table, name), weight, half in halves:
             weight.data = half
+            if half.is_meta:  # An offloaded weight was loaded as float32, and replaced by a blank of that type.
+                table[name] = weight

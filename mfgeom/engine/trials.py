@@ -43,7 +43,9 @@ def can_resume(info: ModelInfo, block: int) -> bool:
 
     PyTorch's own hooks would fire on the skipped blocks too, and could edit the recorded stream.
     """
-    return block > 0 and not info.has_torch_hooks() and info.trusts(f"resume {block}", partial(_resume_error, block))
+    if block == 0 or info.has_torch_hooks_between_blocks():
+        return False
+    return info.trusts(f"resume {block}", partial(_resume_error, block))
 
 
 def can_cache(info: ModelInfo) -> bool:

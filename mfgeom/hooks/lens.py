@@ -99,7 +99,7 @@ def through_norm(info: ModelInfo, vectors: Float[Tensor, "concept d_model"]) -> 
     def odd(stream: Tensor) -> Tensor:
         # At this length the norm's epsilon does not count.
         both = 100 * stream.shape[-1] ** 0.5 * torch.stack([stream, -stream])
-        with torch.inference_mode():
+        with torch.no_grad():
             plus, minus = norm(both.to(device, like.dtype)).to("cpu", torch.float32)
         return (plus - minus) / 2
 

@@ -57,6 +57,11 @@ class ModelInfo:
     def dtype(self) -> torch.dtype:
         return next(weight.dtype for weight in self.kind.root.parameters() if weight.is_floating_point())
 
+    @cached_property
+    def is_offloaded(self) -> bool:
+        """Whether a device map keeps some weights on the disk or the CPU until they are needed."""
+        return any(weight.is_meta for weight in self.kind.root.parameters())
+
     @property
     def layers(self) -> range:
         return range(self.model.cfg.n_layers)
@@ -99,6 +104,11 @@ class ModelInfo:
     def has_torch_hooks(self) -> bool:
         """Whether the user has hooked one of the model's modules through PyTorch itself."""
         return bool(self._torch_hooks())
+
+    def has_torch_hooks_between_blocks(self) -> bool:
+        """Whether one of those is on a whole block or a hook point, or on every module at once."""
+        owners = {owner for owner, _ in self._torch_hooks()}
+        return not owners.isdisjoint([*self.model.blocks, *self.points.values(), nn.modules.module])
 
     def _torch_hooks(self) -> list[tuple[Any, str]]:
         """Each table of PyTorch's that holds a hook of the user's, as its owner and its name."""

@@ -17,7 +17,7 @@ def test_directions_come_back_whole(dirs, acts, tmp_path):
         saved.save(tmp_path / "dirs.safetensors")
         loaded = mg.Directions.load(tmp_path / "dirs.safetensors")
         assert (loaded.concepts, loaded.layers, loaded.provenance) == (saved.concepts, saved.layers, saved.provenance)
-        for name in ("values", "bias", "centre", "norms", "controls"):
+        for name in ("values", "bias", "centre", "norms", "controls", "lengths"):
             torch.testing.assert_close(getattr(loaded, name), getattr(saved, name), atol=0, rtol=0)
 
 
@@ -29,7 +29,7 @@ def test_directions_come_back_whole(dirs, acts, tmp_path):
         (lambda file: torch.save({"values": 1}, file), "not an mfgeom directions file"),
         (lambda file: save_file({"values": torch.ones(2)}, file), "not one of mfgeom's directions files"),
         (
-            lambda file: file.write_bytes(file.read_bytes().replace(b'"format_version":"1"', b'"format_version":"2"')),
+            lambda file: file.write_bytes(file.read_bytes().replace(b'"format_version":"2"', b'"format_version":"3"')),
             "newer.*Upgrade",
         ),
         (Path.unlink, "no such file"),

@@ -92,9 +92,9 @@ def test_an_adapter_is_merged(folder, model, tmp_path):
     )
     tuned.save_pretrained(tmp_path)
     expected = tiny.forward(tuned.get_base_model().eval(), tiny.ids(TEXTS[0]))[1][:, 1:].mean(1)
-    base = mg.capture(model, TEXTS[0])
+    base = mg.capture(model, TEXTS[0], mg.HookConfig(clip=False))
     for source in (tmp_path, mg.HookConfig(model=str(folder), adapter=str(tmp_path))):
-        acts = mg.capture(mg.load_model(source, device="cpu"), TEXTS[0])
+        acts = mg.capture(mg.load_model(source, device="cpu", clip=False), TEXTS[0])
         torch.testing.assert_close(acts.values[:, 0], expected, atol=1e-3, rtol=0)
         assert acts.provenance.revision != base.provenance.revision
     assert not torch.allclose(base.values[:, 0], expected, atol=0.05)

@@ -122,23 +122,24 @@ def test_capture_and_edits_equal_a_plain_forward_of_one_row(chat, folder, drawn,
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gpt2", "gemma2"])
-def test_a_long_shared_system_prompt_runs_once(architecture, folder_of, model_of):
+def test_a_long_shared_system_prompt_runs_once(architecture, folder_of, model_of, monkeypatch):
     model, config = (
         model_of(architecture),
         mg.HookConfig(chat_template=TEMPLATE, system=" ".join(TEXTS[:3]), clip=False),
     )
     chats, tokens = [turns(f"{n} and", "Rain" + " fell" * n) for n in range(7)], []
     mg.capture(model, chats, config)
-    with model.hook_dict["blocks.0.hook_resid_pre"].register_forward_pre_hook(
-        lambda _, x: tokens.append(x[0].shape[:2].numel())
-    ):
-        found = mg.capture(model, chats, config).values
-    lengths = 0
+    forward = info_of(model).kind.forward
+    monkeypatch.setattr(
+        info_of(model).kind, "forward", lambda ids, *rest: tokens.append(tuple(ids.shape)) or forward(ids, *rest)
+    )
+    found, rows = mg.capture(model, chats, config).values, []
     for row, messages in enumerate(chats):
         ids, owners, _ = by_hand([{"role": "system", "content": config.system}, *messages])
         same(found[:, row], tiny.forward(tiny.plain(folder_of(architecture)), ids)[1][:, owners == "assistant"].mean(1))
-        lengths += len(ids)
-    assert sum(tokens) < 0.5 * lengths
+        rows.append(list(ids))
+    shared = next(place for place, column in enumerate(zip(*rows, strict=False)) if len(set(column)) > 1)
+    assert shared > 20 and tokens == [(1, shared), (7, max(map(len, rows)) - shared)]
 
 
 def test_an_ending_is_the_assistants_turn_and_twins_are_read_where_they_first_differ(chat, folder, tmp_path):

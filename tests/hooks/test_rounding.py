@@ -1,0 +1,83 @@
+"""Rounding is never reported as an effect. Half-precision models are scored in float32 arithmetic, or refused."""
+
+import numpy as np
+import pytest
+import torch
+
+import mfgeom as mg
+from mfgeom.engine import rounding
+from mfgeom.models.info import info_of, is_legacy
+from tests import tiny
+
+PROMPTS = mg.data.prompts()[:6]
+DIRS = tiny.random_directions(["care"])
+
+
+def effects(model):
+    """Of a dose that is lost in rounding, of a real one, and to first order."""
+    swept = mg.steering.sweep(model, DIRS, PROMPTS, layers=[1], doses=[1e-4, 0.3], controls=0)["effect"]
+    slopes = mg.steering.slopes(model, DIRS, PROMPTS, controls=0)["effect"]
+    return swept.isel(dose=0), swept.isel(dose=1), slopes
+
+
+def dtypes(model):
+    return [tensor.dtype for tensor in info_of(model).kind.root.state_dict().values()]
+
+
+@pytest.mark.parametrize(
+    ("architecture", "dtype"), [*((name, "bfloat16") for name in tiny.ARCHITECTURES), ("llama", "float16")]
+)
+def test_effects_are_those_of_the_rounded_weights_in_float32(architecture, dtype, tmp_path):
+    tiny.build(architecture).to(getattr(torch, dtype)).save_pretrained(tmp_path)
+    tiny.tokenizer().save_pretrained(tmp_path)
+    half, full = (mg.load_model(tmp_path, device="cpu", dtype=name) for name in (dtype, "float32"))
+    before, captured = dtypes(half), mg.capture(half, tiny.TEXTS).values
+    found = effects(half)
+    assert abs(found[0]).max() < 0.005 < abs(found[1]).max()
+    for ours, theirs in zip(found, effects(full), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=2e-3, rtol=2e-3)
+    assert dtypes(half) == before and torch.equal(mg.capture(half, tiny.TEXTS).values, captured)
+
+
+@pytest.mark.skipif(is_legacy(), reason="TransformerLens 3.9 takes no device map")
+def test_offloaded_weights_are_widened_and_narrowed_again(folder):
+    places = {"model.embed_tokens": "disk", "model.rotary_emb": "cpu", "model.norm": "cpu", "lm_head": "disk"}
+    places |= {f"model.layers.{layer}": "disk" if layer % 2 else "cpu" for layer in range(tiny.LAYERS)}
+    offloaded = mg.load_model(folder, dtype="bfloat16", device_map=places)
+    before = dtypes(offloaded)
+    for ours, theirs in zip(effects(offloaded), effects(mg.load_model(folder, dtype="bfloat16")), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=2e-3, rtol=2e-3)
+    assert dtypes(offloaded) == before
+
+
+def test_one_block_at_a_time_is_in_float32_and_an_error_leaves_none(folder):
+    model, wide = mg.load_model(folder, device="cpu", dtype="bfloat16"), []
+    before = dtypes(model)
+
+    def look(stream, hook):
+        matrices = [next(weight for weight in block.parameters() if weight.ndim > 1) for block in model.blocks]
+        wide.append([matrix.dtype == torch.float32 for matrix in matrices])
+        raise KeyboardInterrupt
+
+    with model.hooks(fwd_hooks=[("blocks.2.hook_mlp_out", look)]), pytest.raises(KeyboardInterrupt):
+        mg.steering.score(model, PROMPTS)
+    assert wide == [[False, False, True, False]] and dtypes(model) == before
+
+
+def test_the_check_states_the_floor(folder):
+    row = mg.check_model(mg.HookConfig(str(folder), dtype="bfloat16")).set_index("check")
+    assert "in float32 arithmetic" in row["detail"]["rounding cannot pass for an effect"]
+
+
+def test_a_floor_that_float32_does_not_cure_is_refused_and_fails_the_check(tmp_path, monkeypatch):
+    def unable(info):
+        raise RuntimeError("These layers cannot be widened.")
+
+    monkeypatch.setattr("mfgeom.engine.forward.in_float32", unable)
+    config = mg.HookConfig(str(tiny.save(tmp_path, initializer_range=1.0)), dtype="bfloat16")
+    model = mg.load_model(config)
+    assert rounding._floor(info_of(model), False) > rounding.TOLERABLE
+    for call in (mg.steering.sweep, mg.steering.slopes):
+        with pytest.raises(mg.MfgeomError, match=r'rounding alone .* dtype="float32"'):
+            call(model, DIRS, PROMPTS, controls=0)
+    assert mg.check_model(config).set_index("check")["passed"]["rounding cannot pass for an effect"] is False

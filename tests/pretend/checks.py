@@ -1,0 +1,195 @@
+"""Every feature gives the CPU's numbers on one pretend device, and across two.
+
+`test_accelerator.py` runs this file in a process of its own. To run it by hand: `pytest -n0 tests/pretend/checks.py`.
+"""
+
+from functools import cache, partial
+
+import numpy as np
+import pytest
+import torch
+from accelerate import dispatch_model
+
+import mfgeom as mg
+from mfgeom.models import load, pretrained, reference
+from mfgeom.models.info import info_of
+from mfgeom.steering import generate, in_pass_fragility, patch_twins, readers, slopes, sweep, writers
+from tests import tiny
+from tests.pretend import device
+
+FIRST, SECOND = torch.device("sim:0"), torch.device("sim:1")
+HALVES = {"model.embed_tokens": FIRST, "model.rotary_emb": FIRST, "model.norm": SECOND, "lm_head": SECOND}
+HALVES |= {f"model.layers.{layer}": FIRST if layer < 2 else SECOND for layer in range(tiny.LAYERS)}
+PLACES = {"one": {FIRST}, "two": {FIRST, SECOND}}
+PROMPTS = mg.data.prompts().query("concept in ['care', 'fairness']").groupby("concept").head(6)
+OPENING = " ".join(tiny.TEXTS[:3])
+
+
+def load_onto(place, config):
+    module, tokenizer = pretrained.load_pretrained(config)
+    if place == "one":
+        return module.to(FIRST), tokenizer
+    return dispatch_model(module, {name: str(where) for name, where in HALVES.items()}), tokenizer
+
+
+@pytest.fixture(scope="module")
+def placed(folder):
+    @cache
+    def call(place, dtype="float32"):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(load, "load_pretrained", partial(load_onto, place))
+            return mg.load_model(folder, device="cpu", dtype=dtype)
+
+    return call
+
+
+@pytest.fixture(scope="module")
+def few(acts):
+    frame = acts.stimuli.frame
+    return acts.select((frame["concept"].isin(["care", "fairness"]) & (frame.index % 80 < 12)).to_numpy())
+
+
+@pytest.fixture(scope="module")
+def two(few):
+    return mg.fit(few, mg.mean_diff)
+
+
+def edits(dirs, acts):
+    hooks = mg.add(dirs, "care", 0.3, [0], positions="prompt") + mg.ablate(dirs, ["care", "fairness"], [1, 2])
+    return hooks + mg.noise(0.2, [1, 3]) + mg.clamp(dirs, "care", acts, [3], cap=0.5)
+
+
+def captures(model, dirs, acts):
+    texts = [f"{OPENING} {word}" for word in "abcdef"]
+    configs = [mg.HookConfig(pooling=kind) for kind in ("mean", "last", "none")] + [mg.HookConfig(site="mlp_out")]
+    found = [mg.capture(model, tiny.TEXTS, config).values for config in configs]
+    return [*found, mg.capture(model, texts, positions=-1).values]
+
+
+def edited_captures(model, dirs, acts):
+    with model.hooks(fwd_hooks=edits(dirs, acts)):
+        return [mg.capture(model, tiny.TEXTS).values]
+
+
+def own_calls(model, dirs, acts):
+    tokens = torch.tensor([tiny.ids(tiny.TEXTS[0])], device=info_of(model).device)
+    with model.hooks(fwd_hooks=edits(dirs, acts)), torch.no_grad():
+        return [model(tokens).cpu()]
+
+
+def sweeps(model, dirs, acts):
+    doses = torch.tensor([0.25], device=info_of(model).device)
+    found = [sweep(model, dirs, PROMPTS, edit, [1, 2], doses, controls=1) for edit in ("add", "ablate")]
+    return [part[name] for part in found for name in ("effect", "kl", "null_effect")]
+
+
+def gradients(model, dirs, acts):
+    found = [slopes(model, dirs, PROMPTS, edit, acts=acts, controls=5) for edit in ("add", "ablate")]
+    return [part[name] for part in found for name in ("effect", "null_term", "words")]
+
+
+def written(model, dirs, acts):
+    found = writers(model, dirs.select("care"), acts.stimuli, 3, controls=5, confirm=1)
+    return [found["share"], found["carried"]]
+
+
+def read(model, dirs, acts):
+    found = readers(model, dirs.select("care"), PROMPTS, 0, controls=5, confirm=1)
+    return [found["share"], found["carried"]]
+
+
+def patched(model, dirs, acts):
+    return [patch_twins(model, dirs, acts.stimuli, PROMPTS, [1, 2])["effect"]]
+
+
+def noisy(model, dirs, acts):
+    return [in_pass_fragility(model, dirs, acts.stimuli, [1], [1.0])["score"]]
+
+
+def generated(model, dirs, acts):
+    conditions = {"plain": [], "edited": edits(dirs, acts)}
+    found = generate(model, tiny.TEXTS[:3], conditions=conditions, monitor=dirs, max_new_tokens=3, top_p=0.9)
+    return [*found["token_ids"], found["perplexity"], *found["projection"]]
+
+
+def lens(model, dirs, acts):
+    return [mg.logit_lens(model, dirs, 3, scaled=scaled)["score"] for scaled in (False, True)]
+
+
+FEATURES = [captures, edited_captures, own_calls, sweeps, gradients, written, read, patched, noisy, generated, lens]
+
+
+def require_same(found, expected):
+    for ours, theirs in zip(found, expected, strict=True):
+        np.testing.assert_allclose(np.asarray(ours), np.asarray(theirs), atol=2e-3, rtol=2e-3)
+
+
+@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize("feature", FEATURES)
+def test_a_feature_gives_the_cpus_numbers(placed, model, two, few, place, feature):
+    there = placed(place)
+    device.used.clear()
+    require_same(feature(there, two, few), feature(model, two, few))
+    assert device.used == PLACES[place] or (feature is lens and device.used)
+    assert all(info_of(there).shortcuts.values()), "a fast path failed on the device, and was dropped"
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_half_precision_is_scored_in_float32_on_the_device(placed, folder, two, place):
+    models = placed(place, "bfloat16"), mg.load_model(folder, device="cpu", dtype="bfloat16")
+    require_same(*([slopes(model, two, PROMPTS, controls=0)["effect"]] for model in models))
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_the_check_passes(folder, place, monkeypatch):
+    for module in (load, reference):
+        monkeypatch.setattr(module, "load_pretrained", partial(load_onto, place))
+    device.used.clear()
+    table = mg.check_model(mg.HookConfig(str(folder), device="cpu"))
+    assert table["passed"].dropna().all() and device.used == PLACES[place]
+
+
+@pytest.mark.parametrize("estimator", [mg.adam_probe, mg.mean_diff, mg.paired_pca])
+def test_probes_and_resampling_run_on_the_device(few, estimator, monkeypatch):
+    def fits():
+        return [mg.fit(few, estimator).values, mg.bootstrap(few, estimator, 3).values]
+
+    expected = fits()
+    monkeypatch.setattr("mfgeom.probes.device.probe_device", lambda: FIRST)
+    device.used.clear()
+    require_same(fits(), expected)
+    assert device.used == {FIRST}
+
+
+def test_tensors_from_the_device_become_directions(two):
+    values = two.values.to(FIRST)
+    require_same([mg.Directions.from_tensor(values).values], [two.values])
+    require_same([mg.Vectors.from_mapping({"care": values[:, 0]}).values], [two.values[:, :1]])
+
+
+@pytest.mark.parametrize(
+    ("place", "stray", "message"), [("one", "cpu", r"cpu.*sim:0"), ("two", FIRST, r"sim:0.*sim:1")]
+)
+def test_a_planted_mix_up_is_caught(placed, two, place, stray, message, monkeypatch):
+    """An edit whose vector stays behind on the CPU, or goes to the first device whichever holds the layer."""
+
+    def misplaced(function, vector):
+        return lambda stream, batch: function(stream, vector.to(stray))
+
+    monkeypatch.setattr("mfgeom.hooks.edits.on_device", misplaced)
+    with placed(place).hooks(fwd_hooks=mg.add(two, "care", 1, [3])), pytest.raises(RuntimeError, match=message):
+        mg.capture(placed(place), tiny.TEXTS)
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        torch.Tensor.numpy,
+        torch.Tensor.double,
+        lambda values: values.to("cpu", torch.float64),
+        lambda values: values.normal_(generator=torch.Generator()),
+    ],
+)
+def test_the_device_refuses_what_real_ones_do(mistake):
+    with pytest.raises((TypeError, RuntimeError)):
+        mistake(torch.ones(2).to(FIRST))
