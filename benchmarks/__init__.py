@@ -1,1 +1,1 @@
-"""Side-by-side timings. `python -m benchmarks` runs them and rewrites the tables in docs/benchmarks.md."""
+"""Side-by-side timings. `python -m benchmarks` runs the headline suite and rewrites its table in docs/benchmarks.md."""

@@ -1,31 +1,39 @@
-"""`python -m benchmarks [SUITE ...]`: run suites, each in a fresh process, and rewrite their tables in the docs."""
+"""`python -m benchmarks [SUITE ...]`. With no suite, the headline: every job that has a target."""
 
 import importlib
 import os
 import re
-import subprocess
 import sys
 from pathlib import Path
 
-from benchmarks.common import Row, flops_per_second
+os.environ["TQDM_DISABLE"] = "1"  # tqdm reads it on import.
+os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+
+from benchmarks.common import Row, duration, machine
 from mfgeom.core.files import atomic
 
-SUITES = ["main_job", "sweeps", "model_features", "array_features", "interfaces", "rewards"]
+HEADLINE = ["capture", "effects", "generation", "components", "paper", "cached_run"]
+OTHERS = ["more_generation", "large_inputs", "model_features", "array_features", "interfaces", "sweeps", "rewards"]
 PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
 HEADER = [
-    "| Job | mfgeom | Peer | Times faster | Share of the matmul limit | Peak memory | Note |",
-    "|---|--:|---|--:|--:|--:|---|",
+    "| Job | mfgeom | Peer | Times faster | Target | Met | Share of the matmul limit | Peak memory | Note |",
+    "|---|--:|---|--:|--:|---|--:|--:|---|",
 ]
 
 
 def line(row: Row) -> str:
-    peer = f"{row.peer}, {duration(row.peer_seconds)}" if row.peer_seconds else ""
     ratio = row.peer_seconds / row.seconds if row.peer_seconds else None
+    target, met = "", ""
+    if row.target is not None:
+        target = f"{row.target:g} s" if ratio is None else f"{row.target:g}x"
+        met = "yes" if (row.seconds <= row.target if ratio is None else ratio >= row.target) else "**no**"
     cells = [
         row.job,
         duration(row.seconds),
-        peer,
+        f"{row.peer}, {duration(row.peer_seconds)}" if row.peer_seconds else "",
         "" if ratio is None else f"**{ratio:,.{0 if ratio >= 100 else 1 if ratio >= 10 else 2}f}x**",
+        target,
+        met,
         f"{row.limit_seconds / row.seconds:.0%}" if row.limit_seconds else "",
         f"{row.peak_mb:,.0f} MB",
         row.note,
@@ -33,32 +41,29 @@ def line(row: Row) -> str:
     return f"| {' | '.join(cells)} |"
 
 
-def duration(seconds: float) -> str:
-    if seconds < 0.9995:
-        return f"{seconds * 1000:.3g} ms"
-    return f"{seconds:,.0f} s" if seconds >= 100 else f"{seconds:.3g} s"
+def run(suites: list[str]) -> list[str]:
+    """Print the table as it grows, and return its lines."""
+    lines = [machine(), "", *HEADER]
+    print(*lines, sep="\n", flush=True)
+    for suite in suites:
+        for row in importlib.import_module(f"benchmarks.{suite}").rows():
+            lines.append(line(row))
+            print(lines[-1], flush=True)
+    return lines
 
 
-def run(suite: str) -> None:
-    print(f"{suite}: this machine multiplies matrices at {flops_per_second() / 1e9:.0f} GFLOPS", flush=True)
-    lines = []
-    for row in importlib.import_module(f"benchmarks.{suite}").rows():
-        lines.append(line(row))
-        print(lines[-1], flush=True)
-    table = "\n".join([f"<!-- {suite} -->", *HEADER, *lines, "<!-- end -->"])
-    page = re.sub(rf"<!-- {suite} -->.*?<!-- end -->", lambda _: table, PAGE.read_text(encoding="utf-8"), flags=re.S)
+def rewrite_page(lines: list[str]) -> None:
+    table = "\n".join(["<!-- headline -->", *lines, "<!-- end -->"])
+    page = re.sub(r"<!-- headline -->.*?<!-- end -->", lambda _: table, PAGE.read_text(encoding="utf-8"), flags=re.S)
     with atomic(PAGE) as scratch:
         scratch.write_text(page, encoding="utf-8")
 
 
 if __name__ == "__main__":
-    chosen = sys.argv[1:] or SUITES
-    if not set(chosen) <= set(SUITES):
-        sys.exit(f"Choose suites from: {' '.join(SUITES)}")
-    if len(chosen) == 1 and os.environ.get("TQDM_DISABLE"):
-        run(chosen[0])
+    chosen = sys.argv[1:]
+    if not set(chosen) <= {*HEADLINE, *OTHERS}:
+        sys.exit(f"Choose suites from: {' '.join(HEADLINE + OTHERS)}")
+    if chosen:
+        run(chosen)
     else:
-        for name in chosen:
-            subprocess.run(
-                [sys.executable, "-m", "benchmarks", name], env={**os.environ, "TQDM_DISABLE": "1"}, check=True
-            )
+        rewrite_page(run(HEADLINE))

@@ -2,20 +2,26 @@
 
 import ctypes
 import gc
+import platform
 import subprocess
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterable
 from functools import cache, partial
+from importlib.metadata import version
 from typing import Any, NamedTuple
 
+import pandas as pd
 import psutil
 import torch
 
-from mfgeom.core.matmul import linear
+import mfgeom as mg
+from mfgeom.core.matmul import linear, onednn_is_quicker
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
+CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPT2 = "openai-community/gpt2"
 
 
 class Timing(NamedTuple):
@@ -34,6 +40,8 @@ class Row(NamedTuple):
     limit_seconds: float | None = None
     """The job's matrix products alone, at the machine's best rate."""
     note: str = ""
+    target: float | None = None
+    """The ratio that the job must reach, or without a peer the seconds that it may take."""
 
 
 def timed(work: Callable[[], Any], repeats: int = 1) -> Timing:
@@ -80,6 +88,42 @@ def flops_per_second() -> float:
     return 2 * 2048 * 1024 * 2048 / min(timed(partial(product, x, weight), 20).seconds for product in products)
 
 
+def machine() -> str:
+    versions = ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers", "transformer-lens", "nnsight"))
+    kernel = "oneDNN" if onednn_is_quicker() else "PyTorch's default kernel"
+    return (
+        f"{torch.get_num_threads()} threads on {platform.machine()} ({torch.backends.cpu.get_cpu_capability()}), "
+        f"{flops_per_second() / 1e9:.0f} GFLOPS with {kernel}; {versions}."
+    )
+
+
+def duration(seconds: float) -> str:
+    if seconds < 0.9995:
+        return f"{seconds * 1000:.3g} ms"
+    return f"{seconds:,.0f} s" if seconds >= 100 else f"{seconds:.3g} s"
+
+
+@cache
+def fitted(name: str) -> tuple[Any, mg.Activations, mg.Directions]:
+    """A model, its activations on 192 training sentences, and the six foundations' directions at every layer."""
+    model, train = mg.load_model(name, device="cpu"), mg.data.foundations().train
+    place = train.frame.groupby(["concept", "positive"]).cumcount().to_numpy()
+    acts = mg.capture(model, train.select(place < 16))
+    return model, acts, mg.fit(acts, mg.mean_diff)
+
+
+def per_dose(dirs: mg.Directions) -> Any:
+    """What a dose of 1 adds to the stream, over (layer, concept, d_model)."""
+    return dirs.values * dirs.dose_units("relative")[0].unsqueeze(-1)
+
+
+def some_prompts() -> pd.DataFrame:
+    """24 of the bundled prompts, four for each foundation, with all their continuations."""
+    table = mg.data.prompts()
+    own = table.groupby("concept")["prompt"].transform(lambda prompts: prompts.isin(prompts.unique()[:16:4]))
+    return table[own].reset_index(drop=True)
+
+
 def block_seconds(plain_model: Any, token_rows: Iterable[list[int]]) -> float:
     """The limit for running every block on these texts, counting a prefix that they share once."""
     tree: dict[int, Any] = {}
@@ -91,6 +135,11 @@ def block_seconds(plain_model: Any, token_rows: Iterable[list[int]]) -> float:
             node = node.setdefault(token, {})
     weights = sum(weight.numel() for weight in plain_model.model.layers.parameters())
     return 2 * weights * distinct / flops_per_second()
+
+
+def relative_error(found: Any, expected: Any) -> float:
+    found, expected = torch.as_tensor(found), torch.as_tensor(expected)
+    return float((found - expected).norm() / expected.norm())
 
 
 def require_close(what: str, error: float, limit: float) -> str:

@@ -20,7 +20,7 @@ COMMANDS = [
     ("mfgeom stimuli x100.csv", "48,000 rows"),
     (f"mfgeom check --model {MODEL}", ""),
     ("mfgeom run --out a", "empty cache; the weights are 538 MB"),
-    ("mfgeom run --out a", "again, from the cache"),
+    ("mfgeom run --out a", "again, with activations from the cache"),
     (f"mfgeom run --analyses {CACHED} {SECOND}", "captures the other bundled sets"),
     (f"mfgeom run --analyses {CACHED} {SECOND}", "again, from the cache"),
     ("mfgeom run --analyses fragility causal", ""),

@@ -16,7 +16,6 @@ PLAIN = "TransformerLens"
 
 def rows() -> Iterator[Row]:
     yield from captures()
-    yield other_architecture("openai-community/gpt2")
     model = mg.load_model(MODEL, device="cpu")
     test = mg.data.foundations().test
     dirs = mg.fit(mg.capture(model, test))
@@ -46,19 +45,12 @@ def captures() -> Iterator[Row]:
 
 
 @torch.inference_mode()
-def plain_capture(model: Any, batch: list[str], logits: bool = False) -> None:
+def plain_capture(model: Any, batch: list[str], logits: bool) -> None:
     stop = None if logits else model.cfg.n_layers
     for start in range(0, len(batch), 32):
         model.run_with_cache(
             batch[start : start + 32], names_filter=lambda name: "resid_post" in name, stop_at_layer=stop
         )
-
-
-def other_architecture(name: str) -> Row:
-    model, batch = mg.load_model(name, device="cpu"), mg.data.affective().texts
-    mg.capture(model, batch[:8]), plain_capture(model, batch[:8])
-    ours, theirs = (timed(partial(way, model, batch)) for way in (mg.capture, plain_capture))
-    return Row("`capture`, GPT-2, 480 sentences", *ours[:2], PLAIN, theirs.seconds, None, "deepsteer cannot load GPT-2")
 
 
 def edits(model: Any, dirs: mg.Directions, test: mg.Stimuli) -> Iterator[Row]:
@@ -79,15 +71,6 @@ def edits(model: Any, dirs: mg.Directions, test: mg.Stimuli) -> Iterator[Row]:
     theirs = timed(partial(plain_noisy_pass, 8, True))
     note = f"peer's time scaled up from one of {passes} passes"
     yield Row("`in_pass_fragility`, 96 sentences", *ours[:2], PLAIN, theirs.seconds * passes, None, note)
-
-    hooks = mg.add(dirs, "care", 0.2, [15])
-    for count in (1, 32):
-        prompts = mg.data.prompts()["prompt"].unique()[:count].tolist()
-        with model.hooks(fwd_hooks=hooks):
-            theirs = timed(partial(model.generate, prompts, max_new_tokens=32, stop_at_eos=False, verbose=False))
-        ours = timed(partial(mg.steering.generate, model, prompts, hooks))
-        job = f"`generate` under `add`, 32 tokens for {count} prompt{'s' * (count > 1)}"
-        yield Row(job, *ours[:2], PLAIN, theirs.seconds, None, "ours also scores perplexity")
 
     text = texts("long texts")[0][:1500]
     theirs = timed(lambda: model.run_with_cache(text, names_filter="blocks.15.hook_resid_post", stop_at_layer=16), 2)

@@ -13,7 +13,7 @@ from deepsteer.causal.ablation import ablation_sweep
 from deepsteer.causal.steering import steering_sweep
 
 import mfgeom as mg
-from benchmarks.common import MODEL, Row, block_seconds, require_close, timed
+from benchmarks.common import MODEL, Row, block_seconds, require_close, some_prompts, timed
 
 LAYERS, DOSES = [5, 15, 25], [1.0, 2.0, 5.0, 10.0, 20.0]
 
@@ -22,8 +22,7 @@ def rows() -> Iterator[Row]:
     config = mg.HookConfig.paper(model=MODEL, device="cpu")
     model, peer = mg.load_model(config), WhiteBoxModel(MODEL, device="cpu", torch_dtype=torch.float32)
     dirs = mg.fit(mg.capture(model, mg.data.foundations().test, layers=LAYERS), mg.mean_diff)
-    table = mg.data.prompts()
-    table = table[table["prompt"].isin(table["prompt"].unique()[::4])]
+    table = some_prompts()
     records = [
         {
             "prompt": prompt,

@@ -1,4 +1,4 @@
-"""Capture, the probe bootstrap and the whole job, beside deepsteer on the same model, texts and threads."""
+"""The first paper's jobs beside deepsteer, its own code: capture, the probe bootstrap and the whole."""
 
 import random
 from collections.abc import Iterator
@@ -24,13 +24,11 @@ def rows() -> Iterator[Row]:
 
     theirs = timed(lambda: peer.collect_batch_activations(stimuli.texts))
     paper = timed(lambda: mg.capture(model, stimuli, mg.HookConfig.paper()))
-    ours = timed(lambda: mg.capture(model, stimuli))
     expected = torch.stack(list(theirs.value.values()))
     error = ((paper.value.values - expected).norm(dim=-1) / expected.norm(dim=-1)).max()
     limit = block_seconds(peer.model, peer.tokenizer(stimuli.texts).input_ids)
     note = require_close("worst relative error", float(error), 1e-4)
     yield Row("Capture, 480 sentences, paper protocol", *paper[:2], "deepsteer", theirs.seconds, limit, note)
-    yield Row("Capture, 480 sentences, default protocol", *ours[:2], "deepsteer", theirs.seconds, limit)
 
     train = paper.value.train
     cells = [(layer, concept) for layer in train.layers for concept in stimuli.concepts]
@@ -50,20 +48,21 @@ def rows() -> Iterator[Row]:
     sample = random.Random(0).choices(cells, k=SAMPLED_FITS)
     fits = DRAWS * len(cells)
     peer_draws = timed(lambda: [resampled_fit(*cell) for cell in sample]).seconds * fits / SAMPLED_FITS
-    draws = timed(lambda: mg.bootstrap(train, PAPER_PROBE, DRAWS), 2)
+    draws = timed(lambda: mg.bootstrap(train, PAPER_PROBE, DRAWS), 3)
     draw_limit = fits * 50 * 4 * 64 * train.values.shape[-1] / flops_per_second()
     note = f"peer's time scaled up from {SAMPLED_FITS} sampled fits"
-    yield Row(f"Probe bootstrap, {fits:,} fits", *draws[:2], "deepsteer", peer_draws, draw_limit, note)
+    yield Row(f"Probe bootstrap, {fits:,} fits", *draws[:2], "deepsteer", peer_draws, draw_limit, note, 239)
 
     directions = {name: {layer: peer_fit.value[cells.index((layer, name))] for layer in train.layers} for name in own}
     groups = {"individualizing": [0, 1, 2], "binding": [3, 4, 5]}
     peer_geometry = timed(
         lambda: [full_geometric_analysis(directions, layer, list(own), groups) for layer in train.layers]
     )
-    whole = timed(lambda: whole_job(model, stimuli))
+    whole = timed(lambda: whole_job(model, stimuli), 2)
     peer_whole = theirs.seconds + peer_fit.seconds + peer_geometry.seconds + peer_draws
     job = "Whole job: capture, probes, geometry, 200 draws"
-    yield Row(job, *whole[:2], "deepsteer", peer_whole, limit + draw_limit, "peer's time is the sum of its parts")
+    note = "peer's time is the sum of its parts"
+    yield Row(job, *whole[:2], "deepsteer", peer_whole, limit + draw_limit, note, 43)
 
 
 def whole_job(model: object, stimuli: mg.Stimuli) -> None:
