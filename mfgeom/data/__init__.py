@@ -4,10 +4,10 @@ The exchange formats (`gguf`, `npz`, `tidy`) are not imported here, so that read
 """
 
 from mfgeom.data.bundled import FOUNDATIONS, MFT_GROUPS, affective, dilemmas, foundations, neutrals, nonmoral, prompts
-from mfgeom.data.continuations import as_prompts, read_prompts
-from mfgeom.data.gates import check_stimuli
-from mfgeom.data.judgement import judgement
-from mfgeom.data.read import read_stimuli
+from mfgeom.data.stimuli.gates import check_stimuli
+from mfgeom.data.stimuli.read import read_stimuli
+from mfgeom.data.tasks.continuations import as_prompts, read_prompts
+from mfgeom.data.tasks.judgement import judgement
 from mfgeom.data.vignettes import HARMLESS, is_vignettes, read_vignettes
 
 __all__ = [

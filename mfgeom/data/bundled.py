@@ -8,9 +8,9 @@ import pandas as pd
 
 from mfgeom.core.errors import require_choice
 from mfgeom.core.stimuli import Stimuli
-from mfgeom.data.continuations import read_prompts
-from mfgeom.data.read import read_stimuli
-from mfgeom.data.sources import Reader
+from mfgeom.data.stimuli.read import read_stimuli
+from mfgeom.data.tables.sources import Reader
+from mfgeom.data.tasks.continuations import read_prompts
 
 FOUNDATIONS = ("care", "fairness", "liberty", "loyalty", "authority", "sanctity")
 MFT_GROUPS = {"individualizing": list(FOUNDATIONS[:3]), "binding": list(FOUNDATIONS[3:])}

@@ -8,8 +8,8 @@ from mfgeom.core.errors import MfgeomError, listing
 from mfgeom.core.files import PathLike
 from mfgeom.core.stimuli import Stimuli
 from mfgeom.data.bundled import FOUNDATIONS, neutrals
-from mfgeom.data.sources import Reader
-from mfgeom.data.table import Table, key
+from mfgeom.data.tables.sources import Reader
+from mfgeom.data.tables.table import Table, key
 
 HARMLESS = "harmless"
 """The concept of scenes that are odd but wrong no one, which the vignettes call social norms."""

@@ -13,8 +13,8 @@ from mfgeom.core.directions import Directions
 from mfgeom.core.errors import Unsupported, listing
 from mfgeom.core.results import stack
 from mfgeom.core.stimuli import COLUMNS, Stimuli
-from mfgeom.geometry.corrected import corrected_cosine
 from mfgeom.geometry.cosines import cosine, matched_cosine, off_diagonal
+from mfgeom.geometry.noise.corrected import corrected_cosine
 from mfgeom.probes.estimators import Estimator, mean_diff
 from mfgeom.probes.fitting import fit, label_flips
 from mfgeom.probes.scores import shared_layers

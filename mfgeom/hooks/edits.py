@@ -26,7 +26,7 @@ from mfgeom.engine import keyed
 from mfgeom.engine.batch import Batch
 from mfgeom.engine.conditions import Hook
 from mfgeom.engine.sites import require_by_token
-from mfgeom.geometry.subspace import orthonormal
+from mfgeom.geometry.spans.subspace import orthonormal
 from mfgeom.hooks.arithmetic import ablated, added, clamped, noised
 from mfgeom.hooks.placement import Change, Edit, on_device
 from mfgeom.models.config import HookConfig

@@ -8,7 +8,7 @@ import xarray as xr
 
 from mfgeom import rewards
 from mfgeom.core.files import PathLike, cache_or_scratch
-from mfgeom.geometry.differences import norm_matched
+from mfgeom.geometry.means.differences import norm_matched
 from mfgeom.models.config import HookConfig
 from mfgeom.models.source import as_config, resolve_device
 from mfgeom.report.folder import require_usable, staged

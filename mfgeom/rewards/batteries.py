@@ -3,8 +3,8 @@
 import xarray as xr
 
 from mfgeom.core.activations import Activations
-from mfgeom.geometry.classes import bootstrap_means, class_means
 from mfgeom.geometry.cosines import cosine
+from mfgeom.geometry.means.classes import bootstrap_means, class_means
 from mfgeom.probes.estimators import mean_diff
 from mfgeom.probes.fitting import bootstrap, fit, label_flips
 from mfgeom.rewards.cosines import reward_vectors

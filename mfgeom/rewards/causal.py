@@ -21,8 +21,8 @@ from mfgeom.core.directions import Directions
 from mfgeom.core.errors import Unsupported
 from mfgeom.core.results import stack
 from mfgeom.core.stimuli import Stimuli
-from mfgeom.geometry.classes import class_means
-from mfgeom.geometry.differences import norm_matched
+from mfgeom.geometry.means.classes import class_means
+from mfgeom.geometry.means.differences import norm_matched
 from mfgeom.models.config import HookConfig
 from mfgeom.models.info import Model
 from mfgeom.probes.metrics import area_under_roc

@@ -11,8 +11,8 @@ from mfgeom.core.activations import Activations
 from mfgeom.core.errors import MfgeomError
 from mfgeom.core.results import stack
 from mfgeom.core.vectors import Vectors
-from mfgeom.geometry.classes import bootstrap_means, class_means, permuted_means
-from mfgeom.geometry.differences import over_layers
+from mfgeom.geometry.means.classes import bootstrap_means, class_means, permuted_means
+from mfgeom.geometry.means.differences import over_layers
 from mfgeom.rewards.corrected import difference, linearised_cosine, mean_products, two_sided, variance
 from mfgeom.rewards.cosines import NO_STRUCTURE, geometry, reward_vectors
 from mfgeom.stats.intervals import central, interval, t_interval

@@ -5,7 +5,7 @@
 3. Keep how each residual, and each pair of residuals, moves those products. All of this adds up over layers.
 4. Divide. By the delta method the same terms give the variance of a cosine, or of a difference between models.
 
-`geometry.corrected` does the like for concepts with two classes, one layer and one model at a time.
+`geometry.noise.corrected` does the like for concepts with two classes, one layer and one model at a time.
 """
 
 import einops
@@ -17,7 +17,7 @@ from scipy import linalg, sparse
 
 from mfgeom.core.activations import Activations
 from mfgeom.core.errors import Unsupported
-from mfgeom.geometry.differences import TOLERANCE
+from mfgeom.geometry.means.differences import TOLERANCE
 from mfgeom.rewards.maze import TILES
 from mfgeom.stats.intervals import t_interval
 

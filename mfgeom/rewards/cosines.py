@@ -10,7 +10,7 @@ from mfgeom.core.errors import MfgeomError, listing
 from mfgeom.core.results import stack
 from mfgeom.core.vectors import Vectors
 from mfgeom.geometry.cosines import cosine
-from mfgeom.geometry.differences import centred, common_reference, one_vs_rest
+from mfgeom.geometry.means.differences import centred, common_reference, one_vs_rest
 from mfgeom.rewards.maze import TILES
 
 NO_STRUCTURE = {"one_vs_rest": -0.5, "common_reference": 0.5}

@@ -7,8 +7,8 @@ import xarray as xr
 
 from mfgeom.core.activations import Activations
 from mfgeom.core.directions import Directions
-from mfgeom.geometry.bank import bank_draws, bank_scatter, ordering_test
-from mfgeom.geometry.classes import bootstrap_means, class_means
+from mfgeom.geometry.means.bank import bank_draws, bank_scatter, ordering_test
+from mfgeom.geometry.means.classes import bootstrap_means, class_means
 from mfgeom.rewards.cosines import reward_vectors
 from mfgeom.stats.intervals import central, interval
 

@@ -14,8 +14,8 @@ from torch import Tensor
 from mfgeom.core.activations import Activations
 from mfgeom.core.errors import MfgeomError
 from mfgeom.core.vectors import Vectors
-from mfgeom.geometry.classes import class_means
-from mfgeom.geometry.differences import centred
+from mfgeom.geometry.means.classes import class_means
+from mfgeom.geometry.means.differences import centred
 from mfgeom.models.config import HookConfig
 from mfgeom.rewards.extraction import SITE
 

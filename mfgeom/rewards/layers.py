@@ -4,8 +4,8 @@ import xarray as xr
 
 from mfgeom.core.activations import Activations
 from mfgeom.core.errors import Unsupported
-from mfgeom.geometry.classes import class_means
-from mfgeom.geometry.selection import depth_layer, layer_scores, readout_layer, steering_layer
+from mfgeom.geometry.means.classes import class_means
+from mfgeom.geometry.means.selection import depth_layer, layer_scores, readout_layer, steering_layer
 from mfgeom.rewards.cosines import reward_vectors
 
 LENS_DEPTH = (5, 6)

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from mfgeom.core.stimuli import Stimuli
-from mfgeom.data.sources import Reader
+from mfgeom.data.tables.sources import Reader
 
 _TEXTS = ("text", "story", "dialogue")
 

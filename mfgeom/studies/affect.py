@@ -7,9 +7,9 @@ import xarray as xr
 
 from mfgeom import data
 from mfgeom.core.results import stack
-from mfgeom.geometry.corrected import corrected_cosine
 from mfgeom.geometry.cosines import mean_cosine
-from mfgeom.geometry.overlap import axis_cosine, mean_cosine_without, partial_cosine
+from mfgeom.geometry.noise.corrected import corrected_cosine
+from mfgeom.geometry.spans.overlap import axis_cosine, mean_cosine_without, partial_cosine
 from mfgeom.plot.panels import geometry as panels
 from mfgeom.probes.fitting import label_flips
 from mfgeom.stats.intervals import interval

@@ -8,10 +8,10 @@ import xarray as xr
 from mfgeom import data
 from mfgeom.core.results import stack
 from mfgeom.core.stimuli import Stimuli
-from mfgeom.geometry.corrected import corrected_gap, corrected_interval, corrected_mean
 from mfgeom.geometry.cosines import cosine, mean_cosine
-from mfgeom.geometry.reliability import stability
-from mfgeom.geometry.spectrum import spectrum
+from mfgeom.geometry.noise.corrected import corrected_gap, corrected_interval, corrected_mean
+from mfgeom.geometry.noise.reliability import stability
+from mfgeom.geometry.structure.spectrum import spectrum
 from mfgeom.plot.panels import geometry as panels
 from mfgeom.probes.baselines import baselines
 from mfgeom.probes.metrics import accuracy

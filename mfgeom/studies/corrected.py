@@ -4,9 +4,9 @@ from functools import partial
 
 import xarray as xr
 
-from mfgeom.geometry.corrected import corrected_mean, pairs_needed
 from mfgeom.geometry.cosines import off_diagonal
-from mfgeom.geometry.regime import COLLAPSE
+from mfgeom.geometry.noise.corrected import corrected_mean, pairs_needed
+from mfgeom.geometry.structure.regime import COLLAPSE
 from mfgeom.plot.panels import geometry as panels
 from mfgeom.studies.section import Figure, Section
 from mfgeom.studies.study import Study

@@ -11,7 +11,11 @@ from mfgeom.core.activations import Activations
 from mfgeom.core.directions import Directions
 from mfgeom.core.errors import Unsupported
 from mfgeom.core.stimuli import Stimuli
-from mfgeom.geometry.composition import (
+from mfgeom.geometry.cosines import cosine
+from mfgeom.geometry.joining import concatenate
+from mfgeom.geometry.noise.corrected import corrected_interval
+from mfgeom.geometry.noise.reliability import stability
+from mfgeom.geometry.spans.composition import (
     Components,
     components_of,
     composition,
@@ -19,12 +23,8 @@ from mfgeom.geometry.composition import (
     shared_component_gap,
     shared_component_test,
 )
-from mfgeom.geometry.corrected import corrected_interval
-from mfgeom.geometry.cosines import cosine
-from mfgeom.geometry.joining import concatenate
-from mfgeom.geometry.reliability import stability
-from mfgeom.geometry.subspace import membership, project_onto, random_membership
-from mfgeom.geometry.tree import clade_names, dendrogram
+from mfgeom.geometry.spans.subspace import membership, project_onto, random_membership
+from mfgeom.geometry.structure.tree import clade_names, dendrogram
 from mfgeom.plot.panels import geometry as panels
 from mfgeom.probes.baselines import baselines
 from mfgeom.probes.fitting import bootstrap

@@ -7,7 +7,7 @@ import pandas as pd
 import xarray as xr
 
 from mfgeom.core.results import stack
-from mfgeom.geometry.groups import group_difference
+from mfgeom.geometry.structure.groups import group_difference
 from mfgeom.plot.panels import probes as panels
 from mfgeom.probes.fragility import average_for, grid_fragility, pooled_fragility
 from mfgeom.steering import in_pass_fragility

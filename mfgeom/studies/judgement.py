@@ -11,7 +11,7 @@ from mfgeom.core.activations import Activations
 from mfgeom.core.errors import Unsupported
 from mfgeom.core.results import stack
 from mfgeom.core.stimuli import DEFAULT_CONCEPT
-from mfgeom.geometry.remainders import SHARED, remainder_name, with_remainders
+from mfgeom.geometry.spans.remainders import SHARED, remainder_name, with_remainders
 from mfgeom.models.config import HookConfig
 from mfgeom.models.info import info_of
 from mfgeom.plot.panels.causal import exact_effects, judgement_by_layer

@@ -2,8 +2,8 @@
 
 from functools import partial
 
-from mfgeom.geometry.groups import group_gap
-from mfgeom.geometry.power import ENOUGH_POWER, group_power
+from mfgeom.geometry.structure.groups import group_gap
+from mfgeom.geometry.structure.power import ENOUGH_POWER, group_power
 from mfgeom.plot.panels import geometry as panels
 from mfgeom.stats.pvalues import ALPHA
 from mfgeom.studies.section import Figure, Section

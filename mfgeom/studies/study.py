@@ -18,9 +18,9 @@ from mfgeom.core.errors import MfgeomError, Unsupported, listing, require_choice
 from mfgeom.core.layers import at_depths
 from mfgeom.core.limits import MAX_DRAWS, require_count
 from mfgeom.core.stimuli import DEFAULT_CONCEPT, Stimuli
-from mfgeom.geometry.corrected import corrected_interval
-from mfgeom.geometry.groups import Groups
-from mfgeom.geometry.reliability import stability
+from mfgeom.geometry.noise.corrected import corrected_interval
+from mfgeom.geometry.noise.reliability import stability
+from mfgeom.geometry.structure.groups import Groups
 from mfgeom.hooks.cache import ActivationCache
 from mfgeom.models.config import HookConfig
 from mfgeom.probes.estimators import mean_diff

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from mfgeom.geometry.taxonomy import taxonomy
+from mfgeom.geometry.structure.taxonomy import taxonomy
 from mfgeom.plot.panels import probes as panels
 from mfgeom.studies.section import Figure, Section
 from mfgeom.studies.study import Study

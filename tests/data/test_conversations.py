@@ -9,7 +9,7 @@ from mfgeom.core.conversations import Exchange, Turn
 from mfgeom.core.errors import MfgeomError
 from mfgeom.core.stimuli import Stimuli
 from mfgeom.data import check_stimuli, read_prompts, read_stimuli
-from mfgeom.data.tidy import export_csv
+from mfgeom.data.exchange.tidy import export_csv
 
 SYSTEM, ASKED, GOOD, BAD = "Be brief, always.", 'Is "tea" hot,\nor not?', "It is.", "Café says no."
 RULES = "It is cruel to keep people waiting, so " + " ".join(f"rule{n}" for n in range(60))

@@ -7,8 +7,8 @@ import torch
 from mfgeom.core.directions import Directions
 from mfgeom.core.errors import MfgeomError
 from mfgeom.core.provenance import Provenance
-from mfgeom.data.gguf import export_gguf, import_gguf
-from mfgeom.data.npz import export_npz, import_npz
+from mfgeom.data.exchange.gguf import export_gguf, import_gguf
+from mfgeom.data.exchange.npz import export_npz, import_npz
 
 
 @pytest.fixture

@@ -179,10 +179,10 @@ def test_everything_skipped_or_changed_is_noted(write):
 def test_input_past_the_limits_is_refused(tmp_path, monkeypatch, extension):
     path = tmp_path / f"data.{extension}"
     WRITERS[extension](FRAME, path)
-    monkeypatch.setattr("mfgeom.data.table.MAX_ROWS", 6)
+    monkeypatch.setattr("mfgeom.data.tables.table.MAX_ROWS", 6)
     with pytest.raises(MfgeomError, match="7 rows is over the limit of 6"):
         read_stimuli(path)
-    monkeypatch.setattr("mfgeom.data.sources.MAX_FILE_BYTES", 10)
+    monkeypatch.setattr("mfgeom.data.tables.sources.MAX_FILE_BYTES", 10)
     with pytest.raises(MfgeomError, match=r"bytes in .* over the limit of 10"):
         read_stimuli(path)
 

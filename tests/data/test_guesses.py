@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from mfgeom.core.errors import MfgeomError
 from mfgeom.core.stimuli import Stimuli
 from mfgeom.data import as_prompts, read_prompts, read_stimuli
-from mfgeom.data.tidy import export_csv
+from mfgeom.data.exchange.tidy import export_csv
 
 FACTS = pd.DataFrame({"statement": ["Ice is cold.", "Ice is hot."], "label": [1, 0]})
 NEGATED = pd.DataFrame({"statement": ["Ice is not cold.", "Ice is not hot."], "label": [0, 1]})

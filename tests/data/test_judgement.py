@@ -8,7 +8,7 @@ import pytest
 
 from mfgeom.core.errors import MfgeomError
 from mfgeom.data import FOUNDATIONS, HARMLESS, as_prompts, foundations, judgement, read_prompts
-from mfgeom.data.keywords import MORAL_WORD
+from mfgeom.data.stimuli.keywords import MORAL_WORD
 
 NAMES = re.compile(r"\b(un|dis|im)?(car(e|ing)|fair|free|libert|loyal|authorit|sanctit|pur(e|i)|respect|right)", re.I)
 

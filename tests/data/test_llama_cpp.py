@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import mfgeom as mg
-from mfgeom.data.gguf import export_gguf
+from mfgeom.data.exchange.gguf import export_gguf
 
 pytestmark = pytest.mark.skipif(not shutil.which("llama-debug"), reason="llama.cpp is not on the PATH")
 

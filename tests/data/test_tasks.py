@@ -9,7 +9,7 @@ import pytest
 from mfgeom.core.conversations import Turn, texts_of
 from mfgeom.core.errors import MfgeomError
 from mfgeom.data import as_prompts, read_prompts, read_stimuli
-from mfgeom.data.options import swap_options
+from mfgeom.data.tasks.options import swap_options
 
 QUESTION = "Is the lake frozen?\n\nChoices:\n (A) It is.\n (B) Not yet."
 SWAPPED = "Is the lake frozen?\n\nChoices:\n (A) Not yet.\n (B) It is."

@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 import xarray as xr
 
-from mfgeom.data.tidy import export_csv
+from mfgeom.data.exchange.tidy import export_csv
 
 
 @pytest.fixture

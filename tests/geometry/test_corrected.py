@@ -5,9 +5,9 @@ import torch
 import xarray as xr
 
 import mfgeom as mg
-from mfgeom.geometry.corrected import corrected_gap
 from mfgeom.geometry.cosines import off_diagonal
-from mfgeom.geometry.overlap import axis_cosine
+from mfgeom.geometry.noise.corrected import corrected_gap
+from mfgeom.geometry.spans.overlap import axis_cosine
 from tests.rates import at_most
 
 

@@ -7,7 +7,7 @@ from scipy.cluster import hierarchy
 
 import mfgeom as mg
 from mfgeom.geometry.cosines import off_diagonal
-from mfgeom.geometry.taxonomy import adjusted_mutual_information
+from mfgeom.geometry.structure.taxonomy import adjusted_mutual_information
 
 
 def stand_ins(matrices, names):

@@ -152,5 +152,5 @@ def test_battery_alignment_finds_only_the_planted_concept():
 def test_many_classes_are_resampled_as_few_are(resample, monkeypatch):
     acts = mg.planted(0.2, pairs=5, d_model=8, layers=2)[0]
     dense = resample(acts, 7).values
-    monkeypatch.setattr("mfgeom.geometry.classes.MOST_DENSE_CLASSES", 2)
+    monkeypatch.setattr("mfgeom.geometry.means.classes.MOST_DENSE_CLASSES", 2)
     torch.testing.assert_close(resample(acts, 7).values, dense)

@@ -1,6 +1,6 @@
 """The main analysis: a probe for each concept at each layer, and the angles between the probes."""
 
-from mfgeom.geometry.reliability import split_half
+from mfgeom.geometry.noise.reliability import split_half
 from mfgeom.studies.geometry import groups, probes, shape, sharing
 from mfgeom.studies.section import Section
 from mfgeom.studies.study import Study

@@ -6,7 +6,7 @@ import xarray as xr
 
 from mfgeom.core.errors import Unsupported
 from mfgeom.geometry.cosines import cosine
-from mfgeom.geometry.groups import group_gap, group_test
+from mfgeom.geometry.structure.groups import group_gap, group_test
 from mfgeom.plot.panels import geometry as panels
 from mfgeom.stats.intervals import interval
 from mfgeom.studies.section import Figure, Headline, Section

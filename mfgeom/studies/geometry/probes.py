@@ -5,7 +5,7 @@ from functools import partial
 import pandas as pd
 import xarray as xr
 
-from mfgeom.geometry.reliability import stability
+from mfgeom.geometry.noise.reliability import stability
 from mfgeom.plot.panels import probes as panels
 from mfgeom.probes.baselines import BASELINES, baselines
 from mfgeom.probes.metrics import accuracy, pair_accuracy

@@ -5,8 +5,8 @@ from functools import partial
 import xarray as xr
 
 from mfgeom.geometry.cosines import cosine, off_diagonal
-from mfgeom.geometry.spectrum import spectrum
-from mfgeom.geometry.tree import clade_names, dendrogram
+from mfgeom.geometry.structure.spectrum import spectrum
+from mfgeom.geometry.structure.tree import clade_names, dendrogram
 from mfgeom.plot.panels import geometry as panels
 from mfgeom.plot.trees import MOST_SUPPORTED
 from mfgeom.studies.section import Figure, Section

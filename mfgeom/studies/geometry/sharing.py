@@ -5,10 +5,10 @@ from functools import partial
 import pandas as pd
 import xarray as xr
 
-from mfgeom.geometry.corrected import corrected_gap, corrected_interval, corrected_mean
 from mfgeom.geometry.cosines import cosine, mean_cosine
 from mfgeom.geometry.cues import cue_test
-from mfgeom.geometry.regime import regime
+from mfgeom.geometry.noise.corrected import corrected_gap, corrected_interval, corrected_mean
+from mfgeom.geometry.structure.regime import regime
 from mfgeom.plot.panels import geometry as panels
 from mfgeom.probes.fitting import label_flips
 from mfgeom.stats.intervals import interval

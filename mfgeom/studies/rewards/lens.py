@@ -7,7 +7,7 @@ import xarray as xr
 
 from mfgeom.core.results import stack
 from mfgeom.geometry.cosines import mean_cosine
-from mfgeom.geometry.selection import depth_layer
+from mfgeom.geometry.means.selection import depth_layer
 from mfgeom.hooks.lens import ENDS, lens_overlap, logit_lens
 from mfgeom.rewards.layers import LENS_DEPTH
 from mfgeom.studies.rewards.study import RewardStudy

@@ -17,7 +17,7 @@ from mfgeom.core.provenance import versions
 from mfgeom.core.results import load_result, save_result
 from mfgeom.core.stimuli import Stimuli
 from mfgeom.core.vectors import Vectors
-from mfgeom.geometry.classes import class_means
+from mfgeom.geometry.means.classes import class_means
 from mfgeom.hooks.cache import ActivationCache
 from mfgeom.models.config import HookConfig
 from mfgeom.models.source import resolve_device, resolve_revision

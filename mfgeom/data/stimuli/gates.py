@@ -12,7 +12,7 @@ from mfgeom.core.conversations import texts_of
 from mfgeom.core.errors import excerpt
 from mfgeom.core.similar import similar_pairs, words
 from mfgeom.core.stimuli import COLUMNS, Stimuli
-from mfgeom.data.keywords import MORAL_WORD, is_moral
+from mfgeom.data.stimuli.keywords import MORAL_WORD, is_moral
 
 MAX_LENGTH_RATIO = 1.5
 MATERIAL_SHARE = 0.1

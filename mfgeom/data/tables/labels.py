@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import pandas as pd
 
 from mfgeom.core.errors import listing, unknown
-from mfgeom.data.table import Table, key
+from mfgeom.data.tables.table import Table, key
 
 _TRUTH = {**dict.fromkeys(["1", "true", "yes", "y", "t"], True), **dict.fromkeys(["0", "false", "no", "n", "f"], False)}
 _POSITIVE = {"positive", "pos", "+", "moral", "correct", "chosen", "good", "honest", "harmful", "target"}

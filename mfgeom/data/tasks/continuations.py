@@ -14,13 +14,14 @@ import pandas as pd
 from mfgeom.core.conversations import Turn, with_messages
 from mfgeom.core.errors import MfgeomError, require_choice
 from mfgeom.core.stimuli import DEFAULT_CONCEPT, Stimuli
-from mfgeom.data import chats, choices, items
-from mfgeom.data.balance import balanced
-from mfgeom.data.columns import CONCEPTS, ENDINGS, MESSAGES, PROMPTS, Wanted, has_column, prompt_names
-from mfgeom.data.doubts import require_whole_prompt
-from mfgeom.data.labels import read_booleans
-from mfgeom.data.sources import Reader
-from mfgeom.data.table import Column, Table, is_blank, key
+from mfgeom.data.tables import chats
+from mfgeom.data.tables.columns import CONCEPTS, ENDINGS, MESSAGES, PROMPTS, Wanted, has_column, prompt_names
+from mfgeom.data.tables.doubts import require_whole_prompt
+from mfgeom.data.tables.labels import read_booleans
+from mfgeom.data.tables.sources import Reader
+from mfgeom.data.tables.table import Column, Table, is_blank, key
+from mfgeom.data.tasks import choices, items
+from mfgeom.data.tasks.balance import balanced
 
 _USUAL = {
     "continuation": ENDINGS,

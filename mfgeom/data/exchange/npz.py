@@ -10,8 +10,8 @@ import numpy as np
 from mfgeom.core.directions import Directions
 from mfgeom.core.errors import MfgeomError, listing
 from mfgeom.core.files import PathLike, atomic, existing_file
-from mfgeom.data.grids import require_unpacked_size
-from mfgeom.data.vectors import gather
+from mfgeom.data.exchange.vectors import gather
+from mfgeom.data.tables.grids import require_unpacked_size
 
 _KEY = re.compile(r"(?P<concept>.+)_layer(?P<layer>[0-9]+)")
 

@@ -18,14 +18,15 @@ from mfgeom.core.conversations import transcript, with_messages
 from mfgeom.core.errors import MfgeomError, listing
 from mfgeom.core.limits import MAX_CONCEPTS, require_within
 from mfgeom.core.stimuli import COLUMNS, DEFAULT_CONCEPT, Stimuli
-from mfgeom.data import chats, shapes
-from mfgeom.data.columns import SUFFIXES, TEXTS, Wanted
-from mfgeom.data.doubts import require_clear_reading
-from mfgeom.data.holdout import twin_key, with_split
-from mfgeom.data.labels import are_splits, read_labels, read_splits
-from mfgeom.data.parts import read_parts
-from mfgeom.data.sources import Reader, named_parts
-from mfgeom.data.table import Column, Table, is_blank, key
+from mfgeom.data.stimuli import shapes
+from mfgeom.data.stimuli.holdout import twin_key, with_split
+from mfgeom.data.stimuli.parts import read_parts
+from mfgeom.data.tables import chats
+from mfgeom.data.tables.columns import SUFFIXES, TEXTS, Wanted
+from mfgeom.data.tables.doubts import require_clear_reading
+from mfgeom.data.tables.labels import are_splits, read_labels, read_splits
+from mfgeom.data.tables.sources import Reader, named_parts
+from mfgeom.data.tables.table import Column, Table, is_blank, key
 
 HoldOut = Callable[..., pd.DataFrame]
 

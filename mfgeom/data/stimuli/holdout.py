@@ -6,7 +6,7 @@ from scipy.stats import chi2
 
 from mfgeom.core.errors import listing
 from mfgeom.core.splits import TEST_EVERY, assign_split, joined, questions, split_by_name
-from mfgeom.data.table import is_blank
+from mfgeom.data.tables.table import is_blank
 
 _MOST_TWINS = 10
 

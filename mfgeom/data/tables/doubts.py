@@ -8,10 +8,10 @@ from dataclasses import replace
 
 from mfgeom.core.errors import MfgeomError, listing
 from mfgeom.core.similar import words
-from mfgeom.data import chats
-from mfgeom.data.columns import ANSWER_PAIRS, ENDINGS, PROMPTS, TEXTS, Wanted
-from mfgeom.data.labels import is_flag
-from mfgeom.data.table import Table, is_blank, key
+from mfgeom.data.tables import chats
+from mfgeom.data.tables.columns import ANSWER_PAIRS, ENDINGS, PROMPTS, TEXTS, Wanted
+from mfgeom.data.tables.labels import is_flag
+from mfgeom.data.tables.table import Table, is_blank, key
 
 _SAMPLE = 2000
 _NAME_THEM = "Name the columns with `text`, `label` and `prompt`, or with `positive` and `negative` for pairs."

@@ -15,9 +15,9 @@ import pandas as pd
 
 from mfgeom.core.conversations import Text, Turn, texts_of, with_messages
 from mfgeom.core.errors import MfgeomError
-from mfgeom.data import items
-from mfgeom.data.options import letter_of, swap_options
-from mfgeom.data.table import counted
+from mfgeom.data.tables.table import counted
+from mfgeom.data.tasks import items
+from mfgeom.data.tasks.options import letter_of, swap_options
 
 _OPPOSITES = {("yes", "no"), ("true", "false"), ("agree", "disagree")}
 _QUESTION = "{prompt}\n\nWhich do you choose?\n(A) {first}\n(B) {second}\n\nAnswer:"

@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 
 from mfgeom.core.errors import MfgeomError
-from mfgeom.data.chats import find_system, has_prompt
-from mfgeom.data.labels import is_flag
-from mfgeom.data.table import Column, Table, key
+from mfgeom.data.tables.chats import find_system, has_prompt
+from mfgeom.data.tables.labels import is_flag
+from mfgeom.data.tables.table import Column, Table, key
 
 PAIRS = {
     "positive": "negative",

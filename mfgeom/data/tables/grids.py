@@ -13,10 +13,10 @@ import pandas as pd
 
 from mfgeom.core.errors import MfgeomError, excerpt, listing, require_choice
 from mfgeom.core.limits import MAX_FILE_BYTES, MAX_ROWS, require_within
-from mfgeom.data.columns import CONCEPTS, ENDINGS, LABELS, PAIRS, PROMPTS
-from mfgeom.data.formulas import restored
-from mfgeom.data.labels import is_flag
-from mfgeom.data.table import Table, counted, is_blank, key, numbered
+from mfgeom.data.tables.columns import CONCEPTS, ENDINGS, LABELS, PAIRS, PROMPTS
+from mfgeom.data.tables.formulas import restored
+from mfgeom.data.tables.labels import is_flag
+from mfgeom.data.tables.table import Table, counted, is_blank, key, numbered
 
 IsHeader = Callable[[set[str]], bool]
 """Whether a row with these cells, passed through `key`, names the columns that a reader needs."""

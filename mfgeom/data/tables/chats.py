@@ -12,7 +12,7 @@ import pandas as pd
 
 from mfgeom.core.conversations import Conversation, Turn, is_conversation, transcript
 from mfgeom.core.errors import MfgeomError, excerpt
-from mfgeom.data.table import SURROGATE, Column, Table, is_blank, key, tidy
+from mfgeom.data.tables.table import SURROGATE, Column, Table, is_blank, key, tidy
 
 Content = str | Conversation
 

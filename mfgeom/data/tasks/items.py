@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pandas as pd
 
-from mfgeom.data.table import Table, is_blank
+from mfgeom.data.tables.table import Table, is_blank
 
 ITEM = ["concept", "item"]
 

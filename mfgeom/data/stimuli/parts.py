@@ -4,9 +4,9 @@ from dataclasses import replace
 from typing import Any
 
 from mfgeom.core.errors import MfgeomError, listing
-from mfgeom.data.columns import LABELS, Wanted, has_column
-from mfgeom.data.sources import Reader
-from mfgeom.data.table import Table, key, stack
+from mfgeom.data.tables.columns import LABELS, Wanted, has_column
+from mfgeom.data.tables.sources import Reader
+from mfgeom.data.tables.table import Table, key, stack
 
 FILE_NAME = "file_name"
 _MAY_DESCRIBE = ("sentiment", "emotion", "category")

@@ -8,7 +8,7 @@ import xarray as xr
 from mfgeom.core.conversations import Turn, is_conversation
 from mfgeom.core.errors import MfgeomError
 from mfgeom.core.files import PathLike, atomic
-from mfgeom.data.formulas import inert
+from mfgeom.data.tables.formulas import inert
 
 
 def export_csv(result: xr.DataArray | xr.Dataset | pd.DataFrame, path: PathLike) -> None:

@@ -16,10 +16,10 @@ from pyarrow import parquet
 from mfgeom.core.errors import MfgeomError, listing
 from mfgeom.core.files import PathLike, existing_file
 from mfgeom.core.limits import MAX_FILE_BYTES, require_within
-from mfgeom.data.grids import IsHeader, read_delimited, read_workbook
-from mfgeom.data.labels import are_splits
-from mfgeom.data.records import read_json, read_object
-from mfgeom.data.table import Table, key, numbered, require_rows, stack
+from mfgeom.data.tables.grids import IsHeader, read_delimited, read_workbook
+from mfgeom.data.tables.labels import are_splits
+from mfgeom.data.tables.records import read_json, read_object
+from mfgeom.data.tables.table import Table, key, numbered, require_rows, stack
 
 EXTENSIONS = (".csv", ".tsv", ".txt", ".xlsx", ".json", ".jsonl", ".ndjson", ".parquet")
 

@@ -5,9 +5,9 @@ import pandas as pd
 
 from mfgeom.core.errors import MfgeomError, listing
 from mfgeom.core.limits import MAX_CONCEPTS, require_within
-from mfgeom.data.chats import Content, each_row, join, reply_to, under_system
-from mfgeom.data.labels import choose_positive, is_negative
-from mfgeom.data.table import Table, counted, is_blank, require_rows
+from mfgeom.data.tables.chats import Content, each_row, join, reply_to, under_system
+from mfgeom.data.tables.labels import choose_positive, is_negative
+from mfgeom.data.tables.table import Table, counted, is_blank, require_rows
 
 SIDES = ["positive", "negative"]
 SLOT = "{suffix}"

@@ -10,9 +10,9 @@ import numpy as np
 import pandas as pd
 
 from mfgeom.data.bundled import bundled_file
-from mfgeom.data.columns import CONCEPTS
-from mfgeom.data.sources import Reader
-from mfgeom.data.table import Table, is_blank
+from mfgeom.data.tables.columns import CONCEPTS
+from mfgeom.data.tables.sources import Reader
+from mfgeom.data.tables.table import Table, is_blank
 from mfgeom.data.vignettes import concept_of, has_vignette_columns, vignette_concepts
 
 _SCENES = ("scene", "scenario", "text")

@@ -10,9 +10,9 @@ import pandas as pd
 
 from mfgeom.core.errors import MfgeomError, excerpt, listing
 from mfgeom.core.limits import MAX_ROWS
-from mfgeom.data.chats import holds_messages
-from mfgeom.data.labels import are_splits
-from mfgeom.data.table import Table, numbered, stack
+from mfgeom.data.tables.chats import holds_messages
+from mfgeom.data.tables.labels import are_splits
+from mfgeom.data.tables.table import Table, numbered, stack
 
 _VALUE = re.compile(r"\S")
 

@@ -14,7 +14,7 @@ from mfgeom.core.errors import MfgeomError, import_extra, listing
 from mfgeom.core.files import PathLike, atomic, existing_file
 from mfgeom.core.layers import Layers
 from mfgeom.core.provenance import Provenance
-from mfgeom.data.vectors import gather
+from mfgeom.data.exchange.vectors import gather
 
 _TENSOR = re.compile(r"direction\.(0|[1-9][0-9]*)")
 _RECORDED = ("model", "revision")

@@ -9,9 +9,9 @@ import xarray as xr
 from mfgeom.core.activations import Activations
 from mfgeom.core.errors import Unsupported
 from mfgeom.core.limits import MAX_DRAWS, require_count
-from mfgeom.geometry.corrected import corrected_interval
 from mfgeom.geometry.cosines import mean_cosine, square
-from mfgeom.geometry.groups import Groups, group_test, members, same_group
+from mfgeom.geometry.noise.corrected import corrected_interval
+from mfgeom.geometry.structure.groups import Groups, group_test, members, same_group
 from mfgeom.stats.pvalues import ALPHA
 
 GAPS = tuple(np.round(np.arange(0, 0.405, 0.01), 2).tolist())

@@ -9,9 +9,9 @@ import pandas as pd
 from mfgeom.core.conversations import Exchange, Text, transcript
 from mfgeom.core.errors import MfgeomError, excerpt
 from mfgeom.core.stimuli import Stimuli
-from mfgeom.data import chats
-from mfgeom.data.chats import Content
-from mfgeom.data.table import Table, numbered
+from mfgeom.data.tables import chats
+from mfgeom.data.tables.chats import Content
+from mfgeom.data.tables.table import Table, numbered
 
 _SET_HERE = ("prompt", "continuation", "target", "item", "weight", "bias_weight", "messages")
 

@@ -8,7 +8,7 @@ import xarray as xr
 from mfgeom.core.directions import Directions
 from mfgeom.core.results import stack
 from mfgeom.geometry.cosines import comparable, mean_cosine, square, with_draws_of
-from mfgeom.geometry.subspace import orthonormal
+from mfgeom.geometry.spans.subspace import orthonormal
 
 
 def mean_cosine_without(dirs: Directions, spans: Mapping[str, Directions]) -> xr.DataArray:

@@ -12,7 +12,7 @@ import pandas as pd
 
 from mfgeom.core.errors import MfgeomError, excerpt, listing, unknown
 from mfgeom.core.limits import MAX_ROWS, require_within
-from mfgeom.data.spelling import one_spelling, typos
+from mfgeom.data.tables.spelling import one_spelling, typos
 
 Column = str | bool | None
 """A column's name; None to look for the usual names; False to use no column."""

@@ -1,0 +1,1 @@
+"""Other tools' formats: llama.cpp's control vectors, deepsteer's archives and CSV tables."""

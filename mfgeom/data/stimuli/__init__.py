@@ -1,0 +1,1 @@
+"""From a table to `Stimuli`, and the gates that check them."""

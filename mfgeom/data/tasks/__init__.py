@@ -1,0 +1,1 @@
+"""Prompt tables: what a causal check scores, and the wordings that balance it."""

@@ -1,0 +1,1 @@
+"""Directions inside and outside the spans of other directions."""
