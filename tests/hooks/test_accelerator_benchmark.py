@@ -1,0 +1,27 @@
+"""The command for a GPU, at a small size on the CPU."""
+
+import pytest
+
+from benchmarks import accelerator
+from mfgeom.engine import resume
+from mfgeom.models.info import ModelInfo, is_legacy
+
+pytestmark = pytest.mark.skipif(is_legacy(), reason="it needs a bridge that shares its weights")
+SMALL = ["--size", "small", "--device", "cpu", "--dtype"]
+
+
+def verdicts(printed):
+    return {line.split()[0]: "True" in line for line in printed.splitlines() if "True" in line or "False" in line}
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_every_feature_agrees(capsys, dtype):
+    assert accelerator.main([*SMALL, dtype]) == 0
+    assert list(verdicts(capsys.readouterr().out).values()) == [True] * 9
+
+
+def test_a_wrong_shortcut_fails_it(capsys, monkeypatch):
+    monkeypatch.setattr(ModelInfo, "trusts", lambda *_: True)
+    monkeypatch.setattr(resume.Replay, "_record", lambda self, block, _, x: self._streams.update({block: 2 * x[0]}))
+    assert accelerator.main([*SMALL, "float32"]) == 1
+    assert [name for name, agrees in verdicts(capsys.readouterr().out).items() if not agrees] == ["sweep"]
