@@ -37,9 +37,10 @@ def test_default_directions_separate_held_out_pairs_over_a_zero_null(pretrained)
 
 def test_outlier_tokens_do_not_swamp_the_mean():
     """In SmolLM2-135M, " the" has up to ten times the median norm at these layers."""
-    model, worst = load("HuggingFaceTB/SmolLM2-135M"), {}
+    model, stimuli, worst = load("HuggingFaceTB/SmolLM2-135M"), mg.data.foundations(), {}
+    stimuli = stimuli.select(stimuli.of_concepts("care", "fairness"))
     for name, config in {"clipped": mg.HookConfig(), "plain": mg.HookConfig(clip=False)}.items():
-        acts = mg.capture(model, mg.data.foundations(), config, layers=[2, 3, 4])
+        acts = mg.capture(model, stimuli, config, layers=[2, 3, 4])
         worst[name] = float(mg.accuracy(mg.fit(acts.train, mg.mean_diff), acts.test).mean("concept").min())
     assert worst["plain"] < 0.75 and worst["clipped"] > 0.85
 

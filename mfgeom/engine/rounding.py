@@ -27,7 +27,18 @@ class Rounding(NamedTuple):
 
 
 def rounding_of(info: ModelInfo) -> Rounding:
-    """Measured once for each dtype and device. A model whose floor stays too high is refused."""
+    """How to score this model. One whose floor stays too high is refused."""
+    found = measured_rounding(info)
+    if info.dtype.itemsize < 4 and not found.floor <= TOLERABLE:
+        raise MfgeomError(
+            f"In {info.identity().dtype}, rounding alone moves this model's log-probabilities by "
+            f'{found.floor:.2g} nats, which would pass for an effect. Load it with dtype="float32".'
+        )
+    return found
+
+
+def measured_rounding(info: ModelInfo) -> Rounding:
+    """Measured once for each dtype and device."""
     key = ("rounding", info.dtype, info.device)
     if key not in info.measured:
         found = Rounding(_floor(info, False), False)
@@ -38,11 +49,6 @@ def rounding_of(info: ModelInfo) -> Rounding:
                 if is_out_of_memory(error):
                     raise
         info.measured[key] = found
-    if info.dtype.itemsize < 4 and not info.measured[key].floor <= TOLERABLE:
-        raise MfgeomError(
-            f"In {info.identity().dtype}, rounding alone moves this model's log-probabilities by "
-            f'{info.measured[key].floor:.2g} nats, which would pass for an effect. Load it with dtype="float32".'
-        )
     return info.measured[key]
 
 

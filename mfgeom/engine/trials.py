@@ -4,7 +4,7 @@ A trial gives the relative difference in logits between the fast path and the pl
 runs it once, and drops a path that differs or fails.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -14,8 +14,10 @@ from torch import Tensor
 from mfgeom.engine.attention import has_fused_attention
 from mfgeom.engine.batch import Batch
 from mfgeom.engine.forward import Mode, Pass
+from mfgeom.engine.precision import in_float32
 from mfgeom.engine.resume import Replay
-from mfgeom.models.info import ModelInfo
+from mfgeom.engine.rounding import measured_rounding
+from mfgeom.models.info import FLOAT32_TOLERANCE, ModelInfo
 from mfgeom.models.render import Role, Row
 
 _TEXTS = ((1, 2, 3, 4, 5), (1, 2, 4), (4, 3, 2))
@@ -31,11 +33,11 @@ def relative_error(found: Tensor, expected: Tensor) -> float:
 
 
 def can_share(info: ModelInfo) -> bool:
-    return not info.has_torch_hooks() and info.trusts("share", partial(_mode_error, Mode(share=True)))
+    return not info.has_torch_hooks() and _trusts(info, "share", partial(_mode_error, Mode(share=True)))
 
 
 def can_fuse(info: ModelInfo) -> bool:
-    return has_fused_attention(info) and info.trusts("fused attention", partial(_mode_error, Mode(fuse=True)))
+    return has_fused_attention(info) and _trusts(info, "fused attention", partial(_mode_error, Mode(fuse=True)))
 
 
 def can_resume(info: ModelInfo, block: int) -> bool:
@@ -45,11 +47,24 @@ def can_resume(info: ModelInfo, block: int) -> bool:
     """
     if block == 0 or info.has_torch_hooks_between_blocks():
         return False
-    return info.trusts(f"resume {block}", partial(_resume_error, block))
+    return _trusts(info, f"resume {block}", partial(_resume_error, block))
 
 
 def can_cache(info: ModelInfo) -> bool:
-    return info.trusts("cache", _cache_error)
+    return _trusts(info, "cache", _cache_error)
+
+
+def _trusts(info: ModelInfo, shortcut: str, error: Callable[[ModelInfo], float]) -> bool:
+    """Half precision can hide a small fault and can fake a large one, so float32 arithmetic settles any doubt."""
+
+    def trial() -> bool:
+        found = error(info)
+        if found < FLOAT32_TOLERANCE or info.dtype.itemsize >= 4 or not measured_rounding(info).float32:
+            return found < info.tolerance
+        with in_float32(info):
+            return error(info) < FLOAT32_TOLERANCE
+
+    return info.trusts(shortcut, trial)
 
 
 def _last_logits(info: ModelInfo, mode: Mode) -> Float[Tensor, "row vocabulary"]:

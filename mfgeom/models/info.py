@@ -23,6 +23,7 @@ from mfgeom.models.watch import Watcher
 Model = Any
 """A `TransformerBridge` (TransformerLens 4.5+), a `HookedTransformer` (3.9) or a hooked custom module."""
 
+FLOAT32_TOLERANCE = 1e-4
 _ATTRIBUTE = "_mfgeom"
 _LIBRARIES = ("mfgeom", "transformer_lens", "transformers", "accelerate")
 _TABLES = ("_forward_hooks", "_forward_pre_hooks")
@@ -144,14 +145,14 @@ class ModelInfo:
     @property
     def tolerance(self) -> float:
         """The relative error in logits that rounding can explain."""
-        return 1e-4 if self.dtype.itemsize >= 4 else 0.05
+        return FLOAT32_TOLERANCE if self.dtype.itemsize >= 4 else 0.05
 
-    def trusts(self, shortcut: str, error: Callable[["ModelInfo"], float]) -> bool:
+    def trusts(self, shortcut: str, trial: Callable[[], bool]) -> bool:
         """Try a fast path once beside the plain one. If it differs or fails in any way, it is not used."""
         if shortcut not in self.shortcuts:
             self.shortcuts[shortcut] = sound = False
             with suppress(Exception), self.unhooked():
-                sound = error(self) < self.tolerance
+                sound = trial()
             self.shortcuts[shortcut] = sound
         return self.shortcuts[shortcut]
 

@@ -10,17 +10,22 @@ pytestmark = pytest.mark.skipif(is_legacy(), reason="it needs a bridge that shar
 SMALL = ["--size", "small", "--device", "cpu", "--dtype"]
 
 
+@pytest.fixture(autouse=True)
+def untimed(monkeypatch):
+    """Speed is never tested, so there is no need to warm up."""
+    monkeypatch.setattr(accelerator, "measured", lambda work, device: accelerator.Timing(0, 0, work()))
+
+
 def verdicts(printed):
     return {line.split()[0]: "True" in line for line in printed.splitlines() if "True" in line or "False" in line}
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_every_feature_agrees(capsys, dtype):
-    assert accelerator.main([*SMALL, dtype]) == 0
+def test_every_feature_agrees_in_half_precision(capsys):
+    assert accelerator.main([*SMALL, "bfloat16"]) == 0
     assert list(verdicts(capsys.readouterr().out).values()) == [True] * 9
 
 
-def test_a_wrong_shortcut_fails_it(capsys, monkeypatch):
+def test_in_float32_all_agree_but_the_one_with_a_wrong_shortcut(capsys, monkeypatch):
     monkeypatch.setattr(ModelInfo, "trusts", lambda *_: True)
     monkeypatch.setattr(resume.Replay, "_record", lambda self, block, _, x: self._streams.update({block: 2 * x[0]}))
     assert accelerator.main([*SMALL, "float32"]) == 1

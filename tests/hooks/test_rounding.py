@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import mfgeom as mg
-from mfgeom.engine import rounding
+from mfgeom.engine import resume, rounding, trials
 from mfgeom.models.info import info_of, is_legacy
 from tests import tiny
 
@@ -62,6 +62,14 @@ def test_one_block_at_a_time_is_in_float32_and_an_error_leaves_none(folder):
     with model.hooks(fwd_hooks=[("blocks.2.hook_mlp_out", look)]), pytest.raises(KeyboardInterrupt):
         mg.steering.score(model, PROMPTS)
     assert wide == [[False, False, True, False]] and dtypes(model) == before
+
+
+def test_rounding_neither_hides_a_wrong_shortcut_nor_condemns_a_right_one(folder, monkeypatch):
+    """The fault moves the logits by less than bfloat16's tolerance."""
+    info = info_of(mg.load_model(folder, device="cpu", dtype="bfloat16"))
+    assert trials.can_share(info) and trials.can_cache(info) and trials.can_resume(info, 1)
+    monkeypatch.setattr(resume.Replay, "_record", lambda self, block, _, x: self._streams.update({block: 1.01 * x[0]}))
+    assert trials._resume_error(2, info) < info.tolerance and not trials.can_resume(info, 2)
 
 
 def test_the_check_states_the_floor(folder):
