@@ -69,12 +69,12 @@ def test_import_takes_layer_zero_an_offset_and_zero_vectors(gguf, tmp_path):
         ({}, {"layers": [0, 1]}, "layer 0"),
         ({}, {"layers": [12]}, "out of range"),
         ({}, {"dose": float("nan")}, "non-finite"),
-        ({}, {"scale": "rms"}, "Unknown scale"),
+        ({}, {"scale": "rms"}, "Unknown dose scale"),
         ({"norms": None}, {}, "no norms"),
         ({"provenance": Provenance(site="mlp_out")}, {}, "site mlp_out"),
         ({"provenance": Provenance(weights="processed")}, {}, "processed weights"),
         ({"values": torch.full((12, 2, 8), torch.nan)}, {}, "'care' at layer 1 is zero or non-finite"),
-        ({"values": torch.ones(3, 12, 2, 8)}, {}, "draw"),
+        ({"values": torch.ones(3, 12, 2, 8), "lengths": None}, {}, "draw"),
     ],
 )
 def test_what_llama_cpp_would_misapply_is_not_exported(dirs, tmp_path, change, options, message):
