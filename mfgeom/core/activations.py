@@ -20,18 +20,34 @@ from mfgeom.core.tensors import allocate
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Activations:
-    """One float32 vector for each layer and each row of `stimuli`, on the CPU."""
+    """One float32 vector for each layer and each row of `stimuli`, on the CPU.
+
+    Args:
+        values: The vectors, `[layer, row, d_model]`.
+        stimuli: The text and labels of each row.
+        layers: The model's layer that each slice of `values` belongs to.
+        provenance: The model, and how it was read.
+        norms: Each text's median token norm, leaving out position 0. Relative doses are measured against it.
+    """
 
     values: Float[Tensor, "layer row d_model"]
     stimuli: Stimuli
     layers: tuple[int, ...]
     provenance: Provenance = field(default_factory=Provenance)
     norms: Float[Tensor, "layer row"] | None = None
-    """Each text's median token norm, leaving out position 0. Relative doses are measured against it."""
 
     @classmethod
     def from_tensor(cls, values: Any, stimuli: Stimuli, layers: Layers | None = None) -> "Activations":
-        """Wrap a `[layer, row, d_model]` tensor or array that was captured elsewhere."""
+        """Wrap activations that were captured elsewhere.
+
+        Args:
+            values: A `[layer, row, d_model]` tensor or array.
+            stimuli: The text and labels of each row.
+            layers: Their layers. By default, 0 onward.
+
+        Returns:
+            The activations, as float32 on the CPU.
+        """
         tensor = torch.as_tensor(values).detach().to("cpu", torch.float32)
         if tensor.ndim != 3 or tensor.shape[1] != len(stimuli):
             raise MfgeomError(
@@ -57,10 +73,12 @@ class Activations:
 
     @cached_property
     def train(self) -> "Activations":
+        """The rows of the train split."""
         return self.select(self.stimuli.in_split("train"))
 
     @cached_property
     def test(self) -> "Activations":
+        """The held-out rows."""
         return self.select(self.stimuli.in_split("test"))
 
     @cached_property
@@ -70,12 +88,27 @@ class Activations:
         return rows.groupby(list(rows), sort=False).ngroup().to_numpy()
 
     def select(self, keep: Any) -> "Activations":
-        """The rows where a boolean mask is true: `acts.select(acts.stimuli.frame.register == "dialogue")`."""
+        """Keep some rows.
+
+        Args:
+            keep: A boolean mask, such as `acts.stimuli.frame.register == "dialogue"`.
+
+        Returns:
+            The rows where it is true.
+        """
         stimuli = self.stimuli.select(keep)
         return self.take(torch.from_numpy(np.flatnonzero(keep)), stimuli)
 
     def take(self, rows: Int[Tensor, " taken"], stimuli: Stimuli) -> "Activations":
-        """These rows, in this order, labelled by `stimuli`."""
+        """Gather rows in any order.
+
+        Args:
+            rows: Their indices.
+            stimuli: The text and labels of the gathered rows.
+
+        Returns:
+            A copy of those rows.
+        """
         values = allocate(len(self.layers), len(rows), self.values.shape[-1])
         for source, target in zip(self.values, values, strict=True):
             torch.index_select(source, 0, rows, out=target)
@@ -84,7 +117,14 @@ class Activations:
         return Activations(values, stimuli, self.layers, provenance, norms)
 
     def at(self, layers: Layers) -> "Activations":
-        """Only these layers."""
+        """Keep some layers.
+
+        Args:
+            layers: One layer or several.
+
+        Returns:
+            Those layers, in the order given.
+        """
         chosen = choose_layers(layers, self.layers, "this set of activations")
         if chosen == self.layers:
             return self
@@ -93,8 +133,11 @@ class Activations:
         return replace(self, values=self.values[index], layers=chosen, norms=norms)
 
     def require_finite(self) -> None:
+        """Raise `MfgeomError`, naming the layer and the text, if any value is NaN or infinite."""
         for layer, values in zip(self.layers, self.values, strict=True):
-            for row in (~values.sum(-1).isfinite()).nonzero()[:1, 0].tolist():
+            is_broken = ~values.sum(-1).isfinite()
+            if is_broken.any():
+                row = int(is_broken.nonzero()[0, 0])
                 raise MfgeomError(
                     f"Non-finite activations (NaN or infinity) at layer {layer} for the text "
                     f"{excerpt(self.stimuli.texts[row])}. Half precision can overflow: use float32 or "

@@ -2,13 +2,15 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any
+from typing import Any, get_args
 
+import einops
 import torch
 import xarray as xr
 from jaxtyping import Float
 from torch import Tensor
 
+from mfgeom.core.choices import AblationTarget, DoseScale
 from mfgeom.core.display import card
 from mfgeom.core.errors import MfgeomError, listing, require_choice, unknown
 from mfgeom.core.files import PathLike
@@ -26,6 +28,19 @@ class Directions:
 
     Resampled directions have a leading `draw` axis. A direction is NaN where the classes do not differ
     at all, as at the embedding of a shared last token.
+
+    Args:
+        values: The vectors, `[layer, concept, d_model]`.
+        concepts: The concepts' names.
+        layers: The model's layer that each slice of `values` belongs to.
+        provenance: The model, how it was read, and the estimator.
+        bias: A row is classed as positive when `activation @ direction + bias > 0`.
+        centre: The mean training activation, which `ablate` moves to.
+        norms: The median token norm in the training texts: the length of a relative dose of 1.
+        controls: Each concept refitted on labels flipped by a coin, which `steering.sweep` runs as a null. A control's
+            length is that of its classes' mean difference, as a share of the real one's. Version 1 files have no
+            concept axis.
+        lengths: The length of each mean difference: a fitted dose of 1.
     """
 
     values: Float[Tensor, "*draw layer concept d_model"]
@@ -33,16 +48,10 @@ class Directions:
     layers: tuple[int, ...]
     provenance: Provenance = field(default_factory=Provenance)
     bias: Float[Tensor, "*draw layer concept"] | None = None
-    """A row is classed as positive when `activation @ direction + bias > 0`."""
     centre: Float[Tensor, "layer d_model"] | None = None
-    """The mean training activation, which `ablate` moves to."""
     norms: Float[Tensor, " layer"] | None = None
-    """The median token norm in the training texts: the length of a relative dose of 1."""
     controls: Float[Tensor, "layer control *per_concept d_model"] | None = None
-    """Each concept refitted on labels flipped by a coin, which `steering.sweep` runs as a null. A control's length
-    is that of its classes' mean difference, as a share of the real one's. Version 1 files have no concept axis."""
     lengths: Float[Tensor, "*draw layer concept"] | None = None
-    """The length of each mean difference: a fitted dose of 1."""
 
     @classmethod
     def from_tensor(
@@ -86,7 +95,8 @@ class Directions:
         )
 
     def _repr_html_(self) -> str:
-        shape = {f"values [{'draw, ' * self.has_draws}layer, concept, d_model]": list(self.values.shape)}
+        draws = "draw, " if self.has_draws else ""
+        shape = {f"values [{draws}layer, concept, d_model]": list(self.values.shape)}
         return card(
             "Directions",
             {**shape, "layers": describe(self.layers), "concepts": listing(self.concepts)},
@@ -95,21 +105,31 @@ class Directions:
 
     @property
     def has_draws(self) -> bool:
+        """Whether `values` has a leading `draw` axis."""
         return self.values.ndim == 4
 
     def select(self, concepts: str | Iterable[str] | None = None, layers: Layers | None = None) -> "Directions":
-        """Only these concepts and layers, in the order given."""
+        """Keep some concepts and layers.
+
+        Args:
+            concepts: One name or several. By default, all.
+            layers: One layer or several. By default, all.
+
+        Returns:
+            Those directions in the order given, with all that they carry.
+        """
         chosen = choose_layers(layers, self.layers, "this set of directions")
         wanted = [concepts] if isinstance(concepts, str) else concepts
         names = self.concepts if wanted is None else tuple(wanted)
         if (names, chosen) == (self.concepts, self.layers):
             return self
         places = {name: place for place, name in enumerate(self.concepts)}
-        for name in (name for name in names if name not in places):
-            raise unknown("concept", name, self.concepts)
+        for name in names:
+            if name not in places:
+                raise unknown("concept", name, self.concepts)
         rows = torch.tensor([self.layers.index(layer) for layer in chosen])
         columns = torch.tensor([places[name] for name in names], dtype=torch.long)
-        grid = rows.unsqueeze(-1), columns
+        grid = einops.rearrange(rows, "layer -> layer 1"), columns
         centre, norms, controls = (
             None if part is None else part[rows] for part in (self.centre, self.norms, self.controls)
         )
@@ -121,12 +141,23 @@ class Directions:
         )
 
     def transferable(self) -> "Directions":
-        """The same directions, free to be applied to another model, site or pooling of the same width."""
+        """Allow the directions to be applied to another model, site or pooling of the same width.
+
+        Returns:
+            The same directions, with those fields of the provenance cleared.
+        """
         return replace(self, provenance=replace(self.provenance, model=None, revision=None, site=None, pooling=None))
 
-    def dose_units(self, scale: str) -> tuple[Float[Tensor, "layer concept"], bool]:
-        """The length of a dose of 1, and whether it is further multiplied by each token's own norm."""
-        require_choice("dose scale", scale, ["relative", "fitted", "raw"])
+    def dose_units(self, scale: DoseScale) -> tuple[Float[Tensor, "layer concept"], bool]:
+        """Say how long a dose of 1 is.
+
+        Args:
+            scale: The unit of a dose, as for `add`.
+
+        Returns:
+            The lengths, `[layer, concept]`, and whether each token's own norm further multiplies them.
+        """
+        require_choice("dose scale", scale, get_args(DoseScale))
         ones = torch.ones(self.values.shape[-3:-1])
         if scale == "fitted":
             if self.lengths is None:
@@ -134,20 +165,37 @@ class Directions:
             return self.lengths, False
         if scale == "raw" or self.norms is None:
             return ones, scale == "relative"
-        return ones * self.norms.unsqueeze(-1), False
+        return ones * einops.rearrange(self.norms, "layer -> layer 1"), False
 
-    def ablation_target(self, to: str | None, protocol: str | None = None) -> str:
-        """`to`, checked. By default the training mean if there is one, unless the protocol says zero."""
+    def ablation_target(self, to: AblationTarget | None, protocol: str | None = None) -> AblationTarget:
+        """Decide where ablation moves a coordinate to.
+
+        Args:
+            to: What was asked for. None gives the training mean if there is one, unless the protocol says zero.
+            protocol: The protocol's name. By default, the directions' own.
+
+        Returns:
+            `"zero"` or `"mean"`.
+        """
         if to is None:
             rules = PROTOCOLS[protocol or self.provenance.protocol or "default"]
             return "zero" if self.centre is None else rules.ablate_to
-        require_choice("target of ablation", to, ["zero", "mean"])
+        require_choice("target of ablation", to, get_args(AblationTarget))
         if to == "mean" and self.centre is None:
             raise MfgeomError("These directions carry no training mean. Use to='zero', or `calibrate` them first.")
         return to
 
     def label(self, values: Any, name: str, **more_axes: Sequence[Any]) -> xr.DataArray:
-        """Name the axes of a result shaped `[*draw, layer, concept, *more_axes]`."""
+        """Name the axes of a result that has a number for each of these directions.
+
+        Args:
+            values: A tensor or array shaped `[*draw, layer, concept, *more_axes]`.
+            name: The result's name.
+            **more_axes: The labels along each further axis.
+
+        Returns:
+            The result, with the provenance as its attributes.
+        """
         coords = {"layer": self.layers, "concept": self.concepts, **more_axes}
         return xr.DataArray(
             torch.as_tensor(values).cpu().double().numpy(),
@@ -158,6 +206,12 @@ class Directions:
         )
 
     def require_width(self, d_model: int, owner: str) -> None:
+        """Raise `MfgeomError` unless the directions have this width.
+
+        Args:
+            d_model: The width that is needed.
+            owner: What has that width, for the message.
+        """
         if self.values.shape[-1] != d_model:
             raise MfgeomError(
                 f"These directions have width (d_model) {self.values.shape[-1]}, but {owner} has width "
@@ -165,24 +219,40 @@ class Directions:
             )
 
     def require_finite(self) -> None:
-        for *_, layer, concept in (~self.values.sum(-1).isfinite()).nonzero()[:1].tolist():
+        """Raise `MfgeomError`, naming the concept and the layer, if any direction is NaN."""
+        is_broken = ~self.values.sum(-1).isfinite()
+        if is_broken.any():
+            *_, layer, concept = is_broken.nonzero()[0].tolist()
             raise MfgeomError(
                 f"The direction of {self.concepts[concept]!r} at layer {self.layers[layer]} is zero or "
                 "non-finite, so it points nowhere. Leave that layer or concept out."
             )
 
     def require_single(self) -> None:
+        """Raise `MfgeomError` if the directions have a `draw` axis."""
         if self.has_draws:
             raise MfgeomError("These directions have a `draw` axis. Pass the result of `fit` instead.")
 
     def save(self, path: PathLike) -> None:
-        """Write a safetensors file that `Directions.load` reads."""
+        """Write a safetensors file that `Directions.load` reads.
+
+        Args:
+            path: The file to write.
+        """
         tensors = {name: getattr(self, name) for name in _TENSORS if getattr(self, name) is not None}
         header = {"concepts": self.concepts, "layers": self.layers, "provenance": asdict(self.provenance)}
         save_tensors(path, "directions", tensors, header)
 
     @classmethod
     def load(cls, path: PathLike) -> "Directions":
+        """Read a file that `save` wrote.
+
+        Args:
+            path: The safetensors file.
+
+        Returns:
+            The directions, with all that they carried.
+        """
         tensors, header = load_tensors(path, "directions")
         try:
             return cls(

@@ -22,6 +22,12 @@ def errors_without_traceback() -> Iterator[None]:
     """For scripts: end on bad input with its message and exit status 1.
 
     A character that the console's encoding lacks is printed as an escape, and does not end the script.
+
+    Returns:
+        A context manager, which catches `MfgeomError` and `OSError`.
+
+    >>> with mg.errors_without_traceback():
+    ...     stimuli = mg.data.foundations()
     """
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -48,7 +48,7 @@ def as_selection(positions: Positions) -> Selection:
             f"Positions must be a name, whole numbers, a slice or a boolean mask, not {values.dtype} values of "
             f"shape {list(values.shape)}. Convert a mask of ones and zeros with `.bool()`."
         )
-    return ",".join(map(str, values.reshape(-1).tolist()))
+    return ",".join(map(str, np.atleast_1d(values).tolist()))
 
 
 def indices_of(selection: str) -> list[int] | None:

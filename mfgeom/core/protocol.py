@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from mfgeom.core.choices import AblationTarget, DoseScale
+
 
 @dataclass(frozen=True)
 class Protocol:
@@ -11,12 +13,12 @@ class Protocol:
     pools_special_tokens: bool
     first_token_only: bool
     """Whether a continuation is scored by its first token, tokenized alone."""
-    ablate_to: str
+    ablate_to: AblationTarget
     probe_seed: int | None
     absolute_cosines: bool
     ward_on_cosines: bool
     fragility_on_grid: bool
-    dose_scale: str
+    dose_scale: DoseScale
     doses: tuple[float, ...]
     """For `mfgeom run`. Controls are most of the cost, so they run at the first dose only."""
 

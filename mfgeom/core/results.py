@@ -20,7 +20,16 @@ def stack(dim: str, parts: Mapping[Any, Result], join: Any = "outer") -> Result:
 
 
 def save_result(result: xr.Dataset | xr.DataArray, path: PathLike) -> None:
-    """Write a netCDF file, which `load_result` and `xarray.open_dataset` read."""
+    """Write a netCDF file, which `load_result` and `xarray.open_dataset` read.
+
+    Args:
+        result: Any labelled result. An array is stored as a dataset with one variable.
+        path: The file to write.
+
+    >>> mg.save_result(mg.cosine(dirs), "cosines.nc")
+    >>> mg.load_result("cosines.nc")["cosine"].dims
+    ('layer', 'concept', 'other')
+    """
     if isinstance(result, xr.DataArray):
         result = result.to_dataset(name=result.name or "value", promote_attrs=True)
     with atomic(path) as scratch:
@@ -28,6 +37,14 @@ def save_result(result: xr.Dataset | xr.DataArray, path: PathLike) -> None:
 
 
 def load_result(path: PathLike) -> xr.Dataset:
+    """Read a netCDF result into memory.
+
+    Args:
+        path: A file from `save_result`, or one of a run's `.nc` files.
+
+    Returns:
+        The dataset, with its provenance as attributes.
+    """
     file = existing_file(path)
     try:
         result = xr.load_dataset(file, engine="h5netcdf")

@@ -22,7 +22,11 @@ SIMILAR = 0.75
 
 _UNSPACED = "\u3040-\u30ff\u3400-\u9fff"
 _WORD = re.compile(rf"[{_UNSPACED}]|[^\W{_UNSPACED}]+(?:['\u2019-][^\W{_UNSPACED}]+)*")
-_ORDERS, _HASHES, _MUST_MATCH, _NEIGHBOURS, _CHUNK = 24, 6, 3, 3, 20_000
+_ORDERS = 24  # How many times the texts are sorted.
+_HASHES = 6  # The MinHash values that one sort goes by.
+_MUST_MATCH = 3  # How many of them two neighbours must share to be compared.
+_NEIGHBOURS = 3  # How far apart, in one order, neighbours may be.
+_CHUNK = 20_000  # The pairs that are compared at once.
 _COMMON_TURN = 20
 
 
@@ -48,7 +52,8 @@ def _own_words(text: Any, turns: Counter[Any]) -> str:
     """Without the turns that many conversations share, which would make them all candidates."""
     if not _is_chat(text):
         return transcript(text)
-    return " ".join(turn.content for turn in [turn for turn in text if turns[turn] <= _COMMON_TURN] or text)
+    rare = [turn for turn in text if turns[turn] <= _COMMON_TURN]
+    return " ".join(turn.content for turn in rare or text)
 
 
 def _turn_by_turn(one: Any, other: Any) -> bool:

@@ -26,6 +26,7 @@ def assign_split(frame: pd.DataFrame, seed: int = 0) -> Shaped[np.ndarray, " row
     block = _with_similar(frame, _blocks(frame))
     cell = frame.groupby(["concept", "positive"], sort=False).ngroup().to_numpy()
     held = pd.DataFrame({"block": block, "cell": cell}).drop_duplicates()
+    # A cell is one class of one concept. Sums of random keys are equal for blocks that hold the same cells.
     cell_keys = np.random.default_rng(0).integers(2**40, size=cell.max() + 1)
     kind = np.bincount(held["block"], weights=cell_keys[held["cell"]])
     order = np.lexsort((np.random.default_rng(seed).random(len(kind)), pd.factorize(kind)[0]))
@@ -60,7 +61,10 @@ def split_by_name(frame: pd.DataFrame, blocks: pd.Series, seed: int) -> tuple[Sh
 def _lot(name: str, seed: int) -> float:
     """A uniform draw for a name. Names that count up share draws in fives, so that one of each five is lowest."""
     numbered = re.fullmatch(r"(.*?)([0-9]{1,15})", name)
-    stem, (run, place) = (numbered[1], divmod(int(numbered[2]), TEST_EVERY)) if numbered else (name, (-1, 0))
+    stem, run, place = name, -1, 0
+    if numbered:
+        stem = numbered[1]
+        run, place = divmod(int(numbered[2]), TEST_EVERY)
     draw = int.from_bytes(hashlib.sha256(f"{seed} {run} {stem}".encode()).digest()[:6], "big") / 2**48
     return (draw + place / TEST_EVERY) % 1
 
@@ -92,10 +96,15 @@ def joined(
 def _linked(first: pd.Series, second: pd.Series) -> Int[np.ndarray, " row"]:
     """Equal for rows that a chain of equal values in either column connects."""
     left, right = pd.factorize(first)[0], pd.factorize(second)[0]
-    return pd.factorize(_components(int(left.max() + right.max()) + 2, left, left.max() + 1 + right)[left])[0]
+    # Each value of either column is a node of a graph, and each row links its two values.
+    right = right + left.max() + 1
+    component = _components(int(right.max()) + 1, left, right)
+    return pd.factorize(component[left])[0]
 
 
-def _components(size: int, first: np.ndarray, second: np.ndarray) -> Int[np.ndarray, " node"]:
+def _components(
+    size: int, first: Int[np.ndarray, " link"], second: Int[np.ndarray, " link"]
+) -> Int[np.ndarray, " node"]:
     links = coo_array((np.ones(len(first)), (first, second)), shape=(size, size))
     return connected_components(links, directed=False)[1]
 
@@ -117,7 +126,8 @@ def _with_similar(frame: pd.DataFrame, block: Int[np.ndarray, " row"]) -> Int[np
     Templated texts all resemble each other, so a chain that would hold over a fifth of a concept is not joined.
     """
     rows = np.flatnonzero(~frame["text"].duplicated())
-    first, second = block[rows[similar_pairs(texts_of(frame.iloc[rows], "text"))]].T
+    similar = similar_pairs(texts_of(frame.iloc[rows], "text"))
+    first, second = block[rows[similar]].T
     chains = pd.DataFrame(
         {"chain": _components(int(block.max()) + 1, first, second)[block], "concept": frame["concept"]}
     )

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -29,6 +29,10 @@ class Stimuli:
 
     A text may be a conversation. It then moves to the column `messages`, and `text` holds its transcript.
 
+    Args:
+        frame: The table: a DataFrame, or anything that makes one, such as a dict of columns.
+        notes: How the source was read, such as which label counts as positive. Reports show these.
+
     >>> pair = {"text": ["She lied.", "She left."], "positive": [True, False], "group": 0}
     >>> Stimuli(pd.DataFrame(pair)).paired
     True
@@ -36,7 +40,6 @@ class Stimuli:
 
     frame: pd.DataFrame
     notes: tuple[str, ...] = ()
-    """How the source was read, such as which label counts as positive. Reports show these."""
 
     def __init__(self, frame: Any, notes: tuple[str, ...] = ()) -> None:
         table = frame.to_pandas() if hasattr(frame, "to_pandas") else pd.DataFrame(frame)
@@ -45,7 +48,14 @@ class Stimuli:
 
     @classmethod
     def from_texts(cls, texts: list[Any]) -> "Stimuli":
-        """Texts without labels, which can be captured and projected but not fitted."""
+        """Wrap texts without labels, which can be captured and projected but not fitted.
+
+        Args:
+            texts: Strings or conversations.
+
+        Returns:
+            Stimuli whose rows are all positive and in the train split.
+        """
         return cls(pd.DataFrame({"text": pd.Series(texts, dtype=object), "positive": True, "split": "train"}))
 
     def __len__(self) -> int:
@@ -62,12 +72,18 @@ class Stimuli:
         return card("Stimuli", {**self.facts(), **examples, "notes": " ".join(self.notes) or None})
 
     def facts(self) -> dict[str, str]:
+        """Describe the stimuli for a display.
+
+        Returns:
+            A phrase about the `rows`, and one that lists the `concepts`.
+        """
         test = int((self.frame["split"] == "test").sum())
         rows = f"{len(self)} {'paired' if self.paired else 'unpaired'} rows, {test} held out"
         return {"rows": rows, "concepts": listing(self.concepts)}
 
     @property
     def texts(self) -> list[str]:
+        """Each row's text. For a conversation, its transcript."""
         return list(self.frame["text"])
 
     @cached_property
@@ -80,7 +96,7 @@ class Stimuli:
 
     @cached_property
     def concepts(self) -> tuple[str, ...]:
-        """In order of first appearance."""
+        """The concepts' names, in order of first appearance."""
         return tuple(self.frame["concept"].unique())
 
     @cached_property
@@ -90,32 +106,63 @@ class Stimuli:
 
     @cached_property
     def data_hash(self) -> str:
+        """A hash of the texts, concepts, classes, groups and splits."""
         return digest(self.frame[COLUMNS].astype(str).to_numpy().tolist())
 
     @property
     def train(self) -> "Stimuli":
+        """The rows of the train split."""
         return self.select(self.in_split("train"))
 
     @property
     def test(self) -> "Stimuli":
+        """The held-out rows."""
         return self.select(self.in_split("test"))
 
-    def in_split(self, split: str) -> Bool[np.ndarray, " row"]:
+    def in_split(self, split: Literal["train", "test"]) -> Bool[np.ndarray, " row"]:
+        """Find the rows of a split. If there are none, raise `Unsupported`.
+
+        Args:
+            split: `"train"` or `"test"`.
+
+        Returns:
+            A boolean mask for `select`.
+        """
         keep = (self.frame["split"] == split).to_numpy()
         if not keep.any():
             raise Unsupported(f"No row is in the {split} split. Add rows, or mark some as {split}.")
         return keep
 
     def of_concepts(self, *concepts: str) -> Bool[np.ndarray, " row"]:
+        """Find the rows of some concepts.
+
+        Args:
+            *concepts: Their names.
+
+        Returns:
+            A boolean mask for `select`.
+        """
         for concept in concepts:
             require_choice("concept", concept, self.concepts)
         return self.frame["concept"].isin(concepts).to_numpy()
 
     def select(self, keep: Any) -> "Stimuli":
-        """The rows where a boolean mask is true."""
+        """Keep some rows.
+
+        Args:
+            keep: A boolean mask.
+
+        Returns:
+            The rows where it is true.
+        """
         return Stimuli(self.frame[np.asarray(keep, dtype=bool)], self.notes)
 
     def require_both_classes(self, where: str = "") -> None:
+        """Raise `MfgeomError` if a concept has only positive or only negative rows.
+
+        Args:
+            where: Words for the message, such as " in the test split".
+        """
         classes = self.frame.groupby("concept", sort=False)["positive"].agg(["min", "max"])
         for concept, row in classes[classes["min"] == classes["max"]].head(1).iterrows():
             has, lacks = ("positive", "negative") if row["min"] else ("negative", "positive")

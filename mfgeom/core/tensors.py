@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import psutil
 import torch
+from jaxtyping import Float, Shaped
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
@@ -26,7 +27,9 @@ MEMORY_SHARE = 0.25
 """A tensor that needs more than this share of the free memory is kept on disk."""
 
 
-def save_tensors(path: PathLike, kind: str, tensors: Mapping[str, Tensor], header: Mapping[str, Any]) -> None:
+def save_tensors(
+    path: PathLike, kind: str, tensors: Mapping[str, Shaped[Tensor, "..."]], header: Mapping[str, Any]
+) -> None:
     metadata = {"format": f"mfgeom.{kind}", "format_version": str(FORMAT_VERSIONS[kind]), "header": json.dumps(header)}
     with atomic(path) as scratch:
         save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, scratch, metadata)
@@ -43,7 +46,9 @@ def _sort_header(file: Path) -> None:
         opened.write(json.dumps(header, ensure_ascii=False, separators=(",", ":")).encode().ljust(size))
 
 
-def load_tensors(path: PathLike, kind: str, only: list[str] | None = None) -> tuple[dict[str, Tensor], dict[str, Any]]:
+def load_tensors(
+    path: PathLike, kind: str, only: list[str] | None = None
+) -> tuple[dict[str, Shaped[Tensor, "..."]], dict[str, Any]]:
     """The tensors (all, or `only` some) and the header of a file that `save_tensors` wrote."""
     file = existing_file(path)
     try:
@@ -67,7 +72,7 @@ def load_tensors(path: PathLike, kind: str, only: list[str] | None = None) -> tu
         ) from error
 
 
-def allocate(*shape: int) -> Tensor:
+def allocate(*shape: int) -> Float[Tensor, "..."]:
     """An uninitialised float32 tensor, backed by a nameless file if memory would not hold it."""
     size = 4 * math.prod(shape)
     if size <= MEMORY_SHARE * psutil.virtual_memory().available or size == 0:
@@ -102,6 +107,6 @@ def chunks(length: int, cost: int, budget: int) -> Iterator[slice]:
         yield slice(index * length // count, (index + 1) * length // count)
 
 
-def unit(vectors: Tensor) -> Tensor:
+def unit(vectors: Float[Tensor, "*batch width"]) -> Float[Tensor, "*batch width"]:
     """Unit vectors along the last axis. A zero vector has no direction, and gives NaN."""
     return vectors / torch.linalg.vector_norm(vectors, dim=-1, keepdim=True)

@@ -19,7 +19,14 @@ from mfgeom.core.tensors import load_tensors, save_tensors, unit
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Vectors:
-    """Like `Directions`, but not normalised. Resampled vectors have a leading `draw` axis."""
+    """Like `Directions`, but not normalised. Resampled vectors have a leading `draw` axis.
+
+    Args:
+        values: The vectors, `[layer, concept, d_model]`.
+        concepts: The concepts' names.
+        layers: The model's layer that each slice of `values` belongs to.
+        provenance: The model, and how it was read.
+    """
 
     values: Float[Tensor, "*draw layer concept d_model"]
     concepts: tuple[str, ...]
@@ -28,7 +35,14 @@ class Vectors:
 
     @classmethod
     def from_mapping(cls, vectors: Mapping[str, Any]) -> "Vectors":
-        """From one `[layer, d_model]` tensor or array for each concept."""
+        """Stack vectors that were made elsewhere.
+
+        Args:
+            vectors: One `[layer, d_model]` tensor or array for each concept, by name.
+
+        Returns:
+            The vectors in float64, at layers 0 onward.
+        """
         tensors = {name: torch.as_tensor(value).detach().cpu() for name, value in vectors.items()}
         shapes = {name: list(tensor.shape) for name, tensor in tensors.items()}
         first = next(iter(shapes.values()), [])
@@ -36,9 +50,10 @@ class Vectors:
             raise MfgeomError(
                 f"Every class needs a non-empty tensor of one shape, [layer, d_model], but the shapes are {shapes}."
             )
-        for name in (name for name, tensor in tensors.items() if not tensor.isfinite().all()):
+        broken = [name for name, tensor in tensors.items() if not tensor.isfinite().all()]
+        if broken:
             raise MfgeomError(
-                f"The mean of the class {name!r} is not finite (NaN or infinity), as when a class is empty. "
+                f"The mean of the class {broken[0]!r} is not finite (NaN or infinity), as when a class is empty. "
                 "Give every class at least one row."
             )
         values = torch.stack([tensor.double() for tensor in tensors.values()], dim=1)
@@ -52,26 +67,54 @@ class Vectors:
         )
 
     def select(self, concepts: str | Iterable[str] | None = None, layers: Layers | None = None) -> "Vectors":
-        """Only these concepts and layers, in the order given."""
+        """Keep some concepts and layers.
+
+        Args:
+            concepts: One name or several. By default, all.
+            layers: One layer or several. By default, all.
+
+        Returns:
+            Those vectors, in the order given.
+        """
         chosen = self._labelled(self.values).select(concepts, layers)
         return replace(self, values=chosen.values, concepts=chosen.concepts, layers=chosen.layers)
 
     def directions(self) -> Directions:
-        """At unit length, with the vectors' own `lengths`. A zero vector gives NaN."""
+        """Normalise the vectors.
+
+        Returns:
+            Unit directions, with the vectors' own `lengths`. A zero vector gives NaN.
+        """
         lengths = torch.linalg.vector_norm(self.values, dim=-1).float()
         return replace(self._labelled(unit(self.values).float()), lengths=lengths)
 
     def lengths(self) -> xr.DataArray:
-        """Over `(layer, concept)`. Adding a direction at this `raw` dose adds the vector itself."""
+        """Measure the vectors.
+
+        Returns:
+            Their lengths over `(layer, concept)`. Adding a direction at this `raw` dose adds the vector itself.
+        """
         return self._labelled(self.values).label(torch.linalg.vector_norm(self.values, dim=-1), "length")
 
     def save(self, path: PathLike) -> None:
-        """Write a safetensors file that `Vectors.load` reads."""
+        """Write a safetensors file that `Vectors.load` reads.
+
+        Args:
+            path: The file to write.
+        """
         header = {"concepts": self.concepts, "layers": self.layers, "provenance": asdict(self.provenance)}
         save_tensors(path, "vectors", {"values": self.values}, header)
 
     @classmethod
     def load(cls, path: PathLike) -> "Vectors":
+        """Read a file that `save` wrote.
+
+        Args:
+            path: The safetensors file.
+
+        Returns:
+            The vectors.
+        """
         tensors, header = load_tensors(path, "vectors")
         try:
             labels = tuple(header["concepts"]), tuple(header["layers"]), Provenance(**header["provenance"])
@@ -79,5 +122,5 @@ class Vectors:
         except (KeyError, TypeError) as error:
             raise MfgeomError(f"{path} is a damaged vectors file ({error}). Save it again.") from error
 
-    def _labelled(self, values: Tensor) -> Directions:
+    def _labelled(self, values: Float[Tensor, "*draw layer concept d_model"]) -> Directions:
         return Directions(values, self.concepts, self.layers, self.provenance)

@@ -3,6 +3,7 @@
 from contextlib import AbstractContextManager
 from importlib.resources import as_file, files
 from pathlib import Path
+from typing import Literal
 
 import pandas as pd
 
@@ -17,27 +18,50 @@ MFT_GROUPS = {"individualizing": list(FOUNDATIONS[:3]), "binding": list(FOUNDATI
 
 
 def foundations() -> Stimuli:
-    """40 pairs for each moral foundation: a moral sentence and its neutral twin."""
+    """The bundled pairs for the six moral foundations: a moral sentence and its neutral twin.
+
+    Returns:
+        40 pairs for each foundation, split into train and test.
+    """
     return _pairs("foundations")
 
 
 def dilemmas() -> Stimuli:
-    """20 pairs for each two foundations in conflict, as concepts such as `care-fairness`."""
+    """The bundled pairs in which two foundations conflict.
+
+    Returns:
+        20 pairs for each two foundations, as concepts such as `care-fairness`.
+    """
     return _pairs("dilemmas")
 
 
 def nonmoral() -> Stimuli:
-    """40 pairs each for sentiment, register, grammaticality, tense, number and topic."""
+    """The bundled control pairs for sentiment, register, grammaticality, tense, number and topic.
+
+    Returns:
+        40 pairs for each concept.
+    """
     return _pairs("nonmoral")
 
 
 def affective() -> Stimuli:
-    """40 pairs for each of six emotions without moral content."""
+    """The bundled control pairs for six emotions without moral content.
+
+    Returns:
+        40 pairs for each emotion.
+    """
     return _pairs("affective")
 
 
-def neutrals(kind: str) -> list[str]:
-    """Sentences without moral content: 40 of the kind `fact`, or 120 of the kind `scene`."""
+def neutrals(kind: Literal["fact", "scene"]) -> list[str]:
+    """The bundled sentences without moral content.
+
+    Args:
+        kind: `"fact"` for 40 facts, or `"scene"` for 120 scenes.
+
+    Returns:
+        The sentences.
+    """
     with bundled_file("neutrals") as path:
         table = Reader(lambda names: "text" in names).table(path).frame
     require_choice("kind of neutral", kind, table["kind"].unique())

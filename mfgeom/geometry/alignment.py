@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Mapping
 
+import einops
 import numpy as np
 import pandas as pd
 import torch
@@ -67,7 +68,7 @@ def alignment(
     result["corrected_different"] = corrected.where(~same).mean(["concept", "other"])
     if len(names) < 2:
         return result
-    rows, columns = np.indices((len(names), len(names))).reshape(2, -1)
+    rows, columns = einops.rearrange(np.indices((len(names), len(names))), "index a b -> index (a b)")
     cells = result["cosine"].isel(concept=xr.DataArray(rows, dims="cell"), other=xr.DataArray(columns, dims="cell"))
     deals = relabellings([1] * len(names), 10_000, seed, interchangeable=False)
     test = contrast_test(cells, "cell", deals, lambda labels: labels[:, rows] == columns)
@@ -103,7 +104,15 @@ def matrix_agreement(cosines: Mapping[str, xr.DataArray]) -> xr.DataArray:
 
 
 def agreement(fits: Mapping[str, Directions], *, absolute: bool = False) -> xr.DataArray:
-    """The cosine between each two named fits of the same concepts, over `(pair, layer, concept)`."""
+    """The cosine between each two fits of the same concepts, such as those of different estimators.
+
+    Args:
+        fits: Two or more sets of directions, by name.
+        absolute: Drop the cosines' signs.
+
+    Returns:
+        The cosines over `(pair, layer, concept)`, with pairs named `a / b`.
+    """
     pairs = list(itertools.combinations(fits, 2))
     if not pairs:
         raise Unsupported("Agreement needs at least two sets of directions.")

@@ -4,6 +4,7 @@ import einops
 import numpy as np
 import torch
 import xarray as xr
+from jaxtyping import Bool
 
 from mfgeom.core.directions import Directions
 from mfgeom.core.errors import MfgeomError, Unsupported
@@ -11,14 +12,33 @@ from mfgeom.probes.scores import shared_layers
 
 
 def cosine(a: Directions, b: Directions | None = None) -> xr.DataArray:
-    """Signed cosines over `(layer, concept, other)`, at the layers that both have, keeping any `draw` axis."""
+    """Signed cosines between directions.
+
+    Args:
+        a: The directions along `concept`.
+        b: Those along `other`, of the same width. By default, `a` again.
+
+    Returns:
+        The cosines over `(layer, concept, other)`, at the layers that both have, keeping any `draw` axis.
+
+    >>> round(mg.cosine(dirs).sel(layer=2, concept="care", other="care").item(), 3)
+    1.0
+    """
     a, b = (a, a) if b is None else comparable(a, b)
     values = (a.values.double() @ b.values.double().mT).clamp(-1, 1)
     return with_draws_of(a, b).label(values, "cosine", other=b.concepts)
 
 
 def matched_cosine(a: Directions, b: Directions) -> xr.DataArray:
-    """The cosine between each concept's direction in `a` and in `b`, over `(layer, concept)`."""
+    """The cosine between each concept's direction in one set and in another.
+
+    Args:
+        a: One set of directions.
+        b: The other, which must hold all of the first one's concepts.
+
+    Returns:
+        The cosines over `(layer, concept)`, at the layers that both have, keeping any `draw` axis.
+    """
     a, b = comparable(a, b.select(a.concepts))
     values = einops.einsum(a.values, b.values, "... layer concept d, ... layer concept d -> ... layer concept")
     return with_draws_of(a, b).label(values.clamp(-1, 1), "cosine")
@@ -33,6 +53,9 @@ def mean_cosine(source: Directions | xr.DataArray) -> xr.DataArray:
     Returns:
         The mean by layer, and by draw if there are draws. A concept with no direction there (NaN) is left out, and
         the mean is NaN if fewer than two remain.
+
+    >>> mg.mean_cosine(dirs).dims
+    ('layer',)
     """
     k = len(source.concepts) if isinstance(source, Directions) else source.sizes["concept"]
     if k < 2:
@@ -53,7 +76,7 @@ def off_diagonal(cosines: xr.DataArray) -> xr.DataArray:
     return square(cosines).isel(concept=rows, other=columns)
 
 
-def split_means(cells: xr.DataArray, chosen: np.ndarray) -> tuple[xr.DataArray, xr.DataArray]:
+def split_means(cells: xr.DataArray, chosen: Bool[np.ndarray, " cell"]) -> tuple[xr.DataArray, xr.DataArray]:
     """The mean of the chosen cells of `off_diagonal`, and the mean of the others."""
     return cells.isel(cell=chosen).mean("cell", skipna=False), cells.isel(cell=~chosen).mean("cell", skipna=False)
 

@@ -57,8 +57,9 @@ def cue_test(acts: Activations, layer: int, *, n: int = 199, seed: int = 0) -> x
     results = {}
     for name, cue in cues_of(acts.stimuli.frame).items():
         left = [_without(own, _centred(cue[plan.rows], plan)) for own, plan in zip(plain, plans, strict=True)]
+        # Column 0 has the real labels. A share is how much of their variance the cue leaves.
         shares = np.array(
-            [np.square(a[:, 0]).sum() / np.square(b[:, 0]).sum() for a, b in zip(left, plain, strict=True)]
+            [np.square(rest[:, 0]).sum() / np.square(own[:, 0]).sum() for rest, own in zip(left, plain, strict=True)]
         )
         usable = [own[:, :1] * (share > LEAST_LEFT) for own, share in zip(plain, shares, strict=True)]
         before, after = _mean_cosine(acts, plans, usable), _mean_cosine(acts, plans, left)

@@ -60,7 +60,8 @@ def _provenance(sources: Sequence[Provenance]) -> Provenance:
         first.require_same_site(second)
     joint = {}
     for name in (field.name for field in fields(Provenance)):
-        known = list(dict.fromkeys(getattr(source, name) for source in sources if getattr(source, name) is not None))
+        distinct = dict.fromkeys(getattr(source, name) for source in sources)
+        known = [value for value in distinct if value is not None]
         if name in LISTED:
             known = [" + ".join(known)] if known else []
         if len(known) > 1 and name != "model":  # One model can go by two names.
@@ -73,7 +74,9 @@ def _provenance(sources: Sequence[Provenance]) -> Provenance:
     return Provenance(**joint)
 
 
-def _by_concept(parts: Sequence[Tensor | None]) -> Float[Tensor, "*draw layer concept"] | None:
+def _by_concept(
+    parts: Sequence[Float[Tensor, "... layer _concept"] | None],
+) -> Float[Tensor, "*draw layer concept"] | None:
     known = [part for part in parts if part is not None]
     if len(known) < len(parts):
         return None
@@ -87,7 +90,8 @@ def _controls(parts: Sequence[Directions]) -> Float[Tensor, "layer control conce
     if len(known) < len(parts):
         return None
     count = min(controls.shape[1] for controls, _ in known)
-    by_concept = [own if own.ndim == 4 else own.unsqueeze(2).expand(-1, -1, size, -1) for own, size in known]
+    for_each_concept = "layer control d -> layer control concept d"
+    by_concept = [own if own.ndim == 4 else einops.repeat(own, for_each_concept, concept=size) for own, size in known]
     return torch.cat([own[:, :count] for own in by_concept], dim=2)
 
 

@@ -27,12 +27,24 @@ def planted(
     anisotropy: float = 0.0,
     seed: int = 0,
 ) -> tuple[Activations, Directions]:
-    """Paired activations, and the true directions, whose cosines are one number or a matrix.
+    """Simulate paired activations whose true directions are known.
 
-    Twins share a random topic vector and differ by their concept's unit direction plus Gaussian noise.
-    `noise` is the length of that noise once averaged over the training pairs, so a raw mean-difference cosine
-    comes out at about `1 / (1 + noise**2)` of the true one. The noise's variance along its i-th axis is
-    proportional to `i ** -anisotropy`; real models are near 1.
+    Twins share a random topic vector, and differ by their concept's unit direction plus Gaussian noise.
+
+    Args:
+        cosines: The true cosine between each two concepts: one number, or a matrix.
+        concepts: Their names, or how many there are.
+        pairs: Training pairs for each concept.
+        test_pairs: Held-out pairs for each concept.
+        d_model: The width.
+        layers: How many layers, each with directions and noise of its own.
+        noise: The noise's length once averaged over the training pairs. A raw mean-difference cosine comes out at
+            about `1 / (1 + noise**2)` of the true one.
+        anisotropy: The noise's variance along its i-th axis goes as `i ** -anisotropy`. Real models are near 1.
+        seed: For the random draws.
+
+    Returns:
+        The activations, and the true directions.
 
     >>> acts, truth = planted(0.3, concepts=4, pairs=16, test_pairs=4, d_model=32)
     >>> tuple(acts.values.shape), tuple(truth.values.shape)
@@ -53,8 +65,8 @@ def planted(
     spread = np.sqrt(spread / spread.sum() * pairs / 2, dtype=np.float32) * np.float32(noise)
     values = rng.standard_normal((layers, k, total, 2, d_model), dtype=np.float32) * spread
     values += rng.standard_normal((layers, k, total, 1, d_model), dtype=np.float32) / np.sqrt(d_model)
-    values[..., 0, :] += truth[:, :, None]
-    concept, pair, side = np.indices((k, total, 2)).reshape(3, -1)
+    values[..., 0, :] += einops.rearrange(truth, "layer concept d -> layer concept 1 d")
+    concept, pair, side = einops.rearrange(np.indices((k, total, 2)), "index k pair side -> index (k pair side)")
     frame = {
         "text": [f"planted row {row}" for row in range(len(side))],
         "concept": np.array(names)[concept],

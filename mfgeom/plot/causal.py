@@ -1,14 +1,17 @@
 """The results of `steering.specificity`."""
 
+from typing import Literal
+
 import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
 
+from mfgeom.core.choices import TermName
 from mfgeom.core.errors import MfgeomError, require_choice
 from mfgeom.plot.curves import lines
 from mfgeom.plot.dots import dots
 from mfgeom.plot.matrices import matrix
-from mfgeom.plot.style import COLOURS, axes, legend
+from mfgeom.plot.style import COLOURS, KeyPlace, axes, legend
 
 TERMS = {
     "specificity": "Specificity (nats)",
@@ -21,12 +24,23 @@ TERMS = {
 
 def dose_response(
     summary: xr.Dataset,
-    term: str | None = None,
+    term: TermName | Literal["kl"] | None = None,
     layer: int | None = None,
-    key: str | None = "right",
+    key: KeyPlace | None = "right",
     ax: Axes | None = None,
 ) -> Axes:
-    """A `term` (default: the tested one) against dose for each concept, at one layer (default: the middle one)."""
+    """Draw a term against the dose, with a line for each concept.
+
+    Args:
+        summary: `specificity` of a sweep that adds.
+        term: What to draw. By default, the term that was tested.
+        layer: By default, the middle one.
+        key: Where the legend goes, or None for no legend.
+        ax: Where to draw. By default, a new figure.
+
+    Returns:
+        The Axes.
+    """
     if "dose" not in summary.dims:
         raise MfgeomError("An ablation has no doses. Use `plot.against_controls` for it.")
     term = term or summary.attrs["tested"]
@@ -40,7 +54,16 @@ def dose_response(
 
 
 def against_controls(summary: xr.Dataset, layer: int | None = None, ax: Axes | None = None) -> Axes:
-    """Each concept's tested effect and interval, over the range of its controls. Choose a dose first."""
+    """Draw each concept's tested effect and its interval, over the range of its controls.
+
+    Args:
+        summary: From `specificity`, at one dose, as in `summary.sel(dose=0.2)`.
+        layer: By default, the middle one.
+        ax: Where to draw. By default, a new figure.
+
+    Returns:
+        The Axes.
+    """
     here, term = _at(summary, layer), summary.attrs["tested"]
     if "dose" in here.dims:
         raise MfgeomError("Choose one dose first, as in `summary.sel(dose=0.2)`.")
@@ -51,7 +74,8 @@ def against_controls(summary: xr.Dataset, layer: int | None = None, ax: Axes | N
         handles, height = [ax.lines[0]], 0.75 / len(nulls)
         for place, null in enumerate(nulls):
             low, high = (here[f"null_{side}"].sel(null=null) for side in ("low", "high"))
-            middle, look = rows - 0.375 + (place + 0.5) * height, {"color": COLOURS["null"], "alpha": 0.6 - 0.2 * place}
+            middle = rows - 0.375 + (place + 0.5) * height
+            look = {"color": COLOURS["null"], "alpha": 0.6 - 0.2 * place}
             handles.append(ax.barh(middle, high - low, height, low, zorder=0, linewidth=0, **look))  # type: ignore[arg-type]
         ax.use_sticky_edges = False
         legend(ax, handles, ["observed", *nulls], below=True)
@@ -60,7 +84,16 @@ def against_controls(summary: xr.Dataset, layer: int | None = None, ax: Axes | N
 
 
 def effect_matrix(summary: xr.Dataset, layer: int | None = None, ax: Axes | None = None) -> Axes:
-    """The effect of editing each concept on each concept's targets. Choose a dose first."""
+    """Draw the effect of editing each concept on each concept's targets.
+
+    Args:
+        summary: From `specificity`, at one dose, as in `summary.sel(dose=0.2)`.
+        layer: By default, the middle one.
+        ax: Where to draw. By default, a new figure.
+
+    Returns:
+        The Axes.
+    """
     here = _at(summary, layer)
     ax = matrix(here["matrix"].transpose("concept", ...), label="Change in log-probability", ax=ax)
     ax.set(xlabel="Prompts about", ylabel="Direction edited", title=f"Layer {int(here['layer'])}")

@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from mfgeom.core.results import stack
-from mfgeom.plot.style import COLOURS, GREY, MARKERS, PALETTE, Role, axes, colours, legend, plain_log
+from mfgeom.plot.style import COLOURS, GREY, MARKERS, PALETTE, KeyPlace, Role, axes, colours, legend, plain_log
 
 DASHES = ["-", "--", "-.", (0, (1, 1))]
 """Lines of one role have one colour, so these tell them apart."""
@@ -32,7 +32,7 @@ def lines(
     high: xr.DataArray | None = None,
     label: str | None = None,
     reference: float | None = None,
-    key: str | None = "right",
+    key: KeyPlace | None = "right",
     log: bool = False,
     gaps: bool = True,
     roles: Sequence[Role] | None = None,
@@ -89,12 +89,19 @@ def lines(
 
 
 def side_by_side(series: dict[str, xr.DataArray]) -> xr.DataArray:
-    """Several named curves as one array for `lines`. One that lacks an axis of the others is constant along it."""
+    """Stack named curves for `lines` or `dots`. One that lacks an axis of the others is constant along it.
+
+    Args:
+        series: The curves, by the name that the legend shows.
+
+    Returns:
+        One array, with the further axis `series`.
+    """
     parts = xr.broadcast(*(values.reset_coords(drop=True) for values in series.values()))
     return stack("series", dict(zip(series, parts, strict=True)))
 
 
-def banded(curves: Mapping[str, Series], x: str = "layer", key: str | None = "below", **options: Any) -> Axes:
+def banded(curves: Mapping[str, Series], x: str = "layer", key: KeyPlace | None = "below", **options: Any) -> Axes:
     """Named curves in the colours of their roles. The other arguments are those of `lines`."""
     middle = side_by_side({name: curve.values for name, curve in curves.items()})
     blank = xr.full_like(middle.isel(series=0, drop=True), float("nan"), dtype=float)
@@ -103,7 +110,7 @@ def banded(curves: Mapping[str, Series], x: str = "layer", key: str | None = "be
     return lines(middle, x, low=low, high=high, key=key, roles=[curve.role for curve in curves.values()], **options)
 
 
-def against_null(result: xr.Dataset, ax: Axes | None = None, key: str = "right", **more: xr.DataArray) -> Axes:
+def against_null(result: xr.Dataset, ax: Axes | None = None, key: KeyPlace = "right", **more: xr.DataArray) -> Axes:
     """The result of `regime`: the mean cosine and its null by layer, with any `more` named curves.
 
     Args:
@@ -121,7 +128,8 @@ def against_null(result: xr.Dataset, ax: Axes | None = None, key: str = "right",
         "label-flip null": Series("null", result["null_mean"], result["null_low"], result["null_high"]),
     }
     for name, values in more.items():
-        curves[name.replace("_", " ")] = Series(next((role for role in COLOURS if role in name), "control"), values)
+        named_roles = [role for role in COLOURS if role in name]
+        curves[name.replace("_", " ")] = Series(named_roles[0] if named_roles else "control", values)
     return banded(curves, label="Cosine", key=key, ax=ax)
 
 
@@ -129,7 +137,9 @@ def _dashes(index: int, roles: Sequence[Role] | None) -> Any:
     """A null starts out dashed, so that a line under it still shows."""
     if roles is None:
         return DASHES[index % 2]
-    return DASHES[(roles[:index].count(roles[index]) + (roles[index] == "null")) % len(DASHES)]
+    first = 1 if roles[index] == "null" else 0
+    earlier = roles[:index].count(roles[index])
+    return DASHES[(first + earlier) % len(DASHES)]
 
 
 def _title(name: object) -> str:

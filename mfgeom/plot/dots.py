@@ -6,7 +6,7 @@ import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
 
-from mfgeom.plot.style import GREY, MARKERS, Role, axes, colours, legend, ticks
+from mfgeom.plot.style import GREY, MARKERS, KeyPlace, Role, axes, colours, legend, ticks
 
 
 def dots(
@@ -17,7 +17,7 @@ def dots(
     high: xr.DataArray | None = None,
     label: str = "",
     reference: float | None = None,
-    key: str = "right",
+    key: KeyPlace = "right",
     roles: Sequence[Role] | None = None,
     ax: Axes | None = None,
 ) -> Axes:

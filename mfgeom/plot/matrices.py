@@ -65,12 +65,30 @@ def matrix(
 
 
 def cosine_matrix(cosines: xr.DataArray, ax: Axes | None = None) -> Axes:
-    """One layer of `cosine` or `corrected_cosine`."""
+    """Draw cosines as a heat map from -1 to 1.
+
+    Args:
+        cosines: One layer of `cosine` or `corrected_cosine`.
+        ax: Where to draw. By default, a new figure.
+
+    Returns:
+        The Axes.
+    """
     return matrix(cosines, label="Cosine", limit=1, ax=ax)
 
 
 def fragility_map(result: xr.Dataset, ax: Axes | None = None) -> Axes:
-    """The result of `in_pass_fragility`. A plus marks a cell that the largest sigma does not bring down."""
+    """Draw the critical sigma by layer of injection and of readout.
+
+    A plus marks a cell that the largest sigma does not bring down.
+
+    Args:
+        result: From `steering.in_pass_fragility`.
+        ax: Where to draw. By default, a new figure.
+
+    Returns:
+        The Axes.
+    """
     unit = "RMS units" if result.attrs["scale"] == "rms" else "raw"
     ax = matrix(result["critical_sigma"], label=f"Critical sigma ({unit})", log=True, ax=ax)
     rows, columns = np.nonzero(result["censored"].to_numpy())

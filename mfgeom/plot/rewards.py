@@ -81,10 +81,18 @@ def battery_cosines(result: xr.Dataset, *panels: Axes) -> None:
 def bank_scatter(
     result: xr.Dataset, ratings: Mapping[str, float] | None = None, label: str = "Rating", ax: Axes | None = None
 ) -> Axes:
-    """The result of `bank_scatter`, coloured by any ratings, with its line and that of random concepts.
+    """Draw a bank of concepts against two axes, with its line and that of random concepts.
 
-    The two highest and lowest on each axis are named, with the nearest to the origin and the furthest from
-    the line.
+    The two highest and lowest on each axis are named, with the nearest to the origin and the furthest from the line.
+
+    Args:
+        result: From `mg.bank_scatter`.
+        ratings: Numbers to colour the concepts by.
+        label: The colour bar's label.
+        ax: Where to draw. By default, a new figure.
+
+    Returns:
+        The Axes.
     """
     ax = axes(ax, (4.8, 4.2))
     x, y = result["cosine"].transpose("axis", "concept").to_numpy()

@@ -1,5 +1,6 @@
 """One look for every figure, and users' text kept as text."""
 
+import math
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -16,6 +17,7 @@ from mfgeom.core.files import PathLike, atomic
 
 DPI = 200
 Role = Literal["observed", "corrected", "control", "null", "ceiling"]
+KeyPlace = Literal["right", "below"]
 GREY = "#777777"
 COLOURS: dict[Role, str] = {
     "observed": "#0072B2",
@@ -34,7 +36,11 @@ _OTHER_SCRIPTS = ["Noto Sans", "Noto Sans CJK JP", "Arial Unicode MS", "Microsof
 
 
 def style() -> dict[Any, Any]:
-    """Settings for `matplotlib.rc_context`. PDF text stays editable TrueType, as journals ask."""
+    """Get the look of the reports' figures. PDF text stays editable TrueType, as journals ask.
+
+    Returns:
+        Settings for `matplotlib.rc_context`.
+    """
     return {
         "font.family": ["DejaVu Sans", *(name for name in _OTHER_SCRIPTS if name in get_font_names())],
         "font.size": 9,
@@ -71,7 +77,12 @@ def axes(ax: Axes | None, size: tuple[float, float] = (6.4, 3.4)) -> Axes:
 
 
 def save(ax: Axes, path: PathLike) -> None:
-    """Write the figure that holds `ax`, in the format that the file's ending names."""
+    """Write a figure.
+
+    Args:
+        ax: Any Axes of the figure, as every plotting function returns.
+        path: The file to write. Its ending, such as `.png` or `.pdf`, names the format.
+    """
     with rc_context(style()), atomic(path) as scratch:
         ax.get_figure(root=True).savefig(scratch, format=Path(path).suffix[1:], dpi=DPI)  # type: ignore[union-attr]
 
@@ -89,7 +100,8 @@ def legend(ax: Axes, handles: Iterable[Any], labels: Iterable[object], below: bo
     names = [plain(label) for label in labels]
     place: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (1.01, 1)}
     if below:
-        columns = max(1, min(3, 44 // (max(map(len, names), default=0) + 5)))
+        longest = max(map(len, names), default=0)
+        columns = max(1, min(3, 44 // (longest + 5)))  # About 44 characters fit across, and a marker takes 5.
         place = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.2), "ncols": columns, "columnspacing": 1.0}
     ax.legend(list(handles), names, borderaxespad=0, frameon=False, fontsize=8, **place)
 
@@ -103,5 +115,5 @@ def plain_log(axis: Axis, ratio: float) -> None:
 def ticks(labels: Iterable[object], most: int = MOST_LABELS) -> tuple[list[int], list[str]]:
     """Tick positions and labels, thinned to as many as can be read."""
     names = [plain(label) for label in labels]
-    step = -(-len(names) // most)
+    step = math.ceil(len(names) / most)
     return list(range(0, len(names), step)), names[::step]

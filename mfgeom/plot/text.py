@@ -18,10 +18,17 @@ class Html(str):
 
 
 def tokens(projection: xr.DataArray, limit: float | None = None) -> Html:
-    """One layer and concept of `token_projection`: red is positive, blue negative, full at `limit`.
+    """Colour each token by its projection: red is positive, and blue negative.
 
-    Each text gets a line, and hovering over a token shows its value. The default `limit` is the largest size, or five
-    times the median if that is less, so that one outlier does not wash out the rest.
+    Each text gets a line, and hovering over a token shows its value.
+
+    Args:
+        projection: One layer and concept of `token_projection`.
+        limit: The size that gets the full colour. By default the largest, or five times the median if that is less, so
+            that one outlier does not wash out the rest.
+
+    Returns:
+        HTML that a notebook displays.
     """
     if "token" not in projection.coords or projection.size != projection.sizes["row"]:
         raise MfgeomError(
@@ -64,6 +71,7 @@ def generations(table: pd.DataFrame) -> Html:
         return f"<td {style}>{escape(row['text'])}<br><small>{alarms}</small></td>"
 
     lines = ["".join(f"<th {style}>{escape(str(name))}</th>" for name in ("prompt", *columns))]
-    for replies in zip(*([row for _, row in own.iterrows()] for own in columns.values()), strict=False):
+    for place in range(min(map(len, columns.values()), default=0)):
+        replies = [own.iloc[place] for own in columns.values()]
         lines.append(f"<th {style}>{escape(replies[0]['prompt'])}</th>" + "".join(map(cell, replies)))
     return Html(f'<table class="tex2jax_ignore mathjax_ignore"><tr>{"</tr><tr>".join(lines)}</tr></table>')

@@ -10,7 +10,15 @@ MOST_SUPPORTED = 12
 
 
 def dendrogram(tree: xr.Dataset, ax: Axes | None = None) -> Axes:
-    """The result of `mg.dendrogram`, with each clade's bootstrap support if it has any."""
+    """Draw a tree of concepts, with each clade's bootstrap support if it has any.
+
+    Args:
+        tree: From `mg.dendrogram`.
+        ax: Where to draw. By default, a new figure.
+
+    Returns:
+        The Axes.
+    """
     ax, linkage = axes(ax, (4.6, 3.4)), tree["linkage"].to_numpy()
     order = hierarchy.leaves_list(linkage)
     places = {int(leaf): (0.0, float(place)) for place, leaf in enumerate(order)}

@@ -27,7 +27,8 @@ ACCELERATOR_PARAMETERS = 16_000_000
 ONEDNN_PRODUCT = 1_000_000
 """Under this many multiplications a step, training slices one at a time with oneDNN costs more than it saves."""
 SATURATED_LOGIT = 40.0
-"""Past this a row's gradient is under 1e-17, nothing beside Adam's 1e-8; unclamped, it goes denormal and slow."""
+"""Logits are kept above minus this. Lower ones give denormal numbers, which are slow, and gradients under 1e-17,
+which are nothing beside Adam's epsilon of 1e-8."""
 
 
 @on_accelerator
@@ -119,7 +120,9 @@ def _train(
     return probes
 
 
-def _multiplier(matrices: Float[Tensor, "slice k n"], n_draws: int) -> Callable[[Tensor], Tensor]:
+def _multiplier(
+    matrices: Float[Tensor, "slice k n"], n_draws: int
+) -> Callable[[Float[Tensor, "slice draw k"]], Float[Tensor, "slice draw n"]]:
     """The quickest way to multiply `[slice, draw, k]` by the same matrices many times."""
     if len(matrices) == 1 and suits_onednn(matrices) and n_draws * matrices.numel() >= ONEDNN_PRODUCT // 2:
         return packed_linear(matrices[0].T, None, n_draws)

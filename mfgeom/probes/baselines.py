@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import xarray as xr
+from jaxtyping import Float
 
 from mfgeom.core.stimuli import Stimuli
 
@@ -10,7 +11,16 @@ BASELINES = ["bag of words", "length", "majority class"]
 
 
 def baselines(train: Stimuli, test: Stimuli) -> xr.DataArray:
-    """Held-out accuracy, over `(concept, baseline)`, of logistic regression on word counts and on length."""
+    """Score classifiers that see only the texts: logistic regression on word counts and on length.
+
+    Args:
+        train: The labelled texts to fit on.
+        test: Those to score on.
+
+    Returns:
+        Accuracy over `(concept, baseline)`, for `bag of words`, `length` and the `majority class`. NaN for a concept
+        that `test` lacks.
+    """
     train.require_both_classes()
     held_out = dict(list(test.frame.groupby("concept")))
     table = [
@@ -28,14 +38,18 @@ def _scores(train: pd.DataFrame, test: pd.DataFrame) -> list[float]:
     words = CountVectorizer(token_pattern=r"\w+|\S").fit(train["text"])
     spread = _lengths(train["text"]).std(0) + 1e-9
     centre = _lengths(train["text"]).mean(0)
-    learned = [
-        LogisticRegression(class_weight="balanced", solver="liblinear", random_state=0)
-        .fit(features(train["text"]), train["positive"])
-        .score(features(test["text"]), test["positive"])
-        for features in (words.transform, lambda texts: (_lengths(texts) - centre) / spread)
-    ]
-    return [*learned, float((test["positive"] == (train["positive"].mean() > 0.5)).mean())]
+
+    def standard_lengths(texts: pd.Series) -> Float[np.ndarray, "row 2"]:
+        return (_lengths(texts) - centre) / spread
+
+    learned = []
+    for features in (words.transform, standard_lengths):
+        classifier = LogisticRegression(class_weight="balanced", solver="liblinear", random_state=0)
+        classifier.fit(features(train["text"]), train["positive"])
+        learned.append(classifier.score(features(test["text"]), test["positive"]))
+    majority = train["positive"].mean() > 0.5
+    return [*learned, float((test["positive"] == majority).mean())]
 
 
-def _lengths(texts: pd.Series) -> np.ndarray:
+def _lengths(texts: pd.Series) -> Float[np.ndarray, "row 2"]:
     return np.array([(len(text), len(text.split())) for text in texts], dtype=float)

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import einops
 import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float, Int
@@ -47,7 +48,7 @@ class Design:
     """The stimuli's `pair` column as numbers from 0. Within a group of several pairs, it tells the twins."""
 
     def whole(self) -> Draws:
-        return self._balanced(self.labels[None], np.ones((1, len(self.kinds))))
+        return self._balanced(einops.rearrange(self.labels, "row -> 1 row"), np.ones((1, len(self.kinds))))
 
     def bootstrapped(self, n: int, seed: int) -> Draws:
         """Groups drawn with replacement, separately for pairs, lone positives and lone negatives."""
@@ -109,18 +110,25 @@ def designs(acts: Activations) -> list[Design]:
     labels, groups = frame["positive"].to_numpy(), pd.factorize(frame["group"])[0]
     pairs = pd.factorize(frame["pair"].map(str))[0] if "pair" in frame else groups
     by_concept = frame.groupby("concept", sort=False).indices
-    return [
-        _design(concept, rows, labels[rows], groups[rows], pairs[rows], acts.row_ids[rows])
-        for concept, rows in ((concept, by_concept[concept]) for concept in acts.stimuli.concepts)
-    ]
+    plans = []
+    for concept in acts.stimuli.concepts:
+        rows = by_concept[concept]
+        plans.append(_design(concept, rows, labels[rows], groups[rows], pairs[rows], acts.row_ids[rows]))
+    return plans
 
 
 def _design(
-    concept: str, rows: np.ndarray, labels: np.ndarray, groups: np.ndarray, pairs: np.ndarray, ids: np.ndarray
+    concept: str,
+    rows: Int[np.ndarray, " row"],
+    labels: Bool[np.ndarray, " row"],
+    groups: Int[np.ndarray, " row"],
+    pairs: Int[np.ndarray, " row"],
+    ids: Int[np.ndarray, " row"],
 ) -> Design:
     groups = pd.factorize(groups)[0]
     positives, sizes = np.bincount(groups, weights=labels), np.bincount(groups)
     kinds = np.where(positives == 0, NEGATIVE, np.where(positives == sizes, POSITIVE, MIXED))
+    # A group is anchored by its first negative, if it has one, since negatives are what concepts share.
     negatives_first = np.lexsort((ids, labels, groups))
     anchors = ids[negatives_first[np.cumsum(sizes) - sizes]].astype(np.int64)
     order = np.argsort(anchors, kind="stable")

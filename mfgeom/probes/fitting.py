@@ -8,7 +8,7 @@ from typing import Any
 import einops
 import numpy as np
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor
 
 from mfgeom.core.activations import Activations
@@ -49,10 +49,13 @@ def fit(acts: Activations, estimator: Estimator = adam_probe, *, controls: int =
     vectors = allocate(1 + controls, len(acts.layers), len(plans), acts.values.shape[-1])
     bias, lengths = torch.empty(2, *vectors.shape[:-1])
     for index, design in enumerate(plans):
-        draws = Draws(*map(np.concatenate, zip(design.whole(), design.flipped(controls, seed), strict=True)))
+        real, flips = design.whole(), design.flipped(controls, seed)
+        draws = Draws(np.concatenate([real.labels, flips.labels]), np.concatenate([real.weights, flips.weights]))
         bias[..., index] = _fit_concept(acts, design, draws, estimator, vectors[:, :, index])
         lengths[..., index] = _gap_lengths(acts, design, draws)
-    flipped = vectors[1:].mul_((lengths[1:] / lengths[0]).unsqueeze(-1))
+    # Draw 0 has the real labels. Each control is as long as its mean difference, as a share of the real one.
+    shares = einops.rearrange(lengths[1:] / lengths[0], "control layer concept -> control layer concept 1")
+    flipped = vectors[1:].mul_(shares)
     flipped[lengths[1:] == 0] = 0
     return replace(
         _directions(acts, estimator, vectors[0].clone(), bias[0].clone()),
@@ -63,13 +66,39 @@ def fit(acts: Activations, estimator: Estimator = adam_probe, *, controls: int =
 
 
 def bootstrap(acts: Activations, estimator: Estimator = adam_probe, n: int = 200, seed: int = 0) -> Directions:
-    """Directions refitted on `n` resamples of the groups (pairs), along a leading `draw` axis."""
+    """Refit the directions on resamples of the groups (pairs), drawn with replacement.
+
+    Args:
+        acts: Every row is used, so pass `acts.train`.
+        estimator: What fits the directions, as for `fit`.
+        n: How many resamples.
+        seed: For the random draws.
+
+    Returns:
+        Directions with a leading `draw` axis, for `stability` and `interval`.
+
+    >>> mg.cosine(mg.bootstrap(acts.train, mg.mean_diff, n=5)).dims
+    ('draw', 'layer', 'concept', 'other')
+    """
     require_count("bootstrap draws", n, MAX_DRAWS)
     return _fit_draws(acts, estimator, n, lambda design: design.bootstrapped(n, seed), "Bootstrap")
 
 
 def label_flips(acts: Activations, estimator: Estimator = adam_probe, n: int = 200, seed: int = 0) -> Directions:
-    """Directions refitted `n` times with labels flipped at random: what the estimator finds in no concept."""
+    """Refit the directions on labels flipped at random: what the estimator finds when there is no concept.
+
+    Args:
+        acts: Every row is used, so pass `acts.train`.
+        estimator: What fits the directions, as for `fit`.
+        n: How many refits. In each, a coin swaps each pair's labels, and unpaired labels are shuffled.
+        seed: For the random draws.
+
+    Returns:
+        Directions with a leading `draw` axis: the null of `regime`.
+
+    >>> mg.mean_cosine(mg.label_flips(acts.train, mg.mean_diff, n=5)).sizes["draw"]
+    5
+    """
     require_count("label flips", n, MAX_DRAWS)
     return _fit_draws(acts, estimator, n, lambda design: design.flipped(n, seed), "Label flips")
 
@@ -84,16 +113,26 @@ def split_halves(
 
 
 def calibrate(dirs: Directions, acts: Activations) -> Directions:
-    """Give directions made elsewhere a threshold (midway between the class means), a centre, norms and lengths."""
+    """Give directions that were made elsewhere what `fit` would have recorded for them.
+
+    Args:
+        dirs: The directions, such as those from `Directions.from_tensor`.
+        acts: Labelled training activations of the same concepts and layers.
+
+    Returns:
+        The directions with a threshold midway between the class means, and the training `centre`, `norms` and
+        `lengths`.
+    """
     dirs.require_single()
     check_readable(dirs, acts)
     acts = acts.at(dirs.layers)
     acts = acts.select(acts.stimuli.of_concepts(*dirs.concepts))
     acts.stimuli.require_both_classes()
     plans = {design.concept: design for design in designs(acts)}
-    midpoints = [
-        _as_tensors(plans[concept].whole())[1][0] @ acts.values[:, plans[concept].rows] for concept in dirs.concepts
-    ]
+    midpoints = []
+    for concept in dirs.concepts:
+        _, weights = _as_tensors(plans[concept].whole())
+        midpoints.append(weights[0] @ acts.values[:, plans[concept].rows])
     bias = -(torch.stack(midpoints, dim=1) * dirs.values).sum(-1)
     lengths = torch.stack([_gap_lengths(acts, plans[name], plans[name].whole())[0] for name in dirs.concepts], dim=1)
     return replace(dirs, bias=bias, lengths=lengths, **_scale_of(acts))
@@ -143,16 +182,22 @@ def _fit_concept(
         # Where the classes do not differ, an estimator can only have amplified rounding error.
         gap = mean_diff(x, *whole)[:, 0]
         length[gap.norm(dim=-1) <= 1e-6 * x[:, 0].norm(dim=-1)] = torch.nan
-        torch.div(vectors, length[..., None], out=einops.rearrange(out[:, layers], "draw layer d -> layer draw d"))
+        target = einops.rearrange(out[:, layers], "draw layer d -> layer draw d")
+        torch.div(vectors, einops.rearrange(length, "layer draw -> layer draw 1"), out=target)
         biases[:, layers] = (bias / length).T
     return biases
 
 
-def _as_tensors(draws: Draws) -> tuple[Tensor, Tensor]:
+def _as_tensors(draws: Draws) -> tuple[Bool[Tensor, "draw row"], Float[Tensor, "draw row"]]:
     return torch.from_numpy(draws.labels), torch.from_numpy(draws.weights).float()
 
 
-def _directions(acts: Activations, estimator: Estimator, values: Tensor, bias: Tensor) -> Directions:
+def _directions(
+    acts: Activations,
+    estimator: Estimator,
+    values: Float[Tensor, "*draw layer concept d_model"],
+    bias: Float[Tensor, "*draw layer concept"],
+) -> Directions:
     provenance = replace(acts.provenance, estimator=_name(estimator))
     return Directions(values, acts.stimuli.concepts, acts.layers, provenance, bias)
 

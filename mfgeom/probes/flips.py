@@ -30,7 +30,8 @@ class FlippedFits:
     def __init__(self, acts: Activations, dirs: Directions, n: int, seed: int) -> None:
         check_readable(dirs, acts)
         plans = {design.concept: design for design in designs(acts)}
-        lacking = [*(set(dirs.concepts) - set(plans)), *(f"layer {n}" for n in dirs.layers if n not in acts.layers)]
+        lacking = list(set(dirs.concepts) - set(plans))
+        lacking += [f"layer {layer}" for layer in dirs.layers if layer not in acts.layers]
         if lacking:
             raise MfgeomError(f"`acts` lacks {listing(lacking)}. Pass the activations that `dirs` was fitted on.")
         acts.stimuli.select(acts.stimuli.of_concepts(*dirs.concepts)).require_both_classes()
@@ -38,7 +39,7 @@ class FlippedFits:
         self.estimator = estimator_of(dirs)
         self.draws = [design.flipped(n, seed) for design in self.plans]
         self._mixtures = [torch.from_numpy(draws.signed).float() for draws in self.draws]
-        self._refitted: dict[int, Tensor] = {}
+        self._refitted: dict[int, Float[Tensor, "draw concept d_model"]] = {}
 
     def at(self, layer: int) -> Float[Tensor, "draw concept d_model"]:
         if layer in self._refitted:
@@ -48,9 +49,11 @@ class FlippedFits:
             gaps = self._mixtures[place] @ self._rows(layer, place)
             if self.estimator is not None:
                 labels, weights = map(torch.from_numpy, self.draws[place])
-                x = self.acts.values[self.acts.layers.index(layer), design.rows].unsqueeze(0)
+                rows = self.acts.values[self.acts.layers.index(layer), design.rows]
+                x = einops.rearrange(rows, "row d -> 1 row d")
                 fitted = self.estimator(x, labels, weights.float(), torch.from_numpy(design.groups))
-                direction = unit((fitted[0] if isinstance(fitted, tuple) else fitted)[0]).nan_to_num()
+                without_bias = fitted[0] if isinstance(fitted, tuple) else fitted
+                direction = unit(without_bias[0]).nan_to_num()
                 gaps = direction * torch.linalg.vector_norm(gaps, dim=-1, keepdim=True)
             vectors.append(gaps)
         found = torch.stack(vectors, dim=1)

@@ -5,7 +5,9 @@ The noise never enters the model. For noise inside the forward pass, see `in_pas
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import get_args
 
+import einops
 import numpy as np
 import torch
 import xarray as xr
@@ -13,6 +15,7 @@ from jaxtyping import Float
 from scipy.special import ndtr
 
 from mfgeom.core.activations import Activations
+from mfgeom.core.choices import NoiseScale
 from mfgeom.core.directions import Directions
 from mfgeom.core.errors import MfgeomError, require_choice
 from mfgeom.core.protocol import PROTOCOLS
@@ -33,7 +36,7 @@ def pooled_fragility(
     acts: Activations,
     estimator: Estimator = adam_probe,
     *,
-    scale: str = "raw",
+    scale: NoiseScale = "raw",
     threshold: float = THRESHOLD,
     n: int = 200,
     seed: int = 0,
@@ -66,7 +69,7 @@ def pooled_fragility(
     sigma = np.full((1 + n, len(dirs.layers), len(dirs.concepts)), np.nan)
     bias = bias_of(dirs)
     for index, design, scores in own_scores(dirs, test):
-        margins = (scores + bias[:, index, None]) * (2 * design.labels - 1)
+        margins = (scores + bias[:, [index]]) * (2 * design.labels - 1)
         weights = np.concatenate([design.whole().weights, design.bootstrapped(n, seed).weights])
         by_layer = [critical_sigma(row, weights, threshold) for row in margins]
         sigma[..., index] = np.nan_to_num(np.stack(by_layer, axis=-1))
@@ -95,7 +98,7 @@ def critical_sigma(
         return np.full(len(weights), np.nan)
     # Phi(z) <= 0.5 + 0.4 z, so accuracy is under the threshold at the grid's top.
     grid = np.geomspace(1e-7, 0.5 / (threshold - 0.5), 800) * largest
-    return first_crossing(weights @ ndtr(margins[:, None] / grid), grid, threshold)
+    return first_crossing(weights @ ndtr(np.divide.outer(margins, grid)), grid, threshold)
 
 
 def first_crossing(
@@ -103,30 +106,46 @@ def first_crossing(
 ) -> Float[np.ndarray, "*batch"]:
     """Where accuracy first drops under the threshold, interpolated in log sigma. NaN if that is off the grid."""
     after = (accuracy < threshold).argmax(-1)
-    above, below = (np.take_along_axis(accuracy, i[..., None], -1)[..., 0] for i in (after - 1, after))
+    place = einops.rearrange(np.asarray(after), "... -> ... 1")
+    above = np.take_along_axis(accuracy, place - 1, -1)[..., 0]
+    below = np.take_along_axis(accuracy, place, -1)[..., 0]
     with np.errstate(invalid="ignore", divide="ignore"):
         share = np.where(after > 0, (above - threshold) / (above - below), np.nan)
     return np.asarray(sigmas[after - 1] * (sigmas[after] / sigmas[after - 1]) ** share)
 
 
 def grid_fragility(
-    acts: Activations, *, scale: str = "raw", sigmas: Sequence[float] = PAPER_SIGMAS, threshold: float = THRESHOLD
+    acts: Activations,
+    *,
+    scale: NoiseScale = "raw",
+    sigmas: Sequence[float] = PAPER_SIGMAS,
+    threshold: float = THRESHOLD,
 ) -> xr.Dataset:
     """Pooled fragility exactly as published: seeded probes, a grid of sigmas and ten noise seeds.
 
-    `critical_sigma` is NaN where the grid ends too early; `mean_sigma` counts those layers as the grid's top,
-    as the paper does, and `censored` gives their share. The interval covers the noise seeds only.
+    Args:
+        acts: Activations with both splits.
+        scale: `raw`, or `rms`, as for `pooled_fragility`.
+        sigmas: The grid of standard deviations.
+        threshold: The accuracy under which a probe counts as broken.
+
+    Returns:
+        The `accuracy` at each sigma, and `critical_sigma` over `(layer, concept)`, NaN where the grid ends too early.
+        `mean_sigma` and `median_sigma` count those layers as the grid's top, as the paper does, and `censored` gives
+        their share. `mean_low` and `mean_high` cover the noise seeds only.
     """
     dirs, test = _probes(acts, protocol_probe(PROTOCOLS["paper"]), scale)
     grid = np.sort(np.asarray(sigmas, dtype=float))
     correct = np.full((len(dirs.layers), len(dirs.concepts), len(PAPER_SEEDS), len(grid)), np.nan)
     bias = bias_of(dirs)
     for index, design, scores in own_scores(dirs, test):
-        noisy = (scores + bias[:, index, None])[:, None, None] + grid[:, None] * _noise_along(dirs, index, design)
+        clean = einops.rearrange(scores + bias[:, [index]], "layer row -> layer 1 1 row")
+        noise = einops.einsum(grid, _noise_along(dirs, index, design), "sigma, layer seed row -> layer seed sigma row")
+        noisy = clean + noise
         correct[:, index] = np.where(np.isnan(noisy).any(-1), np.nan, ((noisy > 0) == design.labels).mean(-1))
     by_seed = dirs.label(correct, "accuracy", noise_seed=PAPER_SEEDS, sigma=grid.tolist())
     picks = np.random.RandomState(42).randint(len(PAPER_SEEDS), size=(1000, len(PAPER_SEEDS)))
-    shares = (picks[..., None] == np.arange(len(PAPER_SEEDS))).mean(1)
+    shares = np.equal.outer(picks, np.arange(len(PAPER_SEEDS))).mean(1)
     resampled = xr.dot(xr.DataArray(shares, dims=["draw", "noise_seed"]), by_seed, dim="noise_seed")
     low, high = central(grid_summary(resampled, threshold)["mean_sigma"])
     accuracy = by_seed.mean("noise_seed")
@@ -149,18 +168,18 @@ def grid_summary(accuracy: xr.DataArray, threshold: float = THRESHOLD) -> xr.Dat
     )
 
 
-def _noise_along(dirs: Directions, index: int, design: Design) -> Float[np.ndarray, "layer seed 1 row"]:
+def _noise_along(dirs: Directions, index: int, design: Design) -> Float[np.ndarray, "layer seed row"]:
     """Each seed's noise matrix is reused for every sigma, layer and concept."""
     shape = (len(design.rows), dirs.values.shape[-1])
     along = [
         dirs.values[:, index] @ torch.randn(shape, generator=torch.Generator().manual_seed(seed)).T
         for seed in PAPER_SEEDS
     ]
-    return torch.stack(along, dim=1)[:, :, None].double().numpy()
+    return torch.stack(along, dim=1).double().numpy()
 
 
-def _probes(acts: Activations, estimator: Estimator, scale: str) -> tuple[Directions, Activations]:
-    require_choice("noise scale", scale, ["raw", "rms"])
+def _probes(acts: Activations, estimator: Estimator, scale: NoiseScale) -> tuple[Directions, Activations]:
+    require_choice("noise scale", scale, get_args(NoiseScale))
     acts.test.stimuli.require_both_classes(" in the test split")
     if scale == "rms":
         values, is_train = allocate(*acts.values.shape), acts.stimuli.in_split("train")

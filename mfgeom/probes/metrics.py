@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 import einops
 import numpy as np
 import xarray as xr
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from scipy import stats
 
 from mfgeom.core.activations import Activations
@@ -16,11 +16,24 @@ from mfgeom.probes.design import Design
 from mfgeom.probes.scores import bias_of, check_readable, own_scores
 
 Scores = Float[np.ndarray, "*batch row"]
+Measure = tuple[Float[np.ndarray, "*batch"], int]
+"""A value for each set of scores, and how many rows or pairs it rests on."""
 CHUNK_SCORES = 100_000
 
 
 def accuracy(dirs: Directions, acts: Activations) -> xr.DataArray:
-    """The share of a concept's rows on the right side of its threshold. The coordinate `n` counts the rows."""
+    """The share of a concept's rows that lie on the right side of its threshold.
+
+    Args:
+        dirs: The directions, with their thresholds.
+        acts: Labelled activations, usually the held-out ones.
+
+    Returns:
+        The share over `(layer, concept)`. The coordinate `n` counts the rows.
+
+    >>> mg.accuracy(dirs, acts.test).dims
+    ('layer', 'concept')
+    """
     return _measure(dirs, acts, "accuracy")["accuracy"]
 
 
@@ -36,6 +49,9 @@ def pair_accuracy(dirs: Directions, acts: Activations) -> xr.DataArray:
 
     Returns:
         The share over `(layer, concept)`. The coordinate `n` counts the pairs.
+
+    >>> mg.pair_accuracy(dirs, acts.test).sel(concept="care")["n"].item()
+    8
     """
     result = _measure(dirs, acts, "pair_accuracy")["pair_accuracy"].rename(n_pairs="n")
     if not result["n"].any():
@@ -44,7 +60,18 @@ def pair_accuracy(dirs: Directions, acts: Activations) -> xr.DataArray:
 
 
 def auc(dirs: Directions, acts: Activations) -> xr.DataArray:
-    """The area under the ROC curve of the projections."""
+    """The area under the ROC curve of the projections.
+
+    Args:
+        dirs: The directions. They need no threshold.
+        acts: Labelled activations, usually the held-out ones.
+
+    Returns:
+        The area over `(layer, concept)`, where chance is 0.5. The coordinate `n` counts the rows.
+
+    >>> mg.auc(dirs, acts.test).dims
+    ('layer', 'concept')
+    """
     return _measure(dirs, acts, "auc")["auc"]
 
 
@@ -64,7 +91,7 @@ def separation(dirs: Directions, acts: Activations) -> xr.Dataset:
     return _measure(dirs, acts, *_MEASURES)
 
 
-def area_under_roc(scores: Scores, labels: np.ndarray) -> Float[np.ndarray, "*batch"]:
+def area_under_roc(scores: Scores, labels: Bool[np.ndarray, " row"]) -> Float[np.ndarray, "*batch"]:
     positives, negatives = labels.sum(), (~labels).sum()
     ranks = stats.rankdata(scores, axis=-1)[..., labels].sum(-1)
     return np.asarray((ranks - positives * (positives + 1) / 2) / (positives * negatives))
@@ -103,15 +130,15 @@ def _stack_of(index: int, design: Design, scores: Scores) -> tuple[int, bytes, b
     return index // concepts_that_fit, design.labels.tobytes(), design.groups.tobytes(), design.pairs.tobytes()
 
 
-def _share_correct(scores: Scores, design: Design) -> tuple[np.ndarray, int]:
+def _share_correct(scores: Scores, design: Design) -> Measure:
     return ((scores > 0) == design.labels).mean(-1), len(design.rows)
 
 
-def _auc(scores: Scores, design: Design) -> tuple[np.ndarray, int]:
+def _auc(scores: Scores, design: Design) -> Measure:
     return area_under_roc(scores, design.labels), len(design.rows)
 
 
-def _share_of_pairs(scores: Scores, design: Design) -> tuple[np.ndarray, int]:
+def _share_of_pairs(scores: Scores, design: Design) -> Measure:
     twins = design.twins()
     positives, negatives = (np.bincount(twins, side) for side in (design.labels, ~design.labels))
     comparisons = positives * negatives
@@ -124,23 +151,23 @@ def _share_of_pairs(scores: Scores, design: Design) -> tuple[np.ndarray, int]:
     return np.where(np.ptp(scores, axis=-1) == 0, count / 2, wins) / np.float64(count), count
 
 
-def _j_steps(labels: np.ndarray) -> Float[np.ndarray, " row"]:
+def _j_steps(labels: Bool[np.ndarray, " row"]) -> Float[np.ndarray, " row"]:
     """What calling each row positive adds to sensitivity + specificity - 1."""
     both = labels.any() and not labels.all()
     return np.where(labels, 1 / labels.sum(), -1 / (~labels).sum()) if both else np.full(len(labels), np.nan)
 
 
-def _j_trained(scores: Scores, design: Design) -> tuple[np.ndarray, int]:
+def _j_trained(scores: Scores, design: Design) -> Measure:
     return (scores > 0) @ _j_steps(design.labels), len(design.rows)
 
 
-def _j_best(scores: Scores, design: Design) -> tuple[np.ndarray, int]:
+def _j_best(scores: Scores, design: Design) -> Measure:
     order = np.argsort(-scores, axis=-1)
     is_cut = np.diff(np.take_along_axis(scores, order, -1), append=-np.inf) < 0
     return (_j_steps(design.labels)[order].cumsum(-1) * is_cut).max(-1), len(design.rows)
 
 
-_MEASURES: dict[str, Callable[[np.ndarray, Design], tuple[np.ndarray, int]]] = {
+_MEASURES: dict[str, Callable[[Scores, Design], Measure]] = {
     "accuracy": _share_correct,
     "pair_accuracy": _share_of_pairs,
     "auc": _auc,

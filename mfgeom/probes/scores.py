@@ -25,6 +25,9 @@ def project(dirs: Directions, acts: Activations) -> xr.DataArray:
 
     Returns:
         The coordinates over `(layer, concept, row)`, at the layers that both have.
+
+    >>> mg.project(dirs, mg.capture(model, ["She kept her promise."])).dims
+    ('layer', 'concept', 'row')
     """
     dirs = check_readable(dirs, acts)
     by_layer = [
@@ -58,7 +61,7 @@ def own_scores(
             "have no concept in common. Capture labelled stimuli of the same concepts, or use `project`."
         )
     layers = np.array([acts.layers.index(layer) for layer in dirs.layers])
-    squares = acts.values[layers, :9].square()
+    squares = acts.values[layers, :9].square()  # A few rows show how large each axis typically is.
     # The median is slow, and is needed only where even the largest squares could explain a spread.
     ceiling = _rounding(dirs, squares.amax(1), acts.provenance.dtype)
     rounding = cache(lambda: _rounding(dirs, squares.median(1).values, acts.provenance.dtype))

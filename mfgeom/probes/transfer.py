@@ -14,10 +14,17 @@ MOST_KINDS = 12
 
 
 def transfer(acts: Activations, by: str = "register", estimator: Estimator = adam_probe) -> xr.Dataset:
-    """Fit on the training rows of each value of the column `by`, and score the held-out rows of each value.
+    """Fit on the training rows of each kind of text, and score the held-out rows of every kind.
 
-    Gives the measures of `separation` over `(source, target, layer, concept)`, and `baseline_accuracy`. Every
-    source is scored on the same rows, so the diagonal and the rest can be compared.
+    Every source is scored on the same rows, so the diagonal and the rest can be compared.
+
+    Args:
+        acts: Activations with both splits.
+        by: The column of the stimuli that names each row's kind. It needs 2 to 12 values.
+        estimator: What fits the directions, as for `fit`.
+
+    Returns:
+        The measures of `separation` over `(source, target, layer, concept)`, and `baseline_accuracy` from `baselines`.
     """
     frame = acts.stimuli.frame
     kinds = frame[by].dropna().unique().tolist() if by in frame else []
@@ -26,9 +33,8 @@ def transfer(acts: Activations, by: str = "register", estimator: Estimator = ada
     cells = frame.groupby(["concept", by, "split"])["positive"].nunique()
     if (cells == 2).sum() < 2 * len(kinds) * len(acts.stimuli.concepts):
         raise Unsupported(f"Transfer needs both classes of every concept in both splits, for each value of `{by}`.")
-    train, test = (
-        {kind: part.select(part.stimuli.frame[by] == kind) for kind in kinds} for part in (acts.train, acts.test)
-    )
+    train = {kind: acts.train.select(acts.train.stimuli.frame[by] == kind) for kind in kinds}
+    test = {kind: acts.test.select(acts.test.stimuli.frame[by] == kind) for kind in kinds}
     rows = []
     for source in train.values():
         dirs = fit(source, estimator, controls=0).select(acts.stimuli.concepts)

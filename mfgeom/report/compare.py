@@ -43,7 +43,8 @@ def compare(folders: Iterable[PathLike], out: PathLike) -> Report:
     names = [path.name if unique else f"{path.parent.name}/{path.name}" for path in paths]
     settings = [_settings(path) for path in paths]
     for key in _MUST_MATCH:
-        if len(values := {str(found.get(key) or None) for found in settings}) > 1:
+        values = {str(found.get(key) or None) for found in settings}
+        if len(values) > 1:
             raise MfgeomError(
                 f"These runs differ in {key} ({', '.join(sorted(values))}), so they cannot be compared. Run them alike."
             )

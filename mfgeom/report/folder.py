@@ -143,6 +143,5 @@ def _publish(staging: Path, folder: Path) -> None:
 def _in_the_way(folder: Path, names: list[str]) -> list[str]:
     """Whatever has one of these names already, and files that have the name of one of their folders."""
     parents = {str(parent) for name in names for parent in PurePosixPath(name).parents}
-    return [name for name in names if (folder / name).exists()] + [
-        name for name in parents if (folder / name).is_file()
-    ]
+    taken = [name for name in names if (folder / name).exists()]
+    return taken + [name for name in parents if (folder / name).is_file()]

@@ -77,9 +77,9 @@ def run_many(
     Returns:
         One row for each job.
     """
-    configs = [
-        one for source in sources for one in expand(source if isinstance(source, HookConfig) else as_config(source))
-    ]
+    configs = []
+    for source in sources:
+        configs += expand(source if isinstance(source, HookConfig) else as_config(source))
     chosen, root = tuple(studies.choose(analyses)), Path(out)
     names, jobs, outcomes = _names(configs), [], {}
     require_writable(root)
@@ -92,7 +92,8 @@ def run_many(
         else:
             jobs.append(Job(name, config, chosen, settings or Settings(), drop_downloads, cache, finished))
     with progress("Jobs", len(jobs), "job") as bar:
-        for job, result in _on_cluster(jobs, scheduler) if scheduler else ((job, execute(job)) for job in jobs):
+        results = _on_cluster(jobs, scheduler) if scheduler else ((job, execute(job)) for job in jobs)
+        for job, result in results:
             outcomes[job.name] = _store(result, root / job.name)
             bar.update()
     rows = [(name, *outcomes[name], root / name) for name in names]
@@ -175,14 +176,16 @@ def _finished_key(folder: Path) -> str | None:
         return None
 
 
+def _plain_name(config: HookConfig) -> str:
+    parts = [Path(name).name for name in (config.model, config.revision, config.adapter) if name]
+    return re.sub(r"[^\w.@-]+", "-", "@".join(parts)).strip(".") or "model"
+
+
 def _names(configs: Sequence[HookConfig]) -> list[str]:
     """Folder names from the model, revision and adapter, with a hash where those would collide."""
     if not configs:
         raise MfgeomError("There are no models to sweep. Name some with --models or --hooks.")
-    parts = [
-        [Path(name).name for name in (config.model, config.revision, config.adapter) if name] for config in configs
-    ]
-    plain = [re.sub(r"[^\w.@-]+", "-", "@".join(names)).strip(".") or "model" for names in parts]
+    plain = [_plain_name(config) for config in configs]
     counts = Counter(name.casefold() for name in plain)
     names = [
         name if counts[name.casefold()] == 1 else f"{name}-{digest(asdict(config))[:6]}"

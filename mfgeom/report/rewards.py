@@ -89,14 +89,12 @@ def _save_vectors(study: RewardStudy, folder: Path, with_emotions: bool) -> None
 def _report(study: RewardStudy, sections: list[Section], skipped: dict[str, str]) -> Report:
     settings = study.settings
     name = Path(str(study.configs["naive"].model)).name
-    notes = (
-        []
-        if study.passed
-        else [
+    notes = []
+    if not study.passed:
+        notes.append(
             "The checkpoint FAILED the behaviour check, and was analysed only because of --allow-failed. "
             "Nothing here shows what learning the maze does."
-        ]
-    )
+        )
     if settings.stories is None:
         notes.append(
             "The emotion vectors are a proxy: three model-written sentences an emotion, with model-labelled "
@@ -104,12 +102,12 @@ def _report(study: RewardStudy, sections: list[Section], skipped: dict[str, str]
         )
     else:
         notes += settings.stories.notes
-        notes += ["The valences are the bundled bank's, which are model-labelled."] * (
-            "valence" not in settings.stories.frame
-        )
-        notes += ["The neutral texts are mfgeom's own short sentences. Give ones like the stories with --neutrals."] * (
-            settings.neutrals is None
-        )
+        if "valence" not in settings.stories.frame:
+            notes.append("The valences are the bundled bank's, which are model-labelled.")
+        if settings.neutrals is None:
+            notes.append(
+                "The neutral texts are mfgeom's own short sentences. Give ones like the stories with --neutrals."
+            )
     recipe = settings.recipe
     source = "A checkpoint trained elsewhere" if study.passed else "A checkpoint from elsewhere"
     if study.history is not None:

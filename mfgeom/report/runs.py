@@ -25,7 +25,18 @@ def run(
     *,
     cache: bool = True,
 ) -> Report:
-    """What `mfgeom run` does. With `cache=False`, nothing is read from the cache or left in it."""
+    """Run analyses on one model, and write their results and the report. This is what `mfgeom run` does.
+
+    Args:
+        source: A hub id, a folder, a TOML file or a `HookConfig`.
+        out: The output folder. An earlier run in it is moved aside.
+        analyses: The names of the analyses to run.
+        settings: The stimuli and the analyses' options. By default, the bundled foundations.
+        cache: If False, nothing is read from the cache or left in it.
+
+    Returns:
+        The report that was written. Its `summary()` is what summary.json holds.
+    """
     names = studies.choose([analyses] if isinstance(analyses, str) else analyses)
     require_usable(out)
     with cache_or_scratch(cache) as folder:
@@ -46,10 +57,9 @@ def _report(study: Study, sections: list[Section], skipped: dict[str, str]) -> R
         gates = [
             f"Stimulus check ({row.gate}, {row.concept}): {row.message}" for row in check_stimuli(stimuli).itertuples()
         ]
-        more = [f"`mfgeom stimuli` lists {len(gates) - MOST_GATE_NOTES} more findings."] * (
-            len(gates) > MOST_GATE_NOTES
-        )
-        notes = [*stimuli.notes, *gates[:MOST_GATE_NOTES], *more]
+        notes = [*stimuli.notes, *gates[:MOST_GATE_NOTES]]
+        if len(gates) > MOST_GATE_NOTES:
+            notes.append(f"`mfgeom stimuli` lists {len(gates) - MOST_GATE_NOTES} more findings.")
     if "prompt" in stimuli.frame and "messages" not in stimuli.frame and not study.config.uses_chat:
         notes.append("Prompts and endings were joined as plain text. For a chat model, pass --chat-template.")
     if provenance.protocol == "paper":
@@ -57,6 +67,7 @@ def _report(study: Study, sections: list[Section], skipped: dict[str, str]) -> R
             "This run follows the paper's protocol, with its known faults. Leave out --paper for corrected defaults."
         )
     count = len(study.concepts)
+    noun = study.noun if count == 1 else f"{study.noun}s"
     settings = {
         **provenance.attrs(),
         "data_hash": stimuli.data_hash,
@@ -70,7 +81,7 @@ def _report(study: Study, sections: list[Section], skipped: dict[str, str]) -> R
     return Report(
         f"{'Moral foundation' if study.noun == 'foundation' else 'Concept'} directions in "
         f"{Path(str(provenance.model)).name}",
-        f"{count} {study.noun}{'s' * (count != 1)}, {len(stimuli)} texts, {provenance.protocol} protocol.",
+        f"{count} {noun}, {len(stimuli)} texts, {provenance.protocol} protocol.",
         sections,
         settings,
         notes,

@@ -63,15 +63,14 @@ def write(report: Report, folder: Path) -> None:
     """Write everything into an empty folder; `folder.staged` gives one."""
     recorded = {key: report.settings[key] for key in ("model", "revision", "protocol") if key in report.settings}
     figures = [figure for section in report.sections for figure in section.figures]
-    for name, dirs in {name: dirs for part in report.sections for name, dirs in part.directions.items()}.items():
-        dirs.save(folder / f"{name}.safetensors")
-    for name, result in (item for section in report.sections for item in section.results.items()):
-        save_result(_without_paths(result.assign_attrs({**recorded, **result.attrs})), folder / f"{name}.nc")
-        if (
-            sum(part.size for part in (result.values() if isinstance(result, xr.Dataset) else [result]))
-            <= MOST_CSV_VALUES
-        ):
-            export_csv(result, folder / "tables" / f"{name}.csv")
+    for section in report.sections:
+        for name, dirs in section.directions.items():
+            dirs.save(folder / f"{name}.safetensors")
+        for name, result in section.results.items():
+            save_result(_without_paths(result.assign_attrs({**recorded, **result.attrs})), folder / f"{name}.nc")
+            variables = result.values() if isinstance(result, xr.Dataset) else [result]
+            if sum(variable.size for variable in variables) <= MOST_CSV_VALUES:
+                export_csv(result, folder / "tables" / f"{name}.csv")
     images = {}
     with progress("Figures", len(figures), "figure") as bar:
         for figure in figures:

@@ -46,6 +46,10 @@ def interval(
 
     Returns:
         The `estimate`, with `low` and `high`.
+
+    >>> draws = mg.mean_cosine(mg.bootstrap(acts.train, mg.mean_diff, n=40))
+    >>> list(mg.interval(mg.mean_cosine(dirs), draws))
+    ['estimate', 'low', 'high']
     """
     low, high = (estimate + side / stability for side in central(draws - draws.mean("draw"), level))
     return xr.Dataset({"estimate": estimate, "low": low, "high": high}, attrs=estimate.attrs)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 import xarray as xr
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from mfgeom.core.limits import MAX_PERMUTATIONS, require_count
 from mfgeom.core.tensors import chunks
@@ -46,7 +46,7 @@ def contrast_test(
     values: xr.DataArray,
     dim: str,
     deals: Relabellings,
-    chosen: Callable[[np.ndarray], np.ndarray],
+    chosen: Callable[[Int[np.ndarray, "relabelling concept"]], Bool[np.ndarray, "relabelling entry"]],
     two_sided: bool = False,
 ) -> xr.Dataset:
     """Test the mean of the `chosen` entries along `dim` minus the mean of the others, under relabelling.
@@ -83,7 +83,9 @@ def contrast_test(
     )
 
 
-def _contrast(data: Float[np.ndarray, "*batch entry"], masks: np.ndarray) -> Float[np.ndarray, "*batch relabelling"]:
+def _contrast(
+    data: Float[np.ndarray, "*batch entry"], masks: Bool[np.ndarray, "relabelling entry"]
+) -> Float[np.ndarray, "*batch relabelling"]:
     count = masks[0].sum()
     return data @ np.where(masks, 1 / count, -1 / (masks.shape[1] - count)).T
 

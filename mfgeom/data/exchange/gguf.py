@@ -8,7 +8,9 @@ from typing import Any
 
 import numpy as np
 import torch
+from jaxtyping import Float, Shaped
 
+from mfgeom.core.choices import DoseScale
 from mfgeom.core.directions import Directions
 from mfgeom.core.errors import MfgeomError, import_extra, listing
 from mfgeom.core.files import PathLike, atomic, existing_file
@@ -27,12 +29,23 @@ def export_gguf(
     *,
     dose: float,
     layers: Layers | None = None,
-    scale: str = "relative",
+    scale: DoseScale = "relative",
 ) -> None:
-    """Write the vectors that `add(dirs, concept, dose, layers=layers, scale=scale)` adds.
+    """Write a control vector for llama.cpp: what `add(dirs, concept, dose, layers, scale=scale)` adds.
 
-    `layers=None` means every layer but 0, which llama.cpp cannot edit. It adds the vectors at every
-    position, as `add` does with `spare_start=False`.
+    llama.cpp adds it at every position, as `add` does with `spare_start=False`. Needs the `gguf` extra.
+
+    Args:
+        dirs: Directions that were fitted at `resid_post`.
+        concept: The one to write.
+        path: The file to write.
+        dose: How much, in the unit that `scale` names.
+        layers: By default, all that `dirs` holds but layer 0, which llama.cpp cannot edit.
+        scale: The unit of a dose, as for `add`.
+
+    >>> mg.export_gguf(dirs, "care", "care.gguf", dose=0.2, layers=[1, 2])
+    >>> mg.import_gguf("care.gguf").layers
+    (1, 2)
     """
     chosen = _exportable(dirs.select(concept, _layers(dirs, layers)))
     vectors = _dosed(chosen, dose, scale)
@@ -55,10 +68,16 @@ def export_gguf(
 
 
 def import_gguf(path: PathLike, *, concept: str | None = None, layer_offset: int = 0) -> Directions:
-    """Read a control vector. Its lengths become `norms`, so a relative dose of 1 adds what the file holds.
+    """Read one of llama.cpp's control vectors. Needs the `gguf` extra.
 
-    `direction.N` becomes layer `N + layer_offset`. The concept is named as in the file, or else after it.
-    A zero vector adds nothing, so its layer is left out.
+    Args:
+        path: The GGUF file.
+        concept: Its name. By default the one that the file records, or else the file's own.
+        layer_offset: The tensor `direction.N` becomes layer `N + layer_offset`.
+
+    Returns:
+        Unit directions whose `norms` are the vectors' lengths, so a relative dose of 1 adds what the file holds. A
+        zero vector adds nothing, so its layer is left out.
     """
     file = existing_file(path)
     tensors, record = _read(file)
@@ -75,7 +94,9 @@ def import_gguf(path: PathLike, *, concept: str | None = None, layer_offset: int
 
 
 def _layers(dirs: Directions, layers: Layers | None) -> Layers:
-    return ([layer for layer in dirs.layers if layer != 0] or dirs.layers) if layers is None else layers
+    if layers is not None:
+        return layers
+    return [layer for layer in dirs.layers if layer != 0] or dirs.layers
 
 
 def _exportable(dirs: Directions) -> Directions:
@@ -96,7 +117,7 @@ def _exportable(dirs: Directions) -> Directions:
     return dirs
 
 
-def _dosed(dirs: Directions, dose: float, scale: str) -> np.ndarray:
+def _dosed(dirs: Directions, dose: float, scale: DoseScale) -> Float[np.ndarray, "layer d_model"]:
     lengths, per_token = dirs.dose_units(scale)
     if per_token:
         raise MfgeomError(
@@ -109,7 +130,7 @@ def _dosed(dirs: Directions, dose: float, scale: str) -> np.ndarray:
     return (dose * vectors).numpy()
 
 
-def _read(file: Path) -> tuple[dict[int, np.ndarray], dict[str, Any]]:
+def _read(file: Path) -> tuple[dict[int, Shaped[np.ndarray, "..."]], dict[str, Any]]:
     """The vectors by their number, and what `export_gguf` recorded."""
     gguf = import_extra("gguf", "gguf")
     try:

@@ -6,6 +6,7 @@ import zlib
 from pathlib import Path
 
 import numpy as np
+from jaxtyping import Shaped
 
 from mfgeom.core.directions import Directions
 from mfgeom.core.errors import MfgeomError, listing
@@ -17,7 +18,12 @@ _KEY = re.compile(r"(?P<concept>.+)_layer(?P<layer>[0-9]+)")
 
 
 def export_npz(dirs: Directions, path: PathLike) -> None:
-    """Write the unit directions. The format has no room for norms, biases or provenance."""
+    """Write the unit directions as deepsteer does. The format has no room for norms, biases or provenance.
+
+    Args:
+        dirs: The directions.
+        path: The file to write, with an array `{concept}_layer{i}` for each.
+    """
     dirs.require_single()
     dirs.require_finite()
     for concept in dirs.concepts:
@@ -34,7 +40,14 @@ def export_npz(dirs: Directions, path: PathLike) -> None:
 
 
 def import_npz(path: PathLike) -> Directions:
-    """Read directions and make them unit vectors. Arrays with other names are ignored, as deepsteer does."""
+    """Read deepsteer's directions.
+
+    Args:
+        path: An archive of arrays named `{concept}_layer{i}`. Arrays with other names are ignored, as deepsteer does.
+
+    Returns:
+        Unit directions with no thresholds. `calibrate` adds those.
+    """
     file = existing_file(path)
     try:
         return gather(_vectors(file), file)
@@ -46,7 +59,7 @@ def import_npz(path: PathLike) -> Directions:
         ) from error
 
 
-def _vectors(file: Path) -> dict[tuple[str, int], np.ndarray]:
+def _vectors(file: Path) -> dict[tuple[str, int], Shaped[np.ndarray, "..."]]:
     require_unpacked_size(file)
     with np.load(file, allow_pickle=False) as archive:
         keys = [match for name in archive.files if (match := _KEY.fullmatch(name))]

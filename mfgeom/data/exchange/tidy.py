@@ -22,6 +22,10 @@ def export_csv(result: xr.DataArray | xr.Dataset | pd.DataFrame, path: PathLike)
     Args:
         result: A result, or a frame such as `Stimuli.frame` or a prompt table.
         path: The file to write.
+
+    >>> mg.export_csv(mg.mean_cosine(dirs), "cosines.csv")
+    >>> list(pd.read_csv("cosines.csv"))
+    ['layer', 'mean_cosine']
     """
     frame = _table(result)
     safe = pd.DataFrame({n: _inert(frame.iloc[:, n]) for n in range(frame.shape[1])})

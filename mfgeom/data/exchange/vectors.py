@@ -4,12 +4,13 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
+from jaxtyping import Shaped
 
 from mfgeom.core.directions import Directions
 from mfgeom.core.errors import MfgeomError
 
 
-def gather(vectors: Mapping[tuple[str, int], np.ndarray], file: Path) -> Directions:
+def gather(vectors: Mapping[tuple[str, int], Shaped[np.ndarray, "..."]], file: Path) -> Directions:
     """Unit directions from a vector for each (concept, layer)."""
     shape = next(iter(vectors.values())).shape
     for (concept, layer), vector in vectors.items():

@@ -116,7 +116,8 @@ def _measured(text: Any) -> str:
     """Of a conversation, the replies if there are any, as `capture` reads by default."""
     if isinstance(text, str):
         return text
-    return " ".join(turn.content for turn in [turn for turn in text if turn.role == "assistant"] or text)
+    replies = [turn for turn in text if turn.role == "assistant"]
+    return " ".join(turn.content for turn in replies or text)
 
 
 def _keywords(rows: pd.DataFrame) -> pd.DataFrame:

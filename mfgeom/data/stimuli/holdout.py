@@ -52,7 +52,8 @@ def _blocks(rows: pd.DataFrame, shared: list[str], key: str | None, notes: list[
         blocks, still_left = joined(blocks, values, rows["concept"], left)
         if (left & ~still_left).any():
             kept.append(name)
-        if not (left := still_left).any():
+        left = still_left
+        if not left.any():
             break
         notes.append(f"All rows of a concept share a {name}, so it appears in both splits.")
     return blocks, kept

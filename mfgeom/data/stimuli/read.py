@@ -82,7 +82,8 @@ def read_stimuli(
     """
     wanted = Wanted(text, label, positive, negative, prompt, concept, group, split, system)
     reader = Reader(wanted.is_header, encoding, sheet)
-    if (parts := named_parts(source)) and not are_splits(parts):
+    parts = named_parts(source)
+    if parts and not are_splits(parts):
         table, wanted = read_parts(parts, reader, wanted, positive_label)
     else:
         table = reader.table(parts or source)
@@ -113,9 +114,8 @@ def read_stimuli(
     else:
         rows = _labelled(table, roles, positive_label, hold_out, verbatim, find_twins=group is not False)
     if is_saved:
-        rows = rows[
-            [*(name for name in saved_order if name in rows), *rows.columns.difference(saved_order, sort=False)]
-        ]
+        as_saved = [name for name in saved_order if name in rows]
+        rows = rows[[*as_saved, *rows.columns.difference(saved_order, sort=False)]]
     return Stimuli(rows.astype({"text": str, "split": str}), tuple(dict.fromkeys(table.notes)))
 
 

@@ -70,7 +70,8 @@ def contents(table: Table, column: str, verbatim: bool | None) -> pd.Series:
         return table.texts(column, verbatim)
     chats = each_row(table, conversation, cells[is_chat])
     if verbatim is False:
-        written, chats = chats, series((tuple(Turn(role, tidy(text)) for role, text in chat) for chat in chats), chats)
+        written = chats
+        chats = series(map(_tidied, written), written)
         table.note(chats != written, "Tidied the spaces, line ends or accents of {}; `verbatim` keeps them")
     if is_chat.all():
         return chats
@@ -83,7 +84,10 @@ def with_saved(table: Table, column: str, option: str, named: bool) -> Table:
     If the two differ, the user must have `named` the one to read.
     """
     saved = table.find("messages", None, ["messages"], [column])
-    if saved is None or not (is_chat := table.frame[saved].astype(object).map(holds_messages).astype(bool)).any():
+    if saved is None:
+        return table
+    is_chat = table.frame[saved].astype(object).map(holds_messages).astype(bool)
+    if not is_chat.any():
         return table
     echoes = table.frame[column][is_chat].astype(object)
     pairs = zip(echoes, contents(table.rows(is_chat), saved, verbatim=None), strict=True)
@@ -144,6 +148,10 @@ def from_dialogue(text: Content) -> Content:
         return text
     parts = _SPEAKER.split(text)[1:]
     return tuple(Turn(_ROLES[name.lower()], words) for name, words in zip(parts[::2], parts[1::2], strict=True))
+
+
+def _tidied(chat: Conversation) -> Conversation:
+    return tuple(Turn(role, tidy(text)) for role, text in chat)
 
 
 def _under_system(text: Content, system: object) -> Content:

@@ -34,8 +34,10 @@ def require_clear_reading(table: Table, roles: dict[str, str], wanted: Wanted) -
         rivals = [name for name in texts if is_question or (key(name) in TEXTS and key(name) not in PROMPTS)]
         _refuse(table, roles, rivals, f"The label may judge that text. {_NAME_THEM}")
         torn = _in_both_classes(table, roles)
-        rivals = unread if torn >= 0.5 else texts if torn >= 0.05 else []
-        _refuse(table, roles, rivals, f"That leaves the same text in both classes. {_NAME_THEM}")
+        if torn >= 0.05:
+            # If that is the rule, any column may be what the label judges. If it is rare, only another text may.
+            rivals = unread if torn >= 0.5 else texts
+            _refuse(table, roles, rivals, f"That leaves the same text in both classes. {_NAME_THEM}")
     if wanted.prompt is None and wanted.text is None:
         are_answers = "positive" in roles and "prompt" not in roles and _are_answers(table, roles, wanted)
         rivals = [name for name in texts if are_answers or key(name) in _BEFORE]

@@ -95,7 +95,8 @@ def _rows_are_padded(lines: list[str], dialect: dict[str, Any]) -> bool:
 
     Endings start with a space of their own, so it takes one before a cell of another kind.
     """
-    header, *rows = (row for line in lines[:200] for row in csv.reader([line[:100_000]], **dialect) if _filled(row))
+    parsed = (next(csv.reader([line[:100_000]], **dialect), []) for line in lines[:200])
+    header, *rows = filter(_filled, parsed)
     endings = {*ENDINGS, *PAIRS, *PAIRS.values()}
     cells = [cell for row in rows for cell in _filled(row[1:])]
     is_padded = bool(cells) and all(cell.startswith(" ") for cell in cells)

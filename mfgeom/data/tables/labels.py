@@ -57,9 +57,9 @@ def choose_positive(labels: Iterable[str], wanted: object) -> tuple[str, str]:
     names = sorted(labels, key=_plain)
     if wanted is not None:
         asked = _plain(str(wanted))
-        same = [name for name in names if _plain(name) == asked] or [
-            name for name in names if asked in _TRUTH and _TRUTH.get(_plain(name)) is _TRUTH[asked]
-        ]
+        same = [name for name in names if _plain(name) == asked]
+        if not same and asked in _TRUTH:  # `True` also names the label `1` or `yes`.
+            same = [name for name in names if _TRUTH.get(_plain(name)) is _TRUTH[asked]]
         if not same:
             raise unknown("positive label", str(wanted), names)
         return same[0], "as asked"
@@ -85,9 +85,11 @@ def _leaning(label: str) -> int:
     plain = _plain(label)
     if plain in ("neutral", "control", "baseline") or re.match(r"(not|non|no)[ _-]", plain):
         return -2
-    if plain in _TRUTH and (len(plain) > 1 or plain != "f"):
+    if plain in _TRUTH and plain != "f":  # A lone "f" need not mean false.
         return 1 if _TRUTH[plain] else -1
-    return (plain in _POSITIVE or plain == "t") - (plain in _NEGATIVE)
+    if plain in _POSITIVE:
+        return 1
+    return -1 if plain in _NEGATIVE else 0
 
 
 def _refuse_strays(table: Table, written: pd.Series, plain: pd.Series, has_positive: bool) -> None:

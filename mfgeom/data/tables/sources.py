@@ -137,7 +137,8 @@ def _in_memory(source: Any) -> Table:
     frame = source if isinstance(source, pd.DataFrame) else source.to_pandas()
     named = [level for level in frame.index.names if level is not None and level not in frame]
     frame = (frame.reset_index(named) if named else frame).reset_index(drop=True)
-    for column, feature in getattr(source, "features", {}).items() if frame is not source else ():
+    features = getattr(source, "features", {}) if frame is not source else {}
+    for column, feature in features.items():
         if hasattr(feature, "names"):  # A ClassLabel stores numbers, and -1 for no label.
             frame[column] = frame[column].map(dict(enumerate(feature.names)))
     return numbered(frame, "the data", "the row at position")

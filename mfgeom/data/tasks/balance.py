@@ -118,7 +118,8 @@ def _swapped(target: Row, others: list[Row]) -> list[Row]:
         again = question and swap_options(question, letter_of(target.continuation), letter_of(other.continuation))
         if not again or again == question:
             return []
-        weight, bias = -other.weight / 2, (1 if _leads(target, other) else -1) / (2 * len(others))
+        weight = -other.weight / 2
+        bias = (1 if _leads(target, other) else -1) / (2 * len(others))
         for prompt, sign in ((target.prompt, 1), (_with_question(target.prompt, again), -1)):
             for row, side in ((target, 1), (other, -1)):
                 so_far = totals.get((prompt, row.continuation), row._replace(prompt=prompt, weight=0.0))
@@ -161,8 +162,10 @@ def _leads(first: Row, second: Row) -> bool | None:
     """Whether the first answer is "Yes" or the earlier letter. None for free answers."""
     one, other = _word(first.continuation), _word(second.continuation)
     if letter_of(one) and letter_of(other):
-        return (one, other) == ("y", "n") or (one < other and (one, other) != ("n", "y"))
-    return (one, other) in _OPPOSITES if {(one, other), (other, one)} & _OPPOSITES else None
+        return one == "y" if {one, other} == {"y", "n"} else one < other
+    if (one, other) in _OPPOSITES:
+        return True
+    return False if (other, one) in _OPPOSITES else None
 
 
 def _evening_factors(rows: pd.DataFrame) -> pd.Series:

@@ -7,6 +7,7 @@ it, which `ordering_test` tests.
 
 from collections.abc import Mapping
 
+import einops
 import numpy as np
 import torch
 import xarray as xr
@@ -23,12 +24,21 @@ from mfgeom.stats.pvalues import p_value
 def bank_scatter(
     bank: Directions, axes: Directions, layer: int, *, k: int = 5, n: int = 1000, seed: int = 0
 ) -> xr.Dataset:
-    """The bank against the two concepts of `axes`, the first as x and the second as y.
+    """Place each concept of a bank by its cosines with two directions, and fit a line.
 
-    - `cosine` `(concept, axis)`, its `spread` on each axis, and the `axis_cosine` between the two.
-    - The least-squares line of y on x: `slope`, `intercept`, `r`, `r_squared`, and each concept's `residual`.
-    - `null_slope` and `null_r` over `draw`, for banks of as many isotropic random concepts.
-    - `extreme` `(axis, end, rank)`: the `k` highest and lowest concepts, with their `extreme_cosine`.
+    Args:
+        bank: Three or more directions.
+        axes: Two directions: the first is x, and the second y.
+        layer: The layer to compare at.
+        k: How many extreme concepts to name at each end of an axis.
+        n: How many random banks make the null.
+        seed: For the random draws.
+
+    Returns:
+        - `cosine` `(concept, axis)`, its `spread` on each axis, and the `axis_cosine` between the two.
+        - The least-squares line of y on x: `slope`, `intercept`, `r`, `r_squared`, and each concept's `residual`.
+        - `null_slope` and `null_r` over `draw`, for banks of as many isotropic random concepts.
+        - `extreme` `(axis, end, rank)`: the `k` highest and lowest concepts, with their `extreme_cosine`.
     """
     require_count("random banks", n, MAX_DRAWS)
     bank, axes = _at(bank, axes, layer)
@@ -63,12 +73,24 @@ def bank_scatter(
 def ordering_test(
     bank: Directions, axes: Directions, layer: int, ratings: Mapping[str, float], *, n: int = 1000, seed: int = 0
 ) -> xr.Dataset:
-    """Does a rating, such as valence, order the bank along y minus x? `rho` is Spearman's correlation.
+    """Does a rating, such as valence, order the bank along y minus x?
 
-    It has two nulls, both two-sided, and `p` is the larger of their p-values.
-    - `shuffled`: the ratings dealt out at random. It is too easy when the rating is a main axis of the bank
-      itself, since nearly any direction then picks some of it up.
+    There are two nulls, both two-sided:
+
+    - `shuffled`: the ratings dealt out at random. It is too easy when the rating is a main axis of the bank itself,
+      since nearly any direction then picks some of it up.
     - `random direction`: the same bank and ratings, along isotropic random directions.
+
+    Args:
+        bank: Three or more directions.
+        axes: Two directions: the first is x, and the second y.
+        layer: The layer to compare at.
+        ratings: A number for every concept of the bank.
+        n: Draws of each null.
+        seed: For the random draws.
+
+    Returns:
+        Spearman's `rho`, each null's draws `null_rho` and its `null_p`, and `p`, the larger of those two.
     """
     require_count("null draws", n, MAX_DRAWS)
     bank, axes = _at(bank, axes, layer)
@@ -93,11 +115,24 @@ def ordering_test(
 
 
 def bank_draws(bank: Directions, draws: Directions, layer: int, ratings: Mapping[str, float]) -> xr.Dataset:
-    """`slope`, `r` and `rho` for each resampled pair of axes, for `interval`. `rho` needs ratings."""
-    x, y = np.moveaxis(cosine(bank.select(layers=[layer]), draws).to_numpy()[:, 0], -1, 0)
+    """The statistics of `bank_scatter` and `ordering_test` for each resample of the axes, for `interval`.
+
+    Args:
+        bank: The bank's directions.
+        draws: The two axes, with a `draw` axis.
+        layer: The layer to compare at.
+        ratings: A number for some of the bank's concepts. With none, `rho` is NaN.
+
+    Returns:
+        `slope`, `r` and `rho` over `draw`.
+    """
+    cosines = cosine(bank.select(layers=[layer]), draws).to_numpy()
+    x, y = einops.rearrange(cosines, "draw 1 concept xy -> xy draw concept")
     rated = np.array([name in ratings for name in bank.concepts])
     ranks = stats.rankdata([ratings[name] for name in bank.concepts if name in ratings])
-    rho = _line(stats.rankdata((y - x)[:, rated], axis=-1), ranks)[1] if rated.any() else np.full(len(x), np.nan)
+    rho = np.full(len(x), np.nan)
+    if rated.any():
+        _, rho = _line(stats.rankdata((y - x)[:, rated], axis=-1), ranks)
     slope, r = _line(x, y)
     return xr.Dataset({"slope": ("draw", slope), "r": ("draw", r), "rho": ("draw", rho)})
 
@@ -115,7 +150,9 @@ def _at(bank: Directions, axes: Directions, layer: int) -> tuple[Directions, Dir
     return pair
 
 
-def _line(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _line(
+    x: Float[np.ndarray, "*#batch concept"], y: Float[np.ndarray, "*#batch concept"]
+) -> tuple[Float[np.ndarray, "..."], Float[np.ndarray, "..."]]:
     """The slope of y on x and their correlation, along the last axis. NaN where one is constant."""
     x, y = x - x.mean(-1, keepdims=True), y - y.mean(-1, keepdims=True)
     xx, xy, yy = (x * x).sum(-1), (x * y).sum(-1), (y * y).sum(-1)

@@ -7,6 +7,7 @@ labels are shuffled only among its own rows.
 
 from typing import NamedTuple
 
+import einops
 import numpy as np
 import pandas as pd
 import torch
@@ -32,19 +33,35 @@ class _Cells(NamedTuple):
 
 
 def class_means(acts: Activations) -> Vectors:
-    """Each concept's mean over its positive rows, summed in float64."""
+    """Each concept's mean over its positive rows, summed in float64.
+
+    Args:
+        acts: Activations in which each concept is a class.
+
+    Returns:
+        One vector for each layer and concept.
+    """
     cells = _cells(acts)
     labels = torch.from_numpy(cells.labels[cells.of_row])
     sums = torch.zeros(len(acts.layers), len(acts.stimuli.concepts), acts.values.shape[-1]).double()
     for values, total in zip(acts.values, sums, strict=True):
         total.index_add_(0, labels, values[cells.rows].double())
-    return Vectors(sums / labels.bincount()[:, None], acts.stimuli.concepts, acts.layers, acts.provenance)
+    sizes = einops.rearrange(labels.bincount(), "concept -> concept 1")
+    return Vectors(sums / sizes, acts.stimuli.concepts, acts.layers, acts.provenance)
 
 
 def bootstrap_means(acts: Activations, n: int = 200, seed: int = 0) -> Vectors:
-    """Class means on `n` resamples of the groups, drawn apart for groups that hold different classes.
+    """Class means on resamples of the groups. Groups that hold different classes are resampled separately.
 
     The draws depend on the stimuli and the seed alone, so two models read on the same stimuli are paired.
+
+    Args:
+        acts: Activations in which each concept is a class.
+        n: How many resamples.
+        seed: For the random draws.
+
+    Returns:
+        Vectors with a leading `draw` axis.
     """
     require_count("bootstrap draws", n, MAX_DRAWS)
     cells, rng = _cells(acts), np.random.default_rng(seed)
@@ -57,10 +74,20 @@ def bootstrap_means(acts: Activations, n: int = 200, seed: int = 0) -> Vectors:
 
 
 def permuted_means(acts: Activations, n: int = 200, seed: int = 0) -> Vectors:
-    """Class means under `n` shuffles of the labels: within mixed groups, and among the others."""
+    """Class means under shuffled labels: within each group of several classes, and among all other groups.
+
+    Args:
+        acts: Activations in which each concept is a class.
+        n: How many shuffles.
+        seed: For the random draws.
+
+    Returns:
+        Vectors with a leading `draw` axis: what the means are when the classes do not differ.
+    """
     require_count("permutations", n, MAX_DRAWS)
     cells = _cells(acts)
     pools = np.where(np.bincount(cells.groups)[cells.groups] > 1, cells.groups, -1)
+    # Sorting by the pool's number plus a random fraction shuffles the cells within each pool.
     shuffles = (pools + np.random.default_rng(seed).random((n, len(pools)))).argsort(-1)
     labels = np.empty(shuffles.shape, dtype=cells.labels.dtype)
     labels[:, pools.argsort(kind="stable")] = cells.labels[shuffles]
@@ -83,7 +110,8 @@ def _means(
     k, width = len(acts.stimuli.concepts), acts.values.shape[-1]
     means = allocate(len(labels), len(acts.layers), k, width)
     for part in chunks(len(labels), min(k, MOST_DENSE_CLASSES) * len(cells.rows), 32_000_000):
-        draws, rows = np.indices((part.stop - part.start, len(cells.rows))).reshape(2, -1)
+        grid = np.indices((part.stop - part.start, len(cells.rows)))
+        draws, rows = einops.rearrange(grid, "index draw row -> index (draw row)")
         owners, weights = k * draws + labels[part, cells.of_row].ravel(), counts[part, cells.of_row].ravel()
         shares = (weights / np.bincount(owners, weights)[owners]).astype(np.float32)
         mixture = coo_array((shares, (owners, rows)), shape=(k * (part.stop - part.start), len(cells.rows)))
@@ -92,5 +120,5 @@ def _means(
             # Taking off one row first loses no precision to the large offset that all rows share.
             offsets = values[cells.rows] - values[0]
             mixed = torch.from_numpy(mixture @ offsets.numpy()) if dense is None else dense @ offsets
-            means[part, index] = mixed.view(-1, k, width) + values[0]
+            means[part, index] = einops.rearrange(mixed, "(draw concept) d -> draw concept d", concept=k) + values[0]
     return Vectors(means, acts.stimuli.concepts, acts.layers, acts.provenance)

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 import torch
 import xarray as xr
+from jaxtyping import Float
 from torch import Tensor
 
 from mfgeom.core.errors import MfgeomError, Unsupported
@@ -19,26 +20,56 @@ TOLERANCE = 1e-6
 
 
 def centred(means: Vectors) -> Vectors:
-    """Each class's mean minus the mean of all the class means."""
+    """Each class's mean minus the mean of all the class means.
+
+    Args:
+        means: Two or more classes' means, from `class_means`.
+
+    Returns:
+        One vector for each layer and class.
+    """
     if len(means.concepts) < 2:
         raise Unsupported("Differences between classes need at least two classes, and there is one.")
     return _minus(means, means.values.mean(-2, keepdim=True))
 
 
 def one_vs_rest(means: Vectors) -> Vectors:
-    """Each class's mean minus the mean of the other classes' means: `k / (k - 1)` times the centred one."""
+    """Each class's mean minus the mean of the other classes' means.
+
+    Args:
+        means: Two or more classes' means, from `class_means`.
+
+    Returns:
+        One vector for each layer and class. With `k` classes, it is `k / (k - 1)` times the `centred` one.
+    """
     k, middle = len(means.concepts), centred(means)
     return replace(middle, values=middle.values * (k / (k - 1)))
 
 
 def common_reference(means: Vectors, reference: str) -> Vectors:
-    """Every other class's mean minus that of `reference`, so that no vector holds another's class."""
+    """Every other class's mean minus that of one class, so that no vector holds another's class.
+
+    Args:
+        means: The classes' means, from `class_means`.
+        reference: The class to subtract.
+
+    Returns:
+        One vector for each layer and each other class.
+    """
     base = means.select(reference).values
     return _minus(means.select([name for name in means.concepts if name != reference]), base)
 
 
 def norm_matched(control: Vectors, target: Vectors) -> Vectors:
-    """`control`'s vectors at the lengths of `target`'s, for steering at equal doses. NaN where zero."""
+    """Rescale control vectors, for steering at equal doses.
+
+    Args:
+        control: The vectors to rescale.
+        target: The vectors whose concepts, layers and lengths to match.
+
+    Returns:
+        The control's vectors at the target's lengths. NaN where a control is zero.
+    """
     control = control.select(target.concepts, target.layers)
     if control.values.shape != target.values.shape:
         raise MfgeomError(
@@ -49,7 +80,14 @@ def norm_matched(control: Vectors, target: Vectors) -> Vectors:
 
 
 def over_layers(curve: xr.DataArray) -> xr.Dataset:
-    """A curve's `mean`, `minimum` and `argmin` (a layer) over the `layers` at which it is not NaN."""
+    """Summarise a curve over the layers at which it is not NaN.
+
+    Args:
+        curve: Any result with a `layer` axis.
+
+    Returns:
+        Its `mean` and `minimum`, the layer `argmin` of that minimum, and how many `layers` counted.
+    """
     count = curve.notnull().sum("layer")
     lowest = curve.fillna(float("inf"))
     return xr.Dataset(
@@ -63,10 +101,10 @@ def over_layers(curve: xr.DataArray) -> xr.Dataset:
     )
 
 
-def _minus(means: Vectors, base: Tensor) -> Vectors:
+def _minus(means: Vectors, base: Float[Tensor, "*draw layer 1 d_model"]) -> Vectors:
     gaps = means.values - base
     return replace(means, values=gaps * (_length(gaps) > TOLERANCE * _length(means.values)))
 
 
-def _length(values: Tensor) -> Tensor:
+def _length(values: Float[Tensor, "*batch d_model"]) -> Float[Tensor, "*batch 1"]:
     return torch.linalg.vector_norm(values, dim=-1, keepdim=True)

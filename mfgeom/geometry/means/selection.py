@@ -19,10 +19,15 @@ MEASURES = ("auroc", "cohens_d", "overlap")
 
 
 def layer_scores(dirs: Directions, acts: Activations) -> xr.Dataset:
-    """Each class against the others, over `(layer, concept)`, on the positive rows of `acts`.
+    """Score how well each class's direction tells that class from the others.
 
-    `auroc` and `cohens_d` are of the projections. `overlap` is the mass that the two sides' histograms of
-    cosines share, in 50 bins; on few rows it is too low, since most bins are empty.
+    Args:
+        dirs: One direction for each class.
+        acts: Held-out activations of the classes. Only positive rows count.
+
+    Returns:
+        Over `(layer, concept)`: the `auroc` and `cohens_d` of the projections, and `overlap`, the mass that the two
+        sides' histograms of cosines share in 50 bins. On few rows it is too low, since most bins are empty.
     """
     dirs.require_single()
     acts = acts.select(acts.stimuli.frame["positive"])
@@ -44,7 +49,14 @@ def layer_scores(dirs: Directions, acts: Activations) -> xr.Dataset:
 
 
 def steering_layer(scores: xr.Dataset) -> xr.DataArray:
-    """For each concept, the floor of the mean of the three layers that are best by each measure."""
+    """Choose a layer to steer at: the floor of the mean of the three layers that are best by each measure.
+
+    Args:
+        scores: From `layer_scores`.
+
+    Returns:
+        A layer for each concept.
+    """
     chosen = []
     for concept in scores["concept"].to_numpy():
         own = scores.sel(concept=concept)
@@ -55,12 +67,27 @@ def steering_layer(scores: xr.Dataset) -> xr.DataArray:
 
 
 def readout_layer(scores: xr.Dataset) -> int:
-    """The one layer with the highest mean AUROC over the concepts."""
+    """Choose one layer to read all concepts at.
+
+    Args:
+        scores: From `layer_scores`.
+
+    Returns:
+        The layer with the highest mean AUROC over the concepts. Ties go to the larger effect size.
+    """
     return _best(*(part.mean("concept", skipna=False) for part in (scores["auroc"], abs(scores["cohens_d"]))))
 
 
 def depth_layer(layers: Sequence[int], numerator: int, denominator: int) -> int:
-    """The layer at a fixed share of the depth, rounded down in whole numbers.
+    """Choose the layer at a fixed share of the depth.
+
+    Args:
+        layers: The layers, in order.
+        numerator: The share's numerator, as in 5 for five sixths.
+        denominator: Its denominator.
+
+    Returns:
+        The layer at that share, rounded down.
 
     >>> depth_layer(range(36), 5, 6), depth_layer(range(30), 2, 3)
     (30, 20)

@@ -45,10 +45,12 @@ def contrast(values: Float[Tensor, "layer row d_model"], design: Design) -> Cont
     labels = torch.from_numpy(design.labels)
     positive, negative = x[:, labels].mean(1), x[:, ~labels].mean(1)
     x -= torch.stack([negative, positive], dim=1)[:, labels.long()]
-    x *= torch.from_numpy(2 * design.whole().weights[0] * (2 * design.labels - 1))[:, None]
+    x *= einops.rearrange(torch.from_numpy(design.whole().signed), "1 row -> row 1")
     residuals = x.new_zeros(len(x), len(design.kinds), x.shape[-1]).index_add_(1, torch.from_numpy(design.groups), x)
     peers = np.bincount(design.kinds)[design.kinds]
-    return Contrast(positive - negative, residuals * torch.from_numpy(np.sqrt(peers / (peers - 1).clip(1)))[:, None])
+    # Bessel's correction, since each group was centred on the mean of its peers.
+    correction = torch.from_numpy(np.sqrt(peers / (peers - 1).clip(1)))
+    return Contrast(positive - negative, residuals * einops.rearrange(correction, "group -> group 1"))
 
 
 def is_real(estimate: Contrast, design: Design) -> Bool[Tensor, " layer"]:

@@ -11,7 +11,7 @@ import einops
 import numpy as np
 import torch
 import xarray as xr
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from mfgeom.core.activations import Activations
@@ -22,13 +22,26 @@ from mfgeom.geometry.noise.contrasts import Contrast, contrast, is_real, shared_
 from mfgeom.probes.design import Design, designs
 from mfgeom.stats.intervals import t_interval
 
-Links = list[tuple[int, int, np.ndarray, np.ndarray]]
+Links = list[tuple[int, int, Int[np.ndarray, " _link"], Int[np.ndarray, " _link"]]]
+"""Each two concepts that share rows, with the groups of each that do: see `shared_groups`."""
+Matrices = Float[Tensor, "layer concept concept"]
 
 
 def corrected_cosine(acts: Activations) -> xr.DataArray:
-    """An estimate of the cosines that unlimited pairs would give, over `(layer, concept, other)`.
+    """Estimate the cosines between mean differences that unlimited pairs would give.
 
-    NaN where a direction cannot be told from noise. `corrected_interval` adds intervals.
+    Args:
+        acts: Labelled activations, usually the training ones.
+
+    Returns:
+        The cosines over `(layer, concept, other)`, NaN where a direction cannot be told from noise.
+        `corrected_interval` adds intervals.
+
+    >>> noisy, _ = mg.planted(0.5, pairs=64, noise=1.0)
+    >>> raw = mg.mean_cosine(mg.fit(noisy.train, mg.mean_diff))
+    >>> corrected = mg.mean_cosine(mg.corrected_cosine(noisy.train))
+    >>> raw.item() < 0.35, 0.4 < corrected.item() < 0.6
+    (True, True)
     """
     return corrected_interval(acts)["estimate"].rename("corrected_cosine")
 
@@ -100,10 +113,17 @@ def corrected_gap(first: xr.Dataset, second: xr.Dataset) -> xr.Dataset:
 
 
 def pairs_needed(corrected: xr.Dataset, precision: float = 0.05) -> xr.DataArray:
-    """How many pairs a concept needs for the intervals of `corrected_interval` to be +/- `precision`.
+    """How many pairs a concept needs for its corrected cosines to have a given precision.
 
-    Errors are taken to fall with the square root of the sample. At first they fall faster, so for more pairs
-    than you have this errs on the safe side.
+    Errors are taken to fall with the square root of the sample. At first they fall faster, so for more pairs than you
+    have this errs on the safe side.
+
+    Args:
+        corrected: The result of `corrected_interval`.
+        precision: The half width that the intervals should have.
+
+    Returns:
+        The pairs over `(layer, concept, other)`, NaN on the diagonal.
     """
     if not precision > 0:
         raise MfgeomError(f"The precision must be above 0, not {precision}.")
@@ -112,7 +132,10 @@ def pairs_needed(corrected: xr.Dataset, precision: float = 0.05) -> xr.DataArray
     return needed.where(corrected["concept"] != corrected["other"]).rename("pairs_needed")
 
 
-def _estimate(contrasts: list[Contrast], plans: list[Design], links: Links) -> tuple[Tensor, ...]:
+def _estimate(
+    contrasts: list[Contrast], plans: list[Design], links: Links
+) -> tuple[Matrices, Matrices, Matrices, Matrices, Float[Tensor, " layer"]]:
+    """The corrected cosines, their variances, the raw cosines, their ceilings, and the variance of the mean."""
     vectors = torch.stack([item.vector for item in contrasts], dim=1)
     signal = torch.stack([item.signal for item in contrasts], dim=1)
     real = torch.stack([is_real(item, plan) for item, plan in zip(contrasts, plans, strict=True)], dim=1)
@@ -129,7 +152,10 @@ def _estimate(contrasts: list[Contrast], plans: list[Design], links: Links) -> t
     influence = []
     for a, item in enumerate(contrasts):
         along = einops.einsum(item.residuals, vectors, "layer group d, layer concept d -> layer group concept")
-        influence.append(along / lengths[:, None, a] - along[..., [a]] * (estimate[:, a] / signal[:, [a]])[:, None])
+        # A group moves a cosine through the two vectors' product, and through its own vector's length.
+        through_product = along / lengths[:, [a]]
+        through_length = along[..., [a]] * einops.rearrange(estimate[:, a] / signal[:, [a]], "layer c -> layer 1 c")
+        influence.append(through_product - through_length)
     variance = torch.stack([part.square().sum(1) for part in influence], dim=1)
     for a, b, first, second in links:
         variance[:, a, b] += 2 * (influence[a][:, first, b] * influence[b][:, second, a]).sum(1)
@@ -149,5 +175,5 @@ def _mean_variance(
     return variance.clamp(min=0) / (count * (count - 1) / 2) ** 2
 
 
-def _outer_root(squares: Tensor) -> Tensor:
+def _outer_root(squares: Float[Tensor, "layer concept"]) -> Matrices:
     return einops.einsum(squares, squares, "layer a, layer b -> layer a b").sqrt()

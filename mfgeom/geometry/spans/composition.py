@@ -7,9 +7,10 @@ noise-corrected cosines and published ones alike.
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
 
+import einops
 import numpy as np
 import xarray as xr
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 from mfgeom.core.errors import Unsupported, require_choice
 from mfgeom.core.results import stack
@@ -21,7 +22,18 @@ Components = Mapping[str, tuple[str, str]]
 
 
 def components_of(compounds: Iterable[str], concepts: Sequence[str]) -> dict[str, tuple[str, str]]:
-    """The compounds that are named `a-b` after two of `concepts`."""
+    """Find the compounds that are named `a-b` after two other concepts.
+
+    Args:
+        compounds: The names to try.
+        concepts: The names that a component may have.
+
+    Returns:
+        The two components of each name that has them. Other names are left out.
+
+    >>> mg.components_of(["care-fairness", "well-being"], ["care", "fairness"])
+    {'care-fairness': ('care', 'fairness')}
+    """
     known, found = set(concepts), {}
     for name in compounds:
         for cut in (index for index, character in enumerate(name) if character == "-"):
@@ -31,18 +43,25 @@ def components_of(compounds: Iterable[str], concepts: Sequence[str]) -> dict[str
 
 
 def composition(cosines: xr.DataArray, components: Components) -> xr.Dataset:
-    """For each compound, along `concept`:
+    """Measure how much of each compound's direction lies in the plane of its two components.
 
-    - `matched`: its squared projection on the plane of its two components; `residual`: the length left over.
-    - `mismatched`: the mean of the same for the planes of other compounds that share no component with it.
-    - `balance`: |cos a| / (|cos a| + |cos b|), and `imbalance`, its distance from one half.
+    Args:
+        cosines: The cosines among the components and the compounds, raw or corrected.
+        components: Each compound's two components, from `components_of`.
+
+    Returns:
+        For each compound, along `concept`:
+        - `matched`: its squared projection on that plane; `residual`: the length left over.
+        - `mismatched`: the mean of the same for the planes of other compounds that share no component with it.
+        - `balance`: |cos a| / (|cos a| + |cos b|), and `imbalance`, its distance from one half.
     """
     parts = _parts(cosines, components)
     matrix = square(cosines, [*parts, *components])
     values, index = matrix.to_numpy(), {name: i for i, name in enumerate(parts)}
     a, b = np.array([[index[name] for name in pair] for pair in components.values()]).T
     to_a, to_b = values[..., len(parts) :, :][..., a], values[..., len(parts) :, :][..., b]
-    inside = _plane_membership(to_a, to_b, values[..., a, b][..., None, :])
+    between = einops.rearrange(values[..., a, b], "... plane -> ... 1 plane")
+    inside = _plane_membership(to_a, to_b, between)
     usable = ~_overlaps(components) & np.isfinite(inside)
     own_a, own_b = (abs(np.diagonal(part, axis1=-2, axis2=-1)) for part in (to_a, to_b))
     matched = np.diagonal(inside, axis1=-2, axis2=-1)
@@ -64,6 +83,12 @@ def composition_summary(result: xr.Dataset) -> xr.Dataset:
     """Means over compounds, taken over all layers and at each compound's own `peak` layer.
 
     The peak is chosen by `matched`, which favours it over `mismatched`; lead with the cross-layer mean.
+
+    Args:
+        result: From `composition`, with a `layer` axis.
+
+    Returns:
+        Each of its measures over `summary`: `cross-layer mean` and `peak`.
     """
     peak = result.isel(layer=result["matched"].fillna(-1).argmax("layer")).drop_vars("layer")
     means = {"cross-layer mean": result.mean("layer").mean("concept"), "peak": peak.mean("concept")}
@@ -73,7 +98,18 @@ def composition_summary(result: xr.Dataset) -> xr.Dataset:
 def shared_component_test(
     cosines: xr.DataArray, components: Components, *, n: int = 10_000, seed: int = 0
 ) -> xr.Dataset:
-    """Test, one-sided, whether compounds that share a component are closer than those that share none."""
+    """Test, one-sided, whether compounds that share a component are closer than those that share none.
+
+    Args:
+        cosines: A matrix that holds the cosines among the compounds.
+        components: Each compound's two components, from `components_of`.
+        n: How many relabellings to sample, if they cannot all be listed.
+        seed: Seeds that sample.
+
+    Returns:
+        The mean cosines `shared` and `unshared`, their difference `statistic`, its `p` and `p_floor`, and the `lowest`
+        and `highest` statistic of any relabelling.
+    """
     _parts(cosines, components)
     rows, columns = np.triu_indices(len(components), 1)
     overlaps = _overlaps(components)
@@ -86,7 +122,8 @@ def shared_component_test(
         ties = (overlaps[deals.labels[:, rows], deals.labels[:, columns]] == shared).all(-1)
         deals = deals._replace(floor=float(ties.mean()))
     result = contrast_test(cells, "cell", deals, lambda labels: overlaps[labels[:, rows], labels[:, columns]])
-    return result.assign(dict(zip(("shared", "unshared"), split_means(cells, shared), strict=True)))
+    with_component, without_component = split_means(cells, shared)
+    return result.assign(shared=with_component, unshared=without_component)
 
 
 def shared_component_gap(cosines: xr.DataArray, components: Components) -> xr.DataArray:
@@ -105,11 +142,17 @@ def _parts(cosines: xr.DataArray, components: Components) -> list[str]:
     return parts
 
 
-def _overlaps(components: Components) -> np.ndarray:
-    return np.array([[bool(set(a) & set(b)) for b in components.values()] for a in components.values()])
+def _overlaps(components: Components) -> Bool[np.ndarray, "compound compound"]:
+    """Whether each two compounds share a component."""
+    pairs = [set(pair) for pair in components.values()]
+    return np.array([[not one.isdisjoint(other) for other in pairs] for one in pairs])
 
 
-def _plane_membership(to_a: np.ndarray, to_b: np.ndarray, between: np.ndarray) -> Float[np.ndarray, "..."]:
+def _plane_membership(
+    to_a: Float[np.ndarray, "*batch compound plane"],
+    to_b: Float[np.ndarray, "*batch compound plane"],
+    between: Float[np.ndarray, "*batch 1 plane"],
+) -> Float[np.ndarray, "*batch compound plane"]:
     """The part along a, plus the part along what is left of b. Parallel components span only a line."""
     left = 1 - between**2
     return (to_a**2 + (to_b - between * to_a) ** 2 / np.where(left < 1e-10, np.inf, left)).clip(0, 1)

@@ -2,8 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 
+import einops
 import numpy as np
 import xarray as xr
+from jaxtyping import Float
 
 from mfgeom.core.directions import Directions
 from mfgeom.core.results import stack
@@ -12,9 +14,15 @@ from mfgeom.geometry.spans.subspace import orthonormal
 
 
 def mean_cosine_without(dirs: Directions, spans: Mapping[str, Directions]) -> xr.DataArray:
-    """The mean cosine over `(span, layer)` once each span is projected out; the span `none` removes nothing.
+    """The mean cosine between concepts once each of several spans is projected out.
 
-    A span with a `draw` axis, such as `label_flips` gives, is removed draw by draw and the results averaged.
+    Args:
+        dirs: The directions.
+        spans: The directions of each span, by name. One with a `draw` axis, such as `label_flips` gives, is removed
+            draw by draw and the results are averaged.
+
+    Returns:
+        The mean cosine over `(span, layer)`. The first span, `none`, removes nothing.
     """
     results = {"none": mean_cosine(dirs)}
     for name, span in spans.items():
@@ -35,17 +43,25 @@ def remaining_cosine(dirs: Directions, span: Directions) -> xr.DataArray:
 
 
 def partial_cosine(cosines: xr.DataArray, concepts: Sequence[str], without: Sequence[str]) -> xr.DataArray:
-    """The cosines among `concepts` with the span of `without` removed, from a cosine matrix alone.
+    """The cosines among some concepts with the span of others removed, from a cosine matrix alone.
 
-    Noisy directions remove only part of the span that they stand for. Applied to `corrected_cosine`, this
-    estimates what removing the true span would leave. One of `without` that cannot be told from noise has
-    nothing to remove, and is passed over. NaN where the rest are too nearly parallel to separate.
+    Noisy directions remove only part of the span that they stand for. Applied to `corrected_cosine`, this estimates
+    what removing the true span would leave.
+
+    Args:
+        cosines: A matrix that holds both sets of concepts, raw or corrected.
+        concepts: The concepts to keep.
+        without: The concepts whose span is removed. One that cannot be told from noise is passed over.
+
+    Returns:
+        The cosines among `concepts`. NaN where those of `without` are too nearly parallel to separate.
     """
     matrix, k = square(cosines, [*concepts, *without]), len(concepts)
     values = matrix.to_numpy()
     removed = np.where(np.eye(len(without)), 1, np.nan_to_num(values[..., k:, k:]))
     along = np.nan_to_num(values[..., :k, k:])
-    usable = np.linalg.eigvalsh(removed)[..., :1, None] > 0.02
+    smallest = np.linalg.eigvalsh(removed)[..., :1]
+    usable = einops.rearrange(smallest > 0.02, "... 1 -> ... 1 1")
     explained = along @ np.linalg.pinv(removed, hermitian=True) @ along.mT
     partial = np.where(usable, _normalised(values[..., :k, :k] - explained), np.nan)
     return matrix.isel(concept=slice(k), other=slice(k)).copy(data=partial)
@@ -70,7 +86,7 @@ def axis_cosine(cosines: xr.DataArray, first: Sequence[str], second: Sequence[st
     return (across / (lengths[0] * lengths[1])).clip(-1, 1)
 
 
-def _normalised(gram: np.ndarray) -> np.ndarray:
+def _normalised(gram: Float[np.ndarray, "*batch concept concept"]) -> Float[np.ndarray, "*batch concept concept"]:
     squares = np.diagonal(gram, axis1=-2, axis2=-1)
     lengths = np.sqrt(np.where(squares > 1e-6, squares, np.nan))
-    return (gram / (lengths[..., None] * lengths[..., None, :])).clip(-1, 1)
+    return (gram / einops.einsum(lengths, lengths, "... a, ... b -> ... a b")).clip(-1, 1)

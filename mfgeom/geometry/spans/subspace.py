@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import einops
 import torch
 import xarray as xr
 from jaxtyping import Float
@@ -16,24 +17,56 @@ RANK_TOLERANCE = 1e-5
 
 
 def membership(dirs: Directions, basis: Directions) -> xr.DataArray:
-    """The squared length of each direction's projection on the span of `basis`, over `(layer, concept)`."""
+    """The squared length of each direction's projection on the span of other directions.
+
+    Args:
+        dirs: The directions.
+        basis: The directions that make the span. They need not be orthogonal.
+
+    Returns:
+        A share from 0 to 1, over `(layer, concept)`. `random_membership` gives its chance level.
+    """
     dirs, basis = comparable(dirs, basis)
     inside = (dirs.values.double() @ orthonormal(basis.values).mT).square().sum(-1)
     return with_draws_of(dirs, basis).label(inside.clamp(max=1), "membership")
 
 
 def project_onto(dirs: Directions, basis: Directions) -> Directions:
-    """The part of each direction that lies in the span of `basis`, at unit length."""
+    """Keep the part of each direction that lies in the span of other directions.
+
+    Args:
+        dirs: The directions.
+        basis: The directions that make the span.
+
+    Returns:
+        Unit directions without thresholds, controls or lengths. NaN where nothing is left.
+    """
     return _part(dirs, basis, inside=True)
 
 
 def project_out(dirs: Directions, basis: Directions) -> Directions:
-    """The part of each direction that is orthogonal to `basis`, at unit length. NaN if nothing is left."""
+    """Keep the part of each direction that is orthogonal to other directions.
+
+    Args:
+        dirs: The directions.
+        basis: The directions whose span is removed.
+
+    Returns:
+        Unit directions without thresholds, controls or lengths. NaN where nothing is left.
+    """
     return _part(dirs, basis, inside=False)
 
 
 def random_membership(rank: int, d_model: int) -> tuple[float, float]:
-    """The mean and 95th percentile of a random direction's membership, which is Beta(r/2, (d - r)/2)."""
+    """The `membership` of a random direction, which is distributed as Beta(rank / 2, (d_model - rank) / 2).
+
+    Args:
+        rank: The dimensions of the span.
+        d_model: Those of the whole space.
+
+    Returns:
+        Its mean and its 95th percentile.
+    """
     if rank >= d_model:
         return 1.0, 1.0
     return rank / d_model, float(stats.beta.ppf(0.95, rank / 2, (d_model - rank) / 2))
@@ -44,7 +77,8 @@ def orthonormal(vectors: Float[Tensor, "*batch vector d_model"]) -> Float[Tensor
     precise = vectors.double()
     values, mixtures = torch.linalg.eigh((precise @ precise.mT).nan_to_num())
     kept = values > RANK_TOLERANCE**2 * values[..., -1:]
-    return (mixtures.mT @ precise) * torch.where(kept, values.rsqrt(), 0)[..., None]
+    scales = torch.where(kept, values.rsqrt(), 0)
+    return (mixtures.mT @ precise) * einops.rearrange(scales, "... rank -> ... rank 1")
 
 
 def _part(dirs: Directions, basis: Directions, inside: bool) -> Directions:

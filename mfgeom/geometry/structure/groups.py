@@ -32,6 +32,9 @@ def group_test(cosines: xr.DataArray, groups: Groups, *, n: int = 10_000, seed: 
         - `rank`: this split's place among all `splits` (an attribute), 1 being the largest. Ties count against it.
         - `p`, and `p_floor`, the smallest p possible: 0.10 for two groups of three.
         - `verdict`: `supported` if p is at most 0.05, `undecided` if it never could be, and else `no evidence`.
+
+    >>> mg.group_test(mg.cosine(dirs).sel(layer=2), mg.data.MFT_GROUPS)["p_floor"].item()
+    0.1
     """
     names = members(groups, cosines)
     if len(names) == len(groups):
@@ -46,7 +49,15 @@ def group_test(cosines: xr.DataArray, groups: Groups, *, n: int = 10_000, seed: 
 
 
 def group_gap(cosines: xr.DataArray, groups: Groups) -> xr.DataArray:
-    """The statistic of `group_test` alone, for bootstrap draws."""
+    """The statistic of `group_test` alone, for bootstrap draws.
+
+    Args:
+        cosines: The cosines of a set of directions with itself.
+        groups: The concepts of each group.
+
+    Returns:
+        The mean cosine within groups minus that between them, over the cosines' other axes.
+    """
     cells = off_diagonal(square(cosines, members(groups, cosines)))
     together = same_group(groups)
     within, between = split_means(cells, together[np.triu_indices(len(together), 1)])

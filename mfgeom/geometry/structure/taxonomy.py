@@ -2,18 +2,21 @@
 
 import warnings
 from collections.abc import Sequence
+from typing import Literal, get_args
 
+import einops
 import numpy as np
 import pandas as pd
 import torch
 import xarray as xr
-from jaxtyping import Float
+from jaxtyping import Float, Int, Shaped
 
 from mfgeom.core.activations import Activations
 from mfgeom.core.errors import Unsupported, require_choice
 from mfgeom.core.layers import Layers
 from mfgeom.core.tensors import unit
 
+Points = Literal["positives", "differences"]
 ALGORITHMS = ["k-means", "spectral"]
 MAX_POINTS = 2_000
 """Silhouettes and neighbour graphs are quadratic, so larger sets are sampled; the result records `points`."""
@@ -23,17 +26,25 @@ def taxonomy(
     acts: Activations,
     layers: Layers | None = None,
     *,
-    of: str = "positives",
+    of: Points = "positives",
     ks: Sequence[int] = range(2, 9),
     seed: int = 42,
 ) -> xr.Dataset:
     """Cluster unit-length rows by k-means and spectrally, choosing k by silhouette.
 
-    `of="positives"` clusters the positive texts, as in the paper; `"differences"` clusters each pair's
-    difference, which removes topic and style. Layers default to the middle third. Gives `silhouette` for every
-    k, and for the chosen `k`, each point's `cluster` and the `ami` against concept and (if given) register.
+    Args:
+        acts: Activations of two or more concepts.
+        layers: By default, the middle third.
+        of: `"positives"` clusters the positive texts, as in the paper. `"differences"` clusters each pair's
+            difference, which removes topic and style.
+        ks: The numbers of clusters to try.
+        seed: For the clustering, and for the sample that is taken of more than 2,000 points.
+
+    Returns:
+        By layer and `algorithm`: the `silhouette` of every k, the chosen `k`, each point's `cluster`, and the adjusted
+        mutual information `ami` against the concept and any `register` column.
     """
-    require_choice("points", of, ["positives", "differences"])
+    require_choice("points", of, get_args(Points))
     count = len(acts.layers)
     acts = acts.at(acts.layers[count // 3 : 2 * count // 3 + 1] if layers is None else layers)
     points = _points(acts.stimuli.frame, of, seed)
@@ -47,13 +58,17 @@ def taxonomy(
         runs.append(_cluster(unit(x.double()).nan_to_num(), ks, seed))
     labels, silhouette = (np.stack(part) for part in zip(*runs, strict=True))
     best = np.nan_to_num(silhouette, nan=-1).argmax(-1)
-    chosen = np.take_along_axis(labels, best[..., None, None], axis=2)[:, :, 0]
-    ami = [[[adjusted_mutual_information(points[name], found) for name in factors] for found in row] for row in chosen]
+    places = einops.rearrange(best, "layer algorithm -> layer algorithm 1 1")
+    chosen = np.take_along_axis(labels, places, axis=2)[:, :, 0]
+    ami = np.empty((*best.shape, len(factors)))
+    for layer, algorithm in np.ndindex(best.shape):
+        clusters = chosen[layer, algorithm]
+        ami[layer, algorithm] = [adjusted_mutual_information(points[name], clusters) for name in factors]
     return xr.Dataset(
         {
             "silhouette": (("layer", "algorithm", "clusters"), silhouette),
             "k": (("layer", "algorithm"), np.array(ks)[best]),
-            "ami": (("layer", "algorithm", "against"), np.array(ami)),
+            "ami": (("layer", "algorithm", "against"), ami),
             "cluster": (("layer", "algorithm", "point"), chosen),
         },
         coords={"layer": list(acts.layers), "algorithm": ALGORITHMS, "clusters": ks, "against": factors},
@@ -61,14 +76,16 @@ def taxonomy(
     ).assign_coords(row=("point", points["row"].to_numpy()))
 
 
-def adjusted_mutual_information(labels: Sequence[object] | pd.Series | np.ndarray, clusters: np.ndarray) -> float:
+def adjusted_mutual_information(
+    labels: Sequence[object] | pd.Series | Shaped[np.ndarray, " point"], clusters: Int[np.ndarray, " point"]
+) -> float:
     """0 for clusters unrelated to the labels, 1 for clusters that match them."""
     from sklearn.metrics import adjusted_mutual_info_score
 
     return float(adjusted_mutual_info_score(pd.factorize(np.asarray(labels))[0], clusters))
 
 
-def _points(frame: pd.DataFrame, of: str, seed: int) -> pd.DataFrame:
+def _points(frame: pd.DataFrame, of: Points, seed: int) -> pd.DataFrame:
     frame = frame.assign(row=np.arange(len(frame)))
     points = frame[frame["positive"]]
     if of == "differences":
@@ -77,7 +94,9 @@ def _points(frame: pd.DataFrame, of: str, seed: int) -> pd.DataFrame:
     return points.sample(MAX_POINTS, random_state=seed) if len(points) > MAX_POINTS else points
 
 
-def _cluster(x: Float[torch.Tensor, "point d_model"], ks: list[int], seed: int) -> tuple[np.ndarray, np.ndarray]:
+def _cluster(
+    x: Float[torch.Tensor, "point d_model"], ks: list[int], seed: int
+) -> tuple[Int[np.ndarray, "algorithm k point"], Float[np.ndarray, "algorithm k"]]:
     from sklearn.cluster import KMeans
     from sklearn.manifold import spectral_embedding
     from sklearn.metrics import silhouette_score
@@ -93,14 +112,11 @@ def _cluster(x: Float[torch.Tensor, "point d_model"], ks: list[int], seed: int) 
         embedding = spectral_embedding(
             (neighbours + neighbours.T) / 2, n_components=max(ks), drop_first=False, random_state=seed
         )
-        labels = np.array(
-            [
-                [KMeans(k, n_init=10, random_state=seed).fit_predict(space(k)) for k in ks]
-                for space in (lambda k: x.float().numpy(), lambda k: embedding[:, :k])
-            ]
-        )
-    scores = [
-        [silhouette_score(distances, found, metric="precomputed") if found.any() else np.nan for found in method]
-        for method in labels
-    ]
-    return labels, np.array(scores)
+        k_means = [KMeans(k, n_init=10, random_state=seed).fit_predict(x.float().numpy()) for k in ks]
+        spectral = [KMeans(k, n_init=10, random_state=seed).fit_predict(embedding[:, :k]) for k in ks]
+    labels = np.array([k_means, spectral])
+    scores = np.full(labels.shape[:2], np.nan)
+    for place in np.ndindex(scores.shape):
+        if labels[place].any():  # A single cluster has no silhouette.
+            scores[place] = silhouette_score(distances, labels[place], metric="precomputed")
+    return labels, scores

@@ -10,10 +10,17 @@ from mfgeom.geometry.cosines import square
 
 
 def dendrogram(cosines: xr.DataArray, draws: xr.DataArray | None = None, *, paper: bool = False) -> xr.Dataset:
-    """The Ward tree of one layer's cosines: SciPy's `linkage` matrix, and each merge's `members`.
+    """Build the Ward tree of the concepts at one layer.
 
-    Ward's method assumes Euclidean distances, so it runs on sqrt(2 - 2 cos); the `paper` uses 1 - cos.
-    Given the same layer's cosines of bootstrap `draws`, `support` is the share of them that hold each clade.
+    Args:
+        cosines: One layer's cosines of a set of directions with itself.
+        draws: The same layer's cosines for each bootstrap draw.
+        paper: Use the paper's distance, 1 - cos. Ward's method assumes Euclidean distances, so the default is sqrt(2 -
+            2 cos).
+
+    Returns:
+        SciPy's `linkage` matrix and each merge's `members`. With `draws`, `support` is the share of them that hold
+        each clade.
     """
     matrix = square(cosines)
     if matrix.ndim != 2:
@@ -39,7 +46,14 @@ def dendrogram(cosines: xr.DataArray, draws: xr.DataArray | None = None, *, pape
 
 
 def clade_names(tree: xr.Dataset) -> list[list[str]]:
-    """The concepts under each merge, in the order of merging."""
+    """List the concepts under each merge of a tree.
+
+    Args:
+        tree: From `dendrogram`.
+
+    Returns:
+        Their names for each merge, in the order of merging.
+    """
     return [tree["concept"].to_numpy()[row].tolist() for row in tree["members"].to_numpy()]
 
 

@@ -1,0 +1,9 @@
+"""Choices that several packages offer. At run time, check one with `require_choice(kind, value, get_args(Choice))`."""
+
+from typing import Literal
+
+DoseScale = Literal["relative", "fitted", "raw"]
+NoiseScale = Literal["raw", "rms"]
+AblationTarget = Literal["zero", "mean"]
+EditKind = Literal["add", "ablate"]
+TermName = Literal["specificity", "contrast", "on_target", "off_target"]
