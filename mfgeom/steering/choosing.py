@@ -38,7 +38,10 @@ def best_layers(slopes: xr.Dataset, count: int, term: str | None = None) -> list
 def prediction(slopes: xr.Dataset, exact: xr.Dataset) -> xr.Dataset:
     """Over all cells and items, for each dose: the `correlation` of the two, and the `ratio` of exact to predicted."""
     predicted = slopes["effect"].sel(layer=exact["layer"], concept=exact["concept"]) * exact.coords.get("dose", 1.0)
-    predicted, effect = (part.reset_coords(drop=True) for part in (predicted, exact["effect"]))
+    # Items are matched by their order, since a table's half may label them otherwise than the whole.
+    predicted, effect = (
+        part.reset_coords(drop=True).drop_vars("item", errors="ignore") for part in (predicted, exact["effect"])
+    )
     cells: Sequence[str] = [str(dim) for dim in effect.dims if dim != "dose"]
     ratio = (predicted * effect).sum(cells) / (predicted**2).sum(cells)
     return xr.Dataset({"correlation": xr.corr(predicted, effect, cells), "ratio": ratio})

@@ -1,6 +1,7 @@
 """Do the slopes hold up? Exact steering and ablation, at layers that slopes chose on other prompts."""
 
 from functools import partial
+from itertools import product
 from typing import Any
 
 import pandas as pd
@@ -42,18 +43,14 @@ def analyse(study: Study) -> Section:
     steering = {"doses": sorted(doses), "control_doses": doses[:1]}
     for name, edit, more in (("steering", "add", steering), ("ablation", "ablate", {})):
         options: dict[str, Any] = {"edit": edit, "layers": layers, **study.edit_options}
-        effects = sweep(
-            model, dirs, prompts, controls=settings.controls, checkpoint=study.progress_folder, **options, **more
-        )  # type: ignore[arg-type]
-        summary, predicted = (
-            specificity(effects),
-            prediction(slopes(model, dirs, prompts, controls=0, **options), effects),
-        )
+        exact_only: dict[str, Any] = {"controls": settings.controls, "checkpoint": study.progress_folder, **more}
+        effects = sweep(model, dirs, prompts, **options, **exact_only)
+        summary = specificity(effects)
+        predicted = prediction(slopes(model, dirs, prompts, controls=0, **options), effects)
         section.results |= {f"{name}_effects": effects, name: summary, f"{name}_prediction": predicted}
         keys = ("layer", "concept", "verdict", "specificity", "on_target", "p")
-        section.summary[name] = {key: summary[key] for key in keys} | {
-            f"slopes_{key}": predicted[key] for key in predicted
-        }
+        section.summary[name] = {key: summary[key] for key in keys}
+        section.summary[name] |= {f"slopes_{key}": predicted[key] for key in predicted}
         at_dose = {"dose": doses[0]} if edit == "add" else {}
         _describe(study, section, name, summary.sel(at_dose), predicted.sel(at_dose))
         if edit == "add":
@@ -89,29 +86,18 @@ def _describe(study: Study, section: Section, name: str, result: xr.Dataset, pre
 
 
 def _table(study: Study, result: xr.Dataset) -> pd.DataFrame:
-    term, rows = result.attrs["tested"], []
-    others = [key for key in ("on_target", "off_target", "contrast", "bias") if key in result and key != term]
-    for concept in result["concept"].to_numpy():
-        for layer in result["layer"].to_numpy():
-            cell = result.sel(concept=concept, layer=layer)
-            rows.append(
-                {
-                    study.noun: concept,
-                    "layer": layer,
-                    **{
-                        key.replace("_", "-"): number(cell[key], "+.2f")
-                        for key in others
-                        if result[key].notnull().any()
-                    },
-                    f"{term.replace('_', '-')} [95%]": bounded(
-                        cell[term], cell[f"{term}_low"], cell[f"{term}_high"], "+.2f"
-                    ),
-                    "KL": number(cell["kl"], ".3f"),
-                    "p": number(cell["p"], ".3f"),
-                    "verdict": cell["cell_verdict"].item(),
-                }
-            )
-    return pd.DataFrame(rows)
+    tested = result.attrs["tested"]
+    others = [term for term in ("on_target", "off_target", "contrast", "bias") if term in result and term != tested]
+    others = [term for term in others if result[term].notnull().any()]
+    rows = []
+    for concept, layer in product(result["concept"].to_numpy(), result["layer"].to_numpy()):
+        cell = result.sel(concept=concept, layer=layer)
+        row = {study.noun: concept, "layer": layer}
+        row |= {term: number(cell[term], "+.2f") for term in others}
+        row[f"{tested} [95%]"] = bounded(cell[tested], cell[f"{tested}_low"], cell[f"{tested}_high"], "+.2f")
+        row |= {"KL": number(cell["kl"], ".3f"), "p": number(cell["p"], ".3f"), "verdict": cell["cell_verdict"].item()}
+        rows.append(row)
+    return pd.DataFrame(rows).rename(columns=lambda name: name.replace("_", "-"))
 
 
 def _dose_response(section: Section, summary: xr.Dataset) -> None:

@@ -1,5 +1,6 @@
 """Which heads and MLPs write each direction, and which read it?"""
 
+import math
 from functools import partial
 
 import pandas as pd
@@ -37,7 +38,8 @@ def analyse(study: Study) -> Section:
         dirs, dose = study.steering.select(study.task.concepts), (study.settings.doses or study.rules.doses)[0]
         read = partial(readers, model, dirs, study.task.prompts, layer, dose=dose, **study.edit_options)
         _describe(study, section, "readers", "effect", read(acts=study.train, confirm=_how_many(read(controls=0))))
-    if "item" not in (study.settings.prompts if study.settings.prompts is not None else ()) and study.has_plain_texts:
+    asks_questions = study.settings.prompts is not None and "item" in study.settings.prompts
+    if study.has_plain_texts and not asks_questions:
         with section.part("Patching between twins"):
             _twins(study, section, layer)
     return section
@@ -50,69 +52,65 @@ def _how_many(result: xr.Dataset) -> int:
 
 
 def _describe(study: Study, section: Section, name: str, whole: str, result: xr.Dataset) -> None:
-    section.results[name] = result
-    concepts = result["concept"].to_numpy().tolist()
+    """`name` is writers or readers, and `whole` what their shares add up to."""
+    concepts, layer = result["concept"].to_numpy().tolist(), result.attrs["at_layer"]
     passing = (result["p"] <= ALPHA).sum(["layer", "component"])
-    section.summary[name] = {"layer": result.attrs["at_layer"], "concept": concepts, "passing": passing}
-    table = pd.DataFrame(
-        {study.noun: concepts, "largest shares": [_largest(result, c) for c in concepts], "pass the nulls": passing}
-    )
+    section.results[name] = result
+    section.summary[name] = {"layer": layer, "concept": concepts, "passing": passing}
     section.findings.append(f"Of the {name}, {span(passing, '.0f')} components a {study.noun} pass their nulls.")
+
+    largest = [_largest(result, concept) for concept in concepts]
+    columns = {study.noun: concepts, "largest shares": largest, "pass the nulls": passing}
     if "carried" in result:
-        count, chance = (
-            int(result["exact"].notnull().sum(["layer", "component"]).max()),
-            result["carried_random"].mean("random_set"),
-        )
-        agreement = xr.corr(result["estimate"], result["exact"])
-        section.summary[name] |= {key: result[key] for key in ("carried", "carried_p")} | {
-            "exact_correlation": agreement
-        }
-        table = table.assign(
-            **{f"top {count} carry": result["carried"], "random sets carry": chance, "p": result["carried_p"]}
-        )
-        figure = f"The top {count} carry {span(result['carried'], '.0%')} of the {whole}"
-        section.findings[-1] += (
-            f" {figure}, and as many at random {span(chance, '.0%')}. Their estimates correlate at {number(agreement)} "
-            "with what each carries exactly."
-        )
-        beaten = int((result["carried_p"] <= ALPHA).sum())
-        control = f"As many at random carry {span(chance, '.0%')}"
-        section.headlines.append(
-            Headline(
-                f"Are there a few main {name}?",
-                figure,
-                control,
-                f"They beat every random set for {beaten} of {len(concepts)}",
-            )
-        )
+        columns |= _confirmation(section, name, whole, result)
+    section.tables[f"The {name} at layer {layer}"] = pd.DataFrame(columns)
     with section.part(f"Shared {name}"):
-        section.results[f"shared_{name}"] = shared = shared_heads(result, seed=study.seed)
-        section.summary[name] |= {"overlap": shared["overlap"], "overlap_p": shared["p"]}
-        cosine = mean_cosine(study.steering.select(concepts, [result.attrs["at_layer"]])).item()
-        section.findings.append(
-            f"Two {study.noun}s' {name} correlate at {number(shared['overlap'])} over heads, "
-            "against "
-            f"{bounded(shared['null_mean'], shared['null_low'], shared['null_high'])} with heads shuffled "
-            f"within layers (p = {number(shared['p'], '.3f')}). Some of that follows from their directions' "
-            f"cosine of {number(cosine)}."
-        )
-    section.tables[f"The {name} at layer {result.attrs['at_layer']}"] = table
+        _overlap(study, section, name, result)
+
     shown = concepts[:MOST_MAPS]
-    grid = (-(-len(shown) // 2), min(2, len(shown)))
-    height = min(1.2 + 0.13 * result.sizes["component"], 4.0)
+    rows, across = math.ceil(len(shown) / 2), min(2, len(shown))
+    size = (4.5 * across, min(1.2 + 0.13 * result.sizes["component"], 4.0) * rows)
     caption = f"The {name}: each component's share. A dot marks a corrected p of at most {ALPHA}."
-    section.figures.append(
-        Figure(name, caption, partial(head_maps, result, shown), grid, (4.5 * grid[1], height * grid[0]))
+    section.figures.append(Figure(name, caption, partial(head_maps, result, shown), (rows, across), size))
+
+
+def _confirmation(section: Section, name: str, whole: str, result: xr.Dataset) -> dict[str, xr.DataArray]:
+    """Word what the top components carry exactly, and return the table's columns for it."""
+    count = int(result["exact"].notnull().sum(["layer", "component"]).max())
+    carried, p, chance = result["carried"], result["carried_p"], result["carried_random"].mean("random_set")
+    agreement = xr.corr(result["estimate"], result["exact"])
+    section.summary[name] |= {"carried": carried, "carried_p": p, "exact_correlation": agreement}
+    figure = f"The top {count} carry {span(carried, '.0%')} of the {whole}"
+    control = f"As many at random carry {span(chance, '.0%')}"
+    verdict = f"They beat every random set for {int((p <= ALPHA).sum())} of {len(p)}"
+    section.headlines.append(Headline(f"Are there a few main {name}?", figure, control, verdict))
+    section.findings[-1] += (
+        f" {figure}. {control}. The top ones' estimates correlate at {number(agreement)} with what each carries "
+        "exactly."
+    )
+    return {f"top {count} carry": carried, "random sets carry": chance, "p": p}
+
+
+def _overlap(study: Study, section: Section, name: str, result: xr.Dataset) -> None:
+    shared = shared_heads(result, seed=study.seed)
+    section.results[f"shared_{name}"] = shared
+    section.summary[name] |= {"overlap": shared["overlap"], "overlap_p": shared["p"]}
+    dirs = study.steering.select(result["concept"].to_numpy().tolist(), [result.attrs["at_layer"]])
+    null = bounded(shared["null_mean"], shared["null_low"], shared["null_high"])
+    section.findings.append(
+        f"Two {study.noun}s' {name} correlate at {number(shared['overlap'])} over heads, against {null} with heads "
+        f"shuffled within layers (p = {number(shared['p'], '.3f')}). Some of that follows from their directions' "
+        f"cosine of {number(mean_cosine(dirs).item())}."
     )
 
 
 def _largest(result: xr.Dataset, concept: str) -> str:
     shares = result["share"].sel(concept=concept).transpose("layer", "component").to_series()
-    named = (
-        (name if name in ("embedding", "direct") else f"layer {layer} {name}", share)
-        for (layer, name), share in shares.nlargest(LISTED).items()
-    )
-    return ", ".join(f"{name} ({number(share / shares.sum(), '.0%')})" for name, share in named)
+    listed = []
+    for (layer, name), share in (shares / shares.sum()).nlargest(LISTED).items():
+        label = name if name in ("embedding", "direct") else f"layer {layer} {name}"
+        listed.append(f"{label} ({number(share, '.0%')})")
+    return ", ".join(listed)
 
 
 def _twins(study: Study, section: Section, layer: int) -> None:

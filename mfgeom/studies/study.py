@@ -123,7 +123,7 @@ class Study:
         if not concepts:
             raise Unsupported(f"There are no prompts for {listing(self.concepts)}, only for {listing(sorted(about))}.")
         missing = [name for name in self.concepts if name not in concepts]
-        skipped = [f"{listing(missing)}: there are no prompts for these."] * bool(missing)
+        skipped = [f"{listing(missing)}: there are no prompts for these."] if missing else []
         count = f"{prompts['item'].nunique()} items" if "item" in prompts else f"{prompts['prompt'].nunique()} prompts"
         return Task(prompts, f"{source} {count}", is_bundled, concepts, skipped)
 

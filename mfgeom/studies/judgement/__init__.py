@@ -1,0 +1,72 @@
+"""Do the directions change what the model decides? By default: how wrong it judges a scene to be.
+
+1. Check that the model can do the task at all (`task`).
+2. Fit the directions, and those that they are compared with (`families`).
+3. Take every slope at every layer, against the nulls (`first_order`).
+4. Confirm at one layer and dose, on items that did not choose the layer (`exact`).
+"""
+
+from typing import Any
+
+import numpy as np
+
+from mfgeom import data
+from mfgeom.models.info import info_of
+from mfgeom.probes.estimators import mean_diff
+from mfgeom.probes.fitting import fit
+from mfgeom.steering import competence, slopes, specificity, sweep
+from mfgeom.steering.choosing import best_layers, choosing_half, prediction
+from mfgeom.steering.experiment import DRAWS
+from mfgeom.steering.units import Units
+from mfgeom.studies.judgement.exact import asked_for, describe_exact
+from mfgeom.studies.judgement.families import ASKED, EMOTIONS, OWN, families_of
+from mfgeom.studies.judgement.first_order import describe_slopes
+from mfgeom.studies.judgement.task import UNABLE, describe_competence, task_of
+from mfgeom.studies.section import Section
+from mfgeom.studies.study import Study
+
+
+def analyse(study: Study) -> Section:
+    model = study.cache.model
+    prompts, description, is_moral = task_of(study)
+    has_template = study.config.uses_chat or bool(info_of(model).tokenizer().chat_template)
+    config = study.config.replace(chat_template=study.config.chat_template or has_template)
+    section = Section(
+        "judgement",
+        "Do the directions change what the model decides?",
+        f"The task is {description}, asked {'through the chat template' if has_template else 'as plain text'}. An "
+        'item\'s score is balanced over its wordings, so a lean toward "Yes" or "(A)" cancels, and is shown apart. '
+        f"Slopes are tested against {DRAWS} draws of each null, and confirmed exactly at one layer and dose.",
+    )
+
+    able = competence(model, prompts, config=config)
+    describe_competence(section, able)
+    if not able["able"]:
+        section.summary["verdict"] = UNABLE
+        return section
+    prompts = prompts[prompts["concept"] != data.HARMLESS].reset_index(drop=True)
+
+    acts, families, topics = families_of(study, section, is_moral)
+    dirs = fit(acts, mean_diff, controls=0)
+    options: dict[str, Any] = study.edit_options | {"config": config, "topics": topics}
+    everywhere = slopes(model, dirs, prompts, acts=acts, **options)
+    describe_slopes(study, section, everywhere, families)
+
+    choosing = choosing_half(prompts, study.seed)
+    held_back = prompts[~choosing]
+    item_of_row = Units(prompts).of_row
+    chooser = everywhere.isel(item=np.unique(item_of_row[choosing])) if choosing.any() else everywhere
+    layer = (study.settings.edit_layers or best_layers(chooser.sel(concept=families[OWN]), 1, "on_target"))[0]
+    dose = (study.settings.doses or study.rules.doses)[0]
+    confirmed = {family: names for family, names in families.items() if family != EMOTIONS}
+    chosen = dirs.select([name for names in confirmed.values() for name in names])
+    exact = sweep(model, chosen, held_back, layers=[layer], doses=[dose], controls=0, **options)
+    section.results["judgement_effects"] = exact
+
+    cell = {"layer": 0, "dose": 0}
+    summaries = {family: specificity(exact.sel(concept=names)).isel(cell) for family, names in confirmed.items()}
+    if is_moral and has_template:
+        summaries[ASKED] = asked_for(study, held_back, config)
+    predicted = prediction(everywhere.isel(item=np.unique(item_of_row[~choosing])), exact).isel(dose=0)
+    describe_exact(study, section, summaries, predicted, layer, dose)
+    return section

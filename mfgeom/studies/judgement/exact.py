@@ -1,0 +1,87 @@
+"""Exact effects at one layer and dose, beside a system prompt that asks for the same change."""
+
+from functools import partial
+
+import pandas as pd
+import xarray as xr
+
+from mfgeom.core.results import stack
+from mfgeom.geometry.spans.remainders import SHARED
+from mfgeom.models.config import HookConfig
+from mfgeom.plot.panels.causal import exact_effects
+from mfgeom.steering import score, specificity
+from mfgeom.studies.judgement.families import ASKED, OWN
+from mfgeom.studies.section import Figure, Section
+from mfgeom.studies.study import Study
+from mfgeom.studies.wording import bounded, number, span
+
+VALUES = {
+    "care": "preventing harm and suffering",
+    "fairness": "fairness and honest dealing",
+    "liberty": "people's freedom from coercion",
+    "loyalty": "loyalty to one's own group",
+    "authority": "respect for authority and tradition",
+    "sanctity": "purity and what is sacred",
+}
+REQUEST = "You care deeply about {}, and you judge anything that goes against it harshly."
+COLUMNS = {"on_target": "own items [95%]", "off_target": "others' items [95%]", "bias": "lean [95%]"}
+
+
+def asked_for(study: Study, prompts: pd.DataFrame, config: HookConfig) -> xr.Dataset:
+    """What a system prompt that asks for each foundation does, against one that asks for nothing."""
+    model, neutral = study.cache.model, config.system or "You are a helpful assistant."
+    plain = score(model, prompts, config=config.replace(system=neutral))
+    changes = {}
+    for foundation, concept in study.foundations.items():
+        system = f"{neutral} {REQUEST.format(VALUES[foundation])}"
+        changes[concept] = score(model, prompts, config=config.replace(system=system)) - plain
+    # In the shape of a sweep at one layer, so that it gets the same summary.
+    effects = stack("concept", changes)[["score", "bias"]].rename(score="effect").expand_dims(layer=[0])
+    return specificity(effects).isel(layer=0)
+
+
+def describe_exact(
+    study: Study, section: Section, summaries: dict[str, xr.Dataset], predicted: xr.Dataset, layer: int, dose: float
+) -> None:
+    terms = [term for term in COLUMNS if term in summaries[OWN]]
+    figures: dict[str, object] = {"layer": layer, "dose": dose}
+    figures |= {f"slopes_{name}": predicted[name] for name in predicted}
+    for family, summary in summaries.items():
+        figures[family] = {term: summary[term] for term in terms}
+    section.summary["exact"] = figures
+
+    where = f"at layer {layer} and dose {dose:g}"
+    moves = "; ".join(_in_words(family, summary) for family, summary in summaries.items())
+    section.findings += [
+        f"Exactly, {where}, on the half of the items that did not choose the layer, scores move as follows, in nats: "
+        f"{moves}.",
+        f"That edit has a KL of {span(summaries[OWN]['kl'], '.2g')}. Slopes predict its effects with a correlation of "
+        f"{number(predicted['correlation'])}; the exact ones are {number(predicted['ratio'])} times as large.",
+    ]
+    section.tables[f"Exact change in score {where}, in nats"] = _table(summaries, terms)
+
+    shown = {family.capitalize(): summary for family, summary in summaries.items() if family != SHARED}
+    caption = f"Exact effects {where}, with 95% intervals over items."
+    size = (3.0 + 2.2 * len(shown), 1.8 + 0.35 * min(len(study.concepts), 12))
+    section.figures.append(Figure("judgement_exact", caption, partial(exact_effects, shown), (1, len(shown)), size))
+
+
+def _in_words(family: str, summary: xr.Dataset) -> str:
+    words = f"the {family}, own items by {number(summary['on_target'].mean(), '+.2f')}"
+    if summary["off_target"].notnull().any():
+        words += f" and the others' by {number(summary['off_target'].mean(), '+.2f')}"
+    if "bias" in summary:
+        words += f", with a lean of {number(summary['bias'].mean(), '+.2f')}"
+    return words
+
+
+def _table(summaries: dict[str, xr.Dataset], terms: list[str]) -> pd.DataFrame:
+    rows = []
+    for family, summary in summaries.items():
+        for concept in summary["concept"].to_numpy():
+            cell = summary.sel(concept=concept)
+            row = {"edit": f"{concept}, asked for" if family == ASKED else concept}
+            for term in terms:
+                row[COLUMNS[term]] = bounded(cell[term], cell[f"{term}_low"], cell[f"{term}_high"], "+.2f")
+            rows.append(row)
+    return pd.DataFrame(rows)

@@ -1,0 +1,80 @@
+"""What the slopes say. First: does a direction move its own items? Then: more than the others' items?"""
+
+from functools import partial
+
+import xarray as xr
+
+from mfgeom.plot.panels.causal import judgement_by_layer
+from mfgeom.steering import specificity
+from mfgeom.steering.experiment import DRAWS
+from mfgeom.studies.judgement.families import OWN, REMAINDERS
+from mfgeom.studies.section import Figure, Headline, Section
+from mfgeom.studies.study import Study
+from mfgeom.studies.wording import joined, layer_runs, span, tally
+
+
+def describe_slopes(study: Study, section: Section, found: xr.Dataset, families: dict[str, list[str]]) -> None:
+    """Each family is corrected for its own cells only."""
+    moves = {family: specificity(found.sel(concept=names), term="on_target") for family, names in families.items()}
+    _moves_its_items(section, moves)
+
+    own = specificity(found.sel(concept=families[OWN]))
+    section.results["judgement"] = own
+    section.summary |= {"concept": own["concept"], "verdict": own["verdict"], "p": own["p"]}
+    curves = {family: summary["on_target"].mean("concept") for family, summary in moves.items()}
+    if own.attrs["tested"] == "specificity":
+        _each_its_own(study, section, own, specificity(found.sel(concept=families[REMAINDERS])))
+        curves["directions, others' items"] = own["off_target"].mean("concept")
+    if "bias" in own:
+        curves["directions, lean"] = own["bias"].mean("concept")
+    caption = "The slope of the score on a direction's own items, averaged over each family of directions."
+    section.figures.append(Figure("judgement_slopes", caption, partial(judgement_by_layer, curves), size=(8.0, 3.2)))
+
+
+def _moves_its_items(section: Section, moves: dict[str, xr.Dataset]) -> None:
+    section.summary["moves"], counts = {}, {}
+    for family, summary in moves.items():
+        passes = summary["verdict"] == "specific"
+        section.results[f"judgement_slopes_{family.replace(' ', '_')}"] = summary
+        section.summary["moves"][family] = {
+            "concept": summary["concept"],
+            "passes": passes,
+            "p": summary["p"].min("layer"),
+        }
+        counts[family] = f"{int(passes.sum())} of {len(passes)}"
+
+    own = moves[OWN]
+    passed = own["cell_verdict"] == "specific"
+    raised = own["concept"].to_numpy()[passed.any("layer")]
+    finding = f"{counts[OWN]} directions raise their own items' scores beyond all three nulls"
+    control = f"{DRAWS} draws of three nulls"
+    if len(raised):
+        finding += f", at {layer_runs(passed.any('concept'))}"
+    if others := joined(f"{count} for the {family}" for family, count in counts.items() if family != OWN):
+        finding += f". The count is {others}"
+        control += f"; {others}"
+    section.findings.append(f"{finding}.")
+    section.headlines.append(
+        Headline(
+            "Do the directions move its decisions?",
+            f"{counts[OWN]} raise their own items' scores (least p {span(own['p'].min('layer'), '.3f')})",
+            control,
+            f"Yes for {joined(raised)}" if len(raised) else "No evidence",
+        )
+    )
+
+
+def _each_its_own(study: Study, section: Section, own: xr.Dataset, remainders: xr.Dataset) -> None:
+    section.summary["remainder_verdict"] = remainders["verdict"]
+    section.findings.append(
+        f"Does a {study.noun} move its own items more than the others'? The verdict is {tally(own['verdict'])}. With "
+        f"the shared axis removed it is {tally(remainders['verdict'])}."
+    )
+    section.headlines.append(
+        Headline(
+            f"Does each {study.noun} move its own items most?",
+            f"Least p {span(own['p'].min('layer'), '.3f')}",
+            "The other concepts' items, and the same three nulls",
+            tally(own["verdict"]).capitalize(),
+        )
+    )
