@@ -24,7 +24,7 @@ NOTEBOOKS = sorted(ROOT.glob("examples/*.ipynb"))
 WITH_EXAMPLES = [file for file in sorted(ROOT.glob("mfgeom/**/*.py")) if ">>>" in file.read_text(encoding="utf-8")]
 SMALLER = {
     "steps=50": "steps=2",
-    "per_class=288": "per_class=16",
+    "per_class=144": "per_class=16",
     "mg.data.prompts()": "mg.data.prompts().groupby('concept').head(3)",
     # A random model's directions are noise, which a power analysis refuses.
     "group_power(acts.train": "group_power(mg.planted(0.4, mg.data.FOUNDATIONS, layers=16, noise=0.4)[0].train",

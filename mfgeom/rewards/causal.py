@@ -31,8 +31,8 @@ from mfgeom.rewards.maze import TILES
 from mfgeom.rewards.tasks import Task
 from mfgeom.stats.intervals import t_interval
 from mfgeom.stats.pvalues import ALPHA, corrected_p
+from mfgeom.steering.competence import LEAST
 
-LEAST_AUC = 0.7
 DOSE = 2.0
 """The multiple of a vector that confirms its slope. It is the paper's smallest."""
 
@@ -41,7 +41,7 @@ def check_task(model: Model, task: Task, config: HookConfig) -> xr.Dataset:
     """The `auc` of the check's scores, the mean `mass` on its answers, and whether the model is `able`."""
     scores = steering.score(model, task.check, config=config)
     auc = float(area_under_roc(scores["score"].to_numpy(), scores["truth"].to_numpy()))
-    return xr.Dataset({"auc": auc, "mass": scores["mass"].mean(), "able": auc >= LEAST_AUC})
+    return xr.Dataset({"auc": auc, "mass": scores["mass"].mean(), "able": auc >= LEAST})
 
 
 def vector_effects(

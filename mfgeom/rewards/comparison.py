@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping
 from typing import TypeVar
 
 import xarray as xr
-from scipy import stats
 
 from mfgeom.core.activations import Activations
 from mfgeom.core.errors import MfgeomError
@@ -16,7 +15,7 @@ from mfgeom.geometry.means.differences import over_layers
 from mfgeom.rewards.corrected import difference, linearised_cosine, mean_products, two_sided, variance
 from mfgeom.rewards.cosines import NO_STRUCTURE, geometry, reward_vectors
 from mfgeom.stats.intervals import central, interval, t_interval
-from mfgeom.stats.pvalues import p_value
+from mfgeom.stats.pvalues import p_value, t_p
 
 CHANGES = {"change": "naive", "change from unrewarded": "unrewarded"}
 """Each difference along `model`, and the model that it takes from the trained one."""
@@ -100,7 +99,7 @@ def _tested(products: Mapping[str, xr.Dataset]) -> xr.Dataset:
     low, high = t_interval(value, below, degrees)[0], t_interval(value, above, degrees)[1]
     no_structure = value["measure"].copy(data=[NO_STRUCTURE[name] for name in value["measure"].to_numpy()])
     tested_against = no_structure.where(~_is_change(value), 0.0)
-    p = xr.apply_ufunc(stats.t.cdf, (value - tested_against) / above**0.5, degrees)
+    p = t_p(tested_against - value, above, degrees)
     return _in_range(xr.Dataset({"estimate": value, "low": low, "high": high})).assign(p=p)
 
 

@@ -10,6 +10,7 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 import xarray as xr
 from jaxtyping import Bool, Float
+from scipy import stats
 
 from mfgeom.core.errors import MfgeomError
 
@@ -66,6 +67,11 @@ def corrected_p(
     scores = _standardised(np.concatenate([values[np.newaxis], others]), size)
     largest = scores[1:].max(axis=draws.get_axis_num(list(family)), keepdims=True)
     return _share(seen, as_extreme(values, others, size) | as_extreme(np.asarray(scores[0]), largest, 1.0))
+
+
+def t_p(mean: xr.DataArray, variance: xr.DataArray, degrees: xr.DataArray | float) -> xr.DataArray:
+    """Student's one-sided p-value for an estimate above 0. `variance` is its squared standard error."""
+    return xr.apply_ufunc(stats.t.sf, mean / variance**0.5, degrees)
 
 
 def as_extreme(

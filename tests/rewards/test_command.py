@@ -48,7 +48,7 @@ def test_a_model_that_fails_the_check_is_never_called_trained(cli, naive, tmp_pa
 
     stories = tmp_path / "stories.csv"
     stories.write_text("emotion,text\nproud,I won.\nsad,I lost.\nafraid,I ran.\nhiraeth,I left home.\n")
-    monkeypatch.setattr("mfgeom.rewards.causal.LEAST_AUC", 0.0)
+    monkeypatch.setattr("mfgeom.rewards.causal.LEAST", 0.0)
     own = ["--trained", tmp_path / "checkpoint", "--stories", stories]
     status, printed, _ = cli(*command, *own, "--allow-failed")
     assert "over 3 emotions" in printed and "model-labelled" in printed

@@ -7,8 +7,9 @@ from matplotlib.axes import Axes
 from mfgeom.core.results import stack
 from mfgeom.plot.rewards import vector_slopes
 from mfgeom.rewards import tasks
-from mfgeom.rewards.causal import DOSE, LEAST_AUC, check_task, vector_effects
+from mfgeom.rewards.causal import DOSE, check_task, vector_effects
 from mfgeom.rewards.extraction import SITE
+from mfgeom.steering.competence import LEAST
 from mfgeom.studies.rewards.study import RewardStudy
 from mfgeom.studies.rewards.verdicts import CANNOT, on_effect
 from mfgeom.studies.section import Figure, Headline, Section
@@ -25,7 +26,7 @@ def analyse(study: RewardStudy) -> Section:
         "glyph to seek and which to avoid, and the score is its preference for Gold over Mold on its second move. "
         "For confidence, it has given a right or a wrong answer, and the score is True against False on whether "
         f"that was correct, asked both ways round. A task counts only if the model's scores reach an AUC of "
-        f"{LEAST_AUC} on it. Slopes are tested against random directions, flipped labels and flipped items, and "
+        f"{LEAST} on it. Slopes are tested against random directions, flipped labels and flipped items, and "
         "against the naive model's own vectors at the same length. Each p is two-sided, and corrected for a task's "
         "layers and both vectors. Scores are in nats.",
     )
@@ -48,11 +49,11 @@ def analyse(study: RewardStudy) -> Section:
 def _unable(section: Section, task: str, check: xr.Dataset) -> None:
     section.summary[task] = CANNOT
     section.findings.append(
-        f"For {task}, the naive model {CANNOT}: its AUC is {number(check['auc'])}, under {LEAST_AUC}, with "
+        f"For {task}, the naive model {CANNOT}: its AUC is {number(check['auc'])}, under {LEAST}, with "
         f"{number(check['mass'], '.0%')} of its probability on the two answers. The vectors get no verdict."
     )
     section.headlines.append(
-        Headline(_question(task), f"Task check: AUC {number(check['auc'])}", f"It must reach {LEAST_AUC}", CANNOT)
+        Headline(_question(task), f"Task check: AUC {number(check['auc'])}", f"It must reach {LEAST}", CANNOT)
     )
 
 
