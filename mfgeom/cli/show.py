@@ -13,7 +13,8 @@ def show(report: Any, out: Path) -> None:
     rows = [("note", note) for note in report.notes]
     for section in report.sections:
         headlines = [
-            f"{line.question} {line.number}. Against: {line.control}. {line.verdict}" for line in section.headlines
+            f"{line.question}\n  Found: {line.number}\n  Control: {line.control}\n  Verdict: {line.verdict}"
+            for line in section.headlines
         ]
         lines = section.findings if is_short else headlines or section.findings[:1]
         rows += [("" if index else section.name, text) for index, text in enumerate(lines)]

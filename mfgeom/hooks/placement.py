@@ -77,7 +77,8 @@ def on_device(function: Callable[..., Tensor], *tensors: Tensor | None) -> Chang
         if key not in moved:
             with torch.inference_mode(False):  # Copies made here can take part in a backward pass.
                 moved[key] = [
-                    None if tensor is None else tensor.to(stream.dtype, copy=True).to(stream.device) for tensor in tensors
+                    None if tensor is None else tensor.to(stream.dtype, copy=True).to(stream.device)
+                    for tensor in tensors
                 ]
         return function(stream, *moved[key])
 

@@ -44,7 +44,7 @@ def head_map(result: xr.Dataset, concept: str | None = None, ax: Axes | None = N
     concept = names[0] if concept is None else concept
     require_choice("concept", concept, names)
     here = result.sel(concept=concept).transpose("component", "layer", ...)
-    ax = matrix(here["share"], label="Share of the gap" if "gap" in here else "Share of the slope", ax=ax)
+    ax = matrix(here["share"], label="Gap (activation units)" if "gap" in here else "Slope (nats a dose)", ax=ax)
     if "p" in here:
         _mark(ax, here["p"] <= ALPHA)
     ax.set(xlabel="Layer", title=plain(concept))

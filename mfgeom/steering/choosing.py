@@ -23,13 +23,17 @@ def choosing_half(table: pd.DataFrame, seed: int) -> Bool[np.ndarray, " row"]:
 
 
 def best_layers(slopes: xr.Dataset, count: int, term: str | None = None) -> list[int]:
-    """Where a term stands furthest above its standard error, on average over the concepts."""
-    terms = Terms(slopes)
+    """Where a term stands furthest from 0 in standard errors, the way that the edit should move it.
+
+    Concepts are averaged. The last layer is passed over, since only the unembedding reads it.
+    """
+    terms, layers = Terms(slopes), slopes["layer"].to_numpy()
     found = terms.estimates(slopes["effect"])[terms.choose(term)]
-    clarity = (found.mean / found.variance**0.5).mean("concept").to_series().dropna().sort_values(ascending=False)
-    layers = slopes["layer"].to_numpy()
+    sign = 1 if slopes.attrs["edit"] == "add" else -1
+    clarity = (sign * found.mean / found.variance**0.5).mean("concept").to_series().dropna()
+    ranked = clarity.drop(layers.max(), errors="ignore").sort_values(ascending=False).index
     chosen: list[int] = []
-    for layer in clarity.index if len(clarity) else [layers[len(layers) // 2]]:
+    for layer in ranked if len(ranked) else [layers[len(layers) // 2]]:
         if len(chosen) < count and all(abs(layer - other) >= LEAST_GAP * np.ptp(layers) for other in chosen):
             chosen.append(int(layer))
     return sorted(chosen)

@@ -2,11 +2,12 @@
 
 from functools import partial
 from itertools import product
-from typing import Any
+from typing import Any, Final
 
 import pandas as pd
 import xarray as xr
 
+from mfgeom.core.directions import Directions
 from mfgeom.plot.panels.causal import doses_by_layer, sweep_by_layer
 from mfgeom.steering import slopes, specificity, sweep
 from mfgeom.steering.choosing import best_layers, choosing_half, prediction
@@ -15,24 +16,21 @@ from mfgeom.studies.study import Study
 from mfgeom.studies.wording import bounded, joined, number, span, tally
 
 LAYERS = 2
+EDITS: Final = ("add", "ablate")
 
 
 def analyse(study: Study) -> Section:
     settings, rules, model = study.settings, study.rules, study.cache.model
     prompts, dirs = study.task.prompts, study.steering.select(study.task.concepts)
-    layers, chosen = settings.edit_layers, "on all of them"
-    if not layers:
-        half = choosing_half(prompts, study.seed)
-        chooser = prompts[half] if half.any() else prompts
-        layers = best_layers(slopes(model, dirs, chooser, controls=0, **study.edit_options), LAYERS)
-        prompts, chosen = prompts[~half], "on the half whose slopes did not choose those layers"
+    layers, prompts, chosen = _layers(study, dirs, prompts)
     doses = settings.doses or rules.doses
     rest = "its training mean" if rules.ablate_to == "mean" else "zero"
     section = Section(
         "causal",
         "Exact steering and ablation",
         f"Each mean-difference direction is added, or ablated to {rest}, "
-        f"at one layer at a time ({joined(layers)}). Of {study.task.description}, we score "
+        f"at one layer at a time ({joined(layers['add'])} for adding, {joined(layers['ablate'])} for ablating). "
+        f"Of {study.task.description}, we score "
         f"{'the first token of each continuation' if rules.first_token_only else 'whole continuations'} {chosen}. "
         f"The nulls are {settings.controls} norm-matched random directions, as many refitted on flipped labels, and "
         f"reassigned items; for steering they run at dose {doses[0]:g}. p is the largest of the three, each corrected "
@@ -42,7 +40,7 @@ def analyse(study: Study) -> Section:
     section.skipped += study.task.skipped
     steering = {"doses": sorted(doses), "control_doses": doses[:1]}
     for name, edit, more in (("steering", "add", steering), ("ablation", "ablate", {})):
-        options: dict[str, Any] = {"edit": edit, "layers": layers, **study.edit_options}
+        options: dict[str, Any] = {"edit": edit, "layers": layers[edit], **study.edit_options}
         exact_only: dict[str, Any] = {"controls": settings.controls, "checkpoint": study.progress_folder, **more}
         effects = sweep(model, dirs, prompts, **options, **exact_only)
         summary = specificity(effects)
@@ -56,6 +54,19 @@ def analyse(study: Study) -> Section:
         if edit == "add":
             _dose_response(section, summary)
     return section
+
+
+def _layers(study: Study, dirs: Directions, prompts: pd.DataFrame) -> tuple[dict[str, list[int]], pd.DataFrame, str]:
+    """Each edit's layers, the prompts that are left to test them on, and that in words."""
+    if study.settings.edit_layers:
+        return {edit: list(study.settings.edit_layers) for edit in EDITS}, prompts, "on all of them"
+    half = choosing_half(prompts, study.seed)
+    choosing = prompts[half] if half.any() else prompts
+    layers = {}
+    for edit in EDITS:
+        found = slopes(study.cache.model, dirs, choosing, edit, controls=0, **study.edit_options)
+        layers[edit] = best_layers(found, LAYERS)
+    return layers, prompts[~half], "on the half whose slopes did not choose those layers"
 
 
 def _describe(study: Study, section: Section, name: str, result: xr.Dataset, predicted: xr.Dataset) -> None:
@@ -72,7 +83,7 @@ def _describe(study: Study, section: Section, name: str, result: xr.Dataset, pre
         f"Slopes predict those effects with a correlation of {number(predicted['correlation'])}; the exact ones are "
         f"{number(predicted['ratio'])} times as large.",
     ]
-    controls = f"{study.settings.controls} random and label-flipped directions, and reassigned items"
+    controls = f"{study.settings.controls} random and as many label-flipped directions, and reassigned items"
     section.headlines.append(
         Headline(f"{title}: does it hold exactly?", f"It {size}", controls, tally(result["verdict"]).capitalize())
     )

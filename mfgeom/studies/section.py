@@ -35,6 +35,11 @@ class Headline:
     verdict: str
     """What follows, in a few words, and no more than the control tests."""
 
+    def __post_init__(self) -> None:
+        """Each cell ends as a sentence does."""
+        for name in ("number", "control", "verdict"):
+            object.__setattr__(self, name, getattr(self, name).removesuffix(".") + ".")
+
 
 @dataclass
 class Section:

@@ -8,7 +8,7 @@ import pytest
 import xarray as xr
 
 import mfgeom as mg
-from mfgeom.steering.choosing import choosing_half
+from mfgeom.steering.choosing import best_layers, choosing_half
 from tests.cli.test_run import QUICK, pairs, summary
 
 
@@ -69,7 +69,7 @@ def test_exact_sweeps_use_only_prompts_that_did_not_choose_the_layers(run, few_p
     choosing = set(prompts["prompt"][choosing_half(prompts, 0)])
     swept = set(xr.load_dataset(tmp_path / "out" / "steering_effects.nc")["text"].values)
     assert swept and not swept & choosing and swept | choosing == set(prompts["prompt"])
-    assert len(found["steering"]["layer"]) == 2
+    assert len(found["steering"]["layer"]) == 2 and max(found["steering"]["layer"] + found["ablation"]["layer"]) < 3
 
 
 def test_a_model_that_cannot_judge_gets_no_verdict(run, scenes, monkeypatch, tmp_path):
@@ -104,3 +104,12 @@ def test_components_match_the_library(run, model, dirs, few_prompts, tmp_path):
     np.testing.assert_allclose(saved["share"], expected["share"], atol=1e-4)
     assert found["writers"]["layer"] == found["readers"]["layer"] == 1
     assert len(found["readers"]["carried"]) == 6 and set(found["twins"]["patch"]) == {"stream", "direction"}
+
+
+@pytest.mark.parametrize(("edit", "best"), [("add", [1]), ("ablate", [2])])
+def test_layers_are_chosen_the_way_that_the_edit_should_push(model, dirs, few_prompts, edit, best):
+    found = mg.steering.slopes(model, dirs, mg.read_prompts(few_prompts), edit, controls=0)
+    noise = np.random.default_rng(0).normal(size=found["effect"].shape)
+    planted = xr.DataArray([0, 5, -5, 50], coords={"layer": found["layer"]})
+    found["effect"] = found["effect"].copy(data=noise) + planted
+    assert best_layers(found, 1, "on_target") == best
