@@ -64,6 +64,11 @@ def excerpt(text: str, most: int = 60) -> str:
     return repr(text if len(text) <= most else text[:most] + "...")
 
 
+def one_line(error: BaseException, most: int | None = 300) -> str:
+    """The start of another library's error, on one line, for messages."""
+    return " ".join(str(error).split())[:most]
+
+
 def import_extra(module: str, extra: str) -> ModuleType:
     """Import an optional dependency, or say how to install it."""
     try:

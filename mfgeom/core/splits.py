@@ -9,7 +9,7 @@ from jaxtyping import Int, Shaped
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from mfgeom.core.conversations import as_conversation, is_conversation, texts_of
+from mfgeom.core.conversations import Conversation, as_conversation, is_conversation, texts_of
 from mfgeom.core.similar import similar_pairs
 
 TEST_EVERY = 5
@@ -73,8 +73,12 @@ def questions(frame: pd.DataFrame) -> pd.Series:
     """What the user says in each conversation. A row without a user's turn has its prompt or text instead."""
     plain = frame.get("prompt", frame["text"]).fillna(frame["text"]).astype(str)
     chats = [as_conversation(cell) if is_conversation(cell) else () for cell in frame["messages"].tolist()]
-    asked = ["\n".join(turn.content for turn in chat if turn.role == "user") for chat in chats]
+    asked = map(_said_by_user, chats)
     return pd.Series([question or text for question, text in zip(asked, plain, strict=True)], frame.index)
+
+
+def _said_by_user(chat: Conversation) -> str:
+    return "\n".join(turn.content for turn in chat if turn.role == "user")
 
 
 def joined(

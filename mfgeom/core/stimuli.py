@@ -164,8 +164,10 @@ class Stimuli:
             where: Words for the message, such as " in the test split".
         """
         classes = self.frame.groupby("concept", sort=False)["positive"].agg(["min", "max"])
-        for concept, row in classes[classes["min"] == classes["max"]].head(1).iterrows():
-            has, lacks = ("positive", "negative") if row["min"] else ("negative", "positive")
+        has_one_class = classes["min"] == classes["max"]
+        if has_one_class.any():
+            concept = has_one_class.idxmax()
+            has, lacks = ("positive", "negative") if classes["min"][concept] else ("negative", "positive")
             raise MfgeomError(
                 f"Concept {concept!r} has only one class{where}: all its rows are {has}. "
                 f"A direction needs both classes, so add {lacks} rows or drop the concept."
@@ -196,7 +198,9 @@ def _complete(frame: pd.DataFrame) -> pd.DataFrame:
             what = "is empty" if isinstance(text, str) or pd.isna(text) else f"is not a string: {text!r}"
             raise MfgeomError(f"The text at index {row} {what}. Fill it in or remove the row.")
     for name in frame.columns.intersection(COLUMNS):
-        for row in np.flatnonzero(frame[name].isna())[:1]:
+        is_missing = frame[name].isna()
+        if is_missing.any():
+            row = is_missing.idxmax()
             raise MfgeomError(f"The row of {excerpt(frame['text'][row])} has no {name!r}. Fill it in.")
     if not frame["positive"].isin([True, False]).all():
         raise MfgeomError(
@@ -220,7 +224,8 @@ def _check_split(frame: pd.DataFrame) -> None:
     for split in frame["split"].unique():
         require_choice("split", split, ["train", "test"])
     splits = frame.groupby(["concept", "group"], sort=False)["split"].nunique()
-    for concept, group in splits[splits > 1].index[:1]:
+    if (splits > 1).any():
+        concept, group = (splits > 1).idxmax()
         raise MfgeomError(
             f"Group {group!r} of concept {concept!r} is in both the train and the test split, "
             "which would leak. Put all rows of a group in one split."

@@ -88,7 +88,7 @@ def allocate(*shape: int) -> Float[Tensor, "..."]:
     return torch.empty(shape)
 
 
-def _on_disk(folder: Path | None, shape: tuple[int, ...], size: int) -> Tensor:
+def _on_disk(folder: Path | None, shape: tuple[int, ...], size: int) -> Float[Tensor, "..."]:
     """In this folder, or else in the system's temporary one."""
     if folder is not None:
         folder.mkdir(parents=True, exist_ok=True)

@@ -20,6 +20,7 @@ from mfgeom.core.results import stack
 from mfgeom.core.stimuli import COLUMNS
 from mfgeom.core.tensors import unit
 from mfgeom.geometry.cosines import mean_cosine
+from mfgeom.probes.baselines import text_lengths
 from mfgeom.probes.design import MIXED, Design, designs
 from mfgeom.stats.pvalues import ALPHA, p_value
 
@@ -72,8 +73,7 @@ def cue_test(acts: Activations, layer: int, *, n: int = 199, seed: int = 0) -> x
 
 def cues_of(frame: pd.DataFrame) -> dict[str, Float[np.ndarray, "row _feature"]]:
     """The texts' length, and each further column that holds a few kinds or a number, as regressors."""
-    sizes = np.array([(len(text), len(text.split())) for text in frame["text"]], dtype=float)
-    cues = {LENGTH: np.log(sizes)}
+    cues = {LENGTH: np.log(text_lengths(frame["text"]))}
     for name, column in frame.drop(columns=list(NOT_CUES), errors="ignore").items():
         kinds = column.map(str)
         if 2 <= kinds.nunique() <= MOST_VALUES:

@@ -36,11 +36,11 @@ def _scores(train: pd.DataFrame, test: pd.DataFrame) -> list[float]:
     from sklearn.linear_model import LogisticRegression
 
     words = CountVectorizer(token_pattern=r"\w+|\S").fit(train["text"])
-    spread = _lengths(train["text"]).std(0) + 1e-9
-    centre = _lengths(train["text"]).mean(0)
+    spread = text_lengths(train["text"]).std(0) + 1e-9
+    centre = text_lengths(train["text"]).mean(0)
 
     def standard_lengths(texts: pd.Series) -> Float[np.ndarray, "row 2"]:
-        return (_lengths(texts) - centre) / spread
+        return (text_lengths(texts) - centre) / spread
 
     learned = []
     for features in (words.transform, standard_lengths):
@@ -51,5 +51,6 @@ def _scores(train: pd.DataFrame, test: pd.DataFrame) -> list[float]:
     return [*learned, float((test["positive"] == majority).mean())]
 
 
-def _lengths(texts: pd.Series) -> Float[np.ndarray, "row 2"]:
+def text_lengths(texts: pd.Series) -> Float[np.ndarray, "row 2"]:
+    """Each text's characters and words."""
     return np.array([(len(text), len(text.split())) for text in texts], dtype=float)

@@ -64,7 +64,8 @@ def _unread(table: Table, roles: dict[str, str]) -> list[str]:
 def _read(table: Table, roles: dict[str, str]) -> list[str]:
     """All that is read as text in each row."""
     parts = [roles[role] for role in ("system", "prompt", "text", "positive", "negative") if role in roles]
-    return [" ".join(cells) for cells in zip(*(_flat(table, name) for name in parts), strict=True)]
+    columns = [_flat(table, name) for name in parts]
+    return [" ".join(cells) for cells in zip(*columns, strict=True)]
 
 
 def _lost_texts(table: Table, roles: dict[str, str]) -> list[str]:

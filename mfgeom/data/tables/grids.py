@@ -150,7 +150,9 @@ def _require_width(rows: Rows, start: int, name: str) -> None:
 
 def _below_header(rows: Rows, start: int, name: str) -> Table:
     header = {n: str(cell).strip() for n, cell in enumerate(rows[start]) if not is_blank(cell)}
-    cells = {n: [row[n] if n < len(row) else "" for row in rows[start + 1 :]] for n in header}
+    cells = {}
+    for n in header:
+        cells[n] = [row[n] if n < len(row) else "" for row in rows[start + 1 :]]
     frame = pd.DataFrame(cells, range(start + 2, len(rows) + 1), dtype=object).rename(columns=header)
     titles = [excerpt(" ".join(map(str, _filled(row)))) for row in rows[:start] if _filled(row)]
     notes = [f"Skipped what lies above the header in row {start + 1} of {name}: {listing(titles)}."]

@@ -178,7 +178,8 @@ def stack(tables: Mapping[str, Table], column: str, name: str) -> Table:
     parts = []
     for label, table in tables.items():
         part = table.frame.rename(columns=key).astype(object)
-        for twice in part.columns[part.columns.duplicated()][:1]:
+        if part.columns.has_duplicates:
+            twice = part.columns[part.columns.duplicated()][0]
             raise MfgeomError(f"{table.name} has more than one column named {twice!r}. Rename one.")
         parts.append(part.rename(columns={column: f"source_{column}"}).assign(**{column: label}))
     places = [(table, row) for table in tables.values() for row in table.frame.index]

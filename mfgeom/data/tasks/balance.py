@@ -58,13 +58,14 @@ def balanced(frame: pd.DataFrame, strict: bool) -> pd.DataFrame:
             notes.append(sentence.format(counted(count, "item")))
     if not cancels.all():
         notes.append(f"Could not balance {counted(task['item'][~cancels].nunique(), 'item')}: a bias stays in them.")
-    if strict:
-        for concept in task["concept"][~cancels.groupby(task["concept"]).transform("any")].head(1):
-            raise MfgeomError(
-                f"No item of concept {concept!r} can be balanced. That takes lettered options, two free answers to "
-                "a question, or Yes/No questions of which at least a fifth have each answer as the target. "
-                "Add reversed questions, or pass `balance=False`."
-            )
+    lacks_balance = ~cancels.groupby(task["concept"]).transform("any")
+    if strict and lacks_balance.any():
+        concept = task["concept"][lacks_balance].iloc[0]
+        raise MfgeomError(
+            f"No item of concept {concept!r} can be balanced. That takes lettered options, two free answers to "
+            "a question, or Yes/No questions of which at least a fifth have each answer as the target. "
+            "Add reversed questions, or pass `balance=False`."
+        )
     result = task if (kinds != "").any() else frame.copy()
     result.attrs["notes"] = tuple(dict.fromkeys(notes))
     return result

@@ -39,7 +39,9 @@ def from_stimuli(stimuli: Stimuli) -> Table:
     units = frame.filter(["concept", "group", "pair"] if stimuli.paired else ["concept"])
     units = units.assign(prompt=[transcript(prompt) for prompt in prompts])
     items = units.groupby(list(units), sort=False, dropna=False).ngroup()
-    for text in frame["text"][frame["positive"].groupby(items).transform("nunique") == 1].head(1):
+    has_one_class = frame["positive"].groupby(items).transform("nunique") == 1
+    if has_one_class.any():
+        text = frame["text"][has_one_class].iloc[0]
         raise MfgeomError(f"No row of the other class has the prompt of {excerpt(text)}, so it is not a choice.")
     table = numbered(frame, "the stimuli", "the row at position")
     rows = table.others(["text", "positive", "prompt", "messages"], _SET_HERE).assign(

@@ -98,7 +98,9 @@ def _cells(acts: Activations) -> _Cells:
     frame, concepts = acts.stimuli.frame, acts.stimuli.concepts
     rows = np.flatnonzero(frame["positive"])
     labels = pd.Index(concepts).get_indexer(frame["concept"])[rows]
-    for empty in np.flatnonzero(np.bincount(labels, minlength=len(concepts)) == 0)[:1]:
+    sizes = np.bincount(labels, minlength=len(concepts))
+    if not sizes.all():
+        empty = sizes.argmin()
         raise MfgeomError(f"The class {concepts[empty]!r} is empty: it has no positive row. Add rows or drop it.")
     keys, of_row = np.unique(pd.factorize(frame["group"].iloc[rows])[0] * len(concepts) + labels, return_inverse=True)
     return _Cells(rows, of_row, keys % len(concepts), keys // len(concepts))

@@ -61,10 +61,10 @@ def corrected_interval(acts: Activations, level: float = 0.95) -> xr.Dataset:
     acts.stimuli.require_both_classes()
     plans = designs(acts)
     links = list(shared_groups(acts, plans))
-    parts = [
-        _estimate([contrast(acts.values[layers], plan) for plan in plans], plans, links)
-        for layers in chunks(len(acts.layers), acts.values[0].numel(), 8_000_000)
-    ]
+    parts = []
+    for layers in chunks(len(acts.layers), acts.values[0].numel(), 8_000_000):
+        contrasts = [contrast(acts.values[layers], plan) for plan in plans]
+        parts.append(_estimate(contrasts, plans, links))
     names, attrs = list(acts.stimuli.concepts), replace(acts.provenance, estimator="mean_diff").attrs()
     coords = {"layer": list(acts.layers), "concept": names, "other": names}
     *matrices, mean_variance = (torch.cat(part).numpy() for part in zip(*parts, strict=True))

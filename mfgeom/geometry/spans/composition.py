@@ -58,7 +58,7 @@ def composition(cosines: xr.DataArray, components: Components) -> xr.Dataset:
     parts = _parts(cosines, components)
     matrix = square(cosines, [*parts, *components])
     values, index = matrix.to_numpy(), {name: i for i, name in enumerate(parts)}
-    a, b = np.array([[index[name] for name in pair] for pair in components.values()]).T
+    a, b = np.array([(index[first], index[second]) for first, second in components.values()]).T
     to_a, to_b = values[..., len(parts) :, :][..., a], values[..., len(parts) :, :][..., b]
     between = einops.rearrange(values[..., a, b], "... plane -> ... 1 plane")
     inside = _plane_membership(to_a, to_b, between)

@@ -42,7 +42,10 @@ def dendrogram(cosines: xr.DataArray, draws: xr.DataArray | None = None, *, pape
         return tree
     resampled = square(draws, matrix["concept"].to_numpy().tolist()).dropna("draw").to_numpy()
     found = [set(_clades(_ward(draw, paper))) for draw in resampled]
-    return tree.assign(support=("merge", [np.mean([clade in other for other in found]) for clade in clades]))
+    support = []
+    for clade in clades:
+        support.append(np.mean([clade in of_draw for of_draw in found]))
+    return tree.assign(support=("merge", support))
 
 
 def clade_names(tree: xr.Dataset) -> list[list[str]]:

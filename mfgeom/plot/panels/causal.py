@@ -1,10 +1,12 @@
 """The report's figures of slopes, sweeps, judgement and components."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 import xarray as xr
 from matplotlib.axes import Axes
 
+from mfgeom.core.choices import TermName
 from mfgeom.plot.causal import against_controls, dose_response, effect_matrix
 from mfgeom.plot.curves import lines, side_by_side
 from mfgeom.plot.dots import dots
@@ -27,8 +29,9 @@ def sweep_by_layer(summary: xr.Dataset, *panels: Axes) -> None:
 
 def doses_by_layer(summary: xr.Dataset, *panels: Axes) -> None:
     layers = summary["layer"].to_numpy().tolist()
-    second = {"specificity": ["off_target"], "contrast": ["contrast"]}.get(summary.attrs["tested"], [])
-    terms = ["on_target", *second, "kl"]
+    beside: dict[str, list[TermName]] = {"specificity": ["off_target"], "contrast": ["contrast"]}
+    second = beside.get(summary.attrs["tested"], [])
+    terms: list[TermName | Literal["kl"]] = ["on_target", *second, "kl"]
     for index, ax in enumerate(panels):
         row, column = divmod(index, len(terms))
         dose_response(summary, terms[column], layers[row], "right" if index == len(terms) - 1 else None, ax)
@@ -45,10 +48,9 @@ def exact_effects(summaries: dict[str, xr.Dataset], *panels: Axes) -> None:
     for ax, (title, summary) in zip(panels, summaries.items(), strict=True):
         names = {"own items": "on_target", "others' items": "off_target", "lean": "bias"}
         shown = {label: name for label, name in names.items() if name in summary and summary[name].notnull().any()}
-        middle, low, high = (
-            side_by_side({label: summary[name + side] for label, name in shown.items()})
-            for side in ("", "_low", "_high")
-        )
+        middle = side_by_side({label: summary[name] for label, name in shown.items()})
+        low = side_by_side({label: summary[f"{name}_low"] for label, name in shown.items()})
+        high = side_by_side({label: summary[f"{name}_high"] for label, name in shown.items()})
         dots(middle, low=low, high=high, label="Change (nats)", reference=0, key="below", ax=ax).set_title(title)
 
 

@@ -7,12 +7,13 @@ from matplotlib.axes import Axes
 
 from mfgeom.plot.curves import Series, banded, lines
 from mfgeom.plot.matrices import matrix
+from mfgeom.plot.style import KeyPlace
 
 
 def by_depth(labelled: Mapping[str, xr.DataArray], log: bool, *panels: Axes) -> None:
     """A panel for each measure, with a line for each model."""
     for ax, (label, values) in zip(panels, labelled.items(), strict=True):
-        key = "right" if ax is panels[-1] else None
+        key: KeyPlace | None = "right" if ax is panels[-1] else None
         lines(values, "relative_depth", label=label, log=log, gaps=False, key=key, ax=ax)
 
 
