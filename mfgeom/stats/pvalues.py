@@ -60,11 +60,13 @@ def corrected_p(
     Returns:
         The corrected p-values, over the axes of both arguments but `dim`.
     """
-    family = observed.dims if cells is None else [cells] if isinstance(cells, str) else cells
+    cells = [cells] if isinstance(cells, str) else cells
+    family = observed.dims if cells is None else cells
     seen, draws = _side_by_side(observed, null, dim)
     values, others = seen.to_numpy(), draws.to_numpy()
     size = _size(values, others)
-    scores = _standardised(np.concatenate([values[np.newaxis], others]), size)
+    observed_first = np.concatenate([[values], others])
+    scores = _standardised(observed_first, size)
     largest = scores[1:].max(axis=draws.get_axis_num(list(family)), keepdims=True)
     return _share(seen, as_extreme(values, others, size) | as_extreme(np.asarray(scores[0]), largest, 1.0))
 
