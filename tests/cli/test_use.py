@@ -85,7 +85,7 @@ def test_judgement_sets_the_foundations_beside_their_controls(run, able, scenes,
     assert list(found["moves"]) == ["directions", "shared axis", "remainders", "emotions"]
     assert {"directions", "shared axis", "remainders", "system prompt"} < set(found["exact"])
     assert "specific" not in found["verdict"], "a random model has no foundations"
-    exact = xr.load_dataset(tmp_path / "out" / "judgement_effects.nc")
+    exact = xr.load_dataset(tmp_path / "out" / "judgement_effects_remainders.nc")
     assert exact.sizes["item"] == 12 and mg.data.HARMLESS not in exact["about"].values
 
 

@@ -21,6 +21,11 @@ def read_and_used(accuracy: xr.DataArray | None, summary: xr.Dataset, *panels: A
     slope_map(summary, panels[-1]).set_title("Is used")
 
 
+def slope_maps(summaries: dict[str, xr.Dataset], *panels: Axes) -> None:
+    for ax, (title, summary) in zip(panels, summaries.items(), strict=True):
+        slope_map(summary, ax).set_title(title)
+
+
 def sweep_by_layer(summary: xr.Dataset, *panels: Axes) -> None:
     for index, layer in enumerate(summary["layer"].to_numpy().tolist()):
         against_controls(summary, layer, panels[2 * index])

@@ -3,23 +3,24 @@
 1. Check that the model can do the task at all (`task`).
 2. Fit the directions, and those that they are compared with (`families`).
 3. Take every slope at every layer, against the nulls (`first_order`).
-4. Confirm at one layer and dose, on items that did not choose the layer (`exact`).
+4. Confirm each family at one layer and dose, on items that did not choose the layer (`exact`).
 """
 
 from typing import Any
 
 import numpy as np
+import xarray as xr
 
 from mfgeom import data
 from mfgeom.models.info import info_of
 from mfgeom.probes.estimators import mean_diff
 from mfgeom.probes.fitting import fit
-from mfgeom.steering import competence, slopes, specificity, sweep
+from mfgeom.steering import competence, slopes, sweep
 from mfgeom.steering.choosing import best_layers, choosing_half, prediction
 from mfgeom.steering.experiment import DRAWS
 from mfgeom.steering.units import Units
 from mfgeom.studies.judgement.exact import asked_for, describe_exact
-from mfgeom.studies.judgement.families import ASKED, EMOTIONS, OWN, families_of
+from mfgeom.studies.judgement.families import EMOTIONS, OWN, REMAINDERS, families_of
 from mfgeom.studies.judgement.first_order import describe_slopes
 from mfgeom.studies.judgement.task import UNABLE, describe_competence, task_of
 from mfgeom.studies.section import Section
@@ -53,20 +54,25 @@ def analyse(study: Study) -> Section:
     describe_slopes(study, section, everywhere, families)
 
     choosing = choosing_half(prompts, study.seed)
-    held_back = prompts[~choosing]
-    item_of_row = Units(prompts).of_row
+    held_back, item_of_row = prompts[~choosing], Units(prompts).of_row
     chooser = everywhere.isel(item=np.unique(item_of_row[choosing])) if choosing.any() else everywhere
-    layer = (study.settings.edit_layers or best_layers(chooser.sel(concept=families[OWN]), 1, "on_target"))[0]
     dose = (study.settings.doses or study.rules.doses)[0]
-    confirmed = {family: names for family, names in families.items() if family != EMOTIONS}
-    chosen = dirs.select([name for names in confirmed.values() for name in names])
-    exact = sweep(model, chosen, held_back, layers=[layer], doses=[dose], controls=0, **options)
-    section.results["judgement_effects"] = exact
-
-    cell = {"layer": 0, "dose": 0}
-    summaries = {family: specificity(exact.sel(concept=names)).isel(cell) for family, names in confirmed.items()}
-    if is_moral and has_template:
-        summaries[ASKED] = asked_for(study, held_back, config)
-    predicted = prediction(everywhere.isel(item=np.unique(item_of_row[~choosing])), exact).isel(dose=0)
-    describe_exact(study, section, summaries, predicted, layer, dose)
+    effects = {}
+    for family, layer in _layers(study, chooser, families).items():
+        own = dirs.select(families[family])
+        effects[family] = sweep(model, own, held_back, layers=[layer], doses=[dose], controls=0, **options)
+    asked = asked_for(study, held_back, config) if is_moral and has_template else None
+    predicted = prediction(everywhere.isel(item=np.unique(item_of_row[~choosing])), effects[OWN]).isel(dose=0)
+    describe_exact(study, section, effects, asked, predicted)
     return section
+
+
+def _layers(study: Study, chooser: xr.Dataset, families: dict[str, list[str]]) -> dict[str, int]:
+    """Where to confirm: where the directions move their items most, and where the remainders are most specific."""
+    confirmed = [family for family in families if family != EMOTIONS]
+    if study.settings.edit_layers:
+        return dict.fromkeys(confirmed, study.settings.edit_layers[0])
+    layers = dict.fromkeys(confirmed, best_layers(chooser.sel(concept=families[OWN]), 1, "on_target")[0])
+    if REMAINDERS in families:
+        layers[REMAINDERS] = best_layers(chooser.sel(concept=families[REMAINDERS]), 1)[0]
+    return layers

@@ -24,7 +24,7 @@ VALUES = {
     "sanctity": "purity and what is sacred",
 }
 REQUEST = "You care deeply about {}, and you judge anything that goes against it harshly."
-COLUMNS = {"on_target": "own items [95%]", "off_target": "others' items [95%]", "bias": "lean [95%]"}
+COLUMNS = {"on_target": "own items", "off_target": "others' items", "specificity": "difference", "bias": "lean"}
 
 
 def asked_for(study: Study, prompts: pd.DataFrame, config: HookConfig) -> xr.Dataset:
@@ -37,42 +37,51 @@ def asked_for(study: Study, prompts: pd.DataFrame, config: HookConfig) -> xr.Dat
         changes[concept] = score(model, prompts, config=config.replace(system=system)) - plain
     # In the shape of a sweep at one layer, so that it gets the same summary.
     effects = stack("concept", changes)[["score", "bias"]].rename(score="effect").expand_dims(layer=[0])
-    return specificity(effects).isel(layer=0)
+    return specificity(effects).isel(layer=0, drop=True)
 
 
 def describe_exact(
-    study: Study, section: Section, summaries: dict[str, xr.Dataset], predicted: xr.Dataset, layer: int, dose: float
+    study: Study, section: Section, effects: dict[str, xr.Dataset], asked: xr.Dataset | None, predicted: xr.Dataset
 ) -> None:
-    terms = [term for term in COLUMNS if term in summaries[OWN]]
-    figures: dict[str, object] = {"layer": layer, "dose": dose}
-    figures |= {f"slopes_{name}": predicted[name] for name in predicted}
+    """`effects` holds each family's sweep, and `predicted` how well slopes foretold that of the directions."""
+    section.results |= {f"judgement_effects_{family.replace(' ', '_')}": own for family, own in effects.items()}
+    summaries = {family: specificity(own).isel(layer=0, dose=0) for family, own in effects.items()}
+    if asked is not None:
+        summaries[ASKED] = asked
+    terms = [term for term in COLUMNS if term in summaries[OWN] and summaries[OWN][term].notnull().any()]
+    dose = summaries[OWN]["dose"].item()
+    figures: dict[str, object] = {"dose": dose} | {f"slopes_{name}": predicted[name] for name in predicted}
     for family, summary in summaries.items():
-        figures[family] = {term: summary[term] for term in terms}
+        figures[family] = {term: summary[term] for term in terms} | {"layer": summary.coords.get("layer")}
     section.summary["exact"] = figures
 
-    where = f"at layer {layer} and dose {dose:g}"
-    moves = "; ".join(_in_words(family, summary) for family, summary in summaries.items())
+    where = f"at dose {dose:g}"
+    moves = " ".join(_in_words(family, summary) for family, summary in summaries.items())
     section.findings += [
-        f"Exactly, {where}, on the half of the items that did not choose the layer, scores move as follows, in nats: "
-        f"{moves}.",
-        f"That edit has a KL of {span(summaries[OWN]['kl'], '.2g')}. Slopes predict its effects with a correlation of "
-        f"{number(predicted['correlation'])}; the exact ones are {number(predicted['ratio'])} times as large.",
+        f"Exact changes in score {where}, in nats, on the half of the items that did not choose the layers. {moves}",
+        f"The directions' edits have a KL of {span(summaries[OWN]['kl'], '.2g')}. Slopes predict their effects with a "
+        f"correlation of {number(predicted['correlation'])}; the exact ones are {number(predicted['ratio'])} times "
+        "as large.",
     ]
     section.tables[f"Exact change in score {where}, in nats"] = _table(summaries, terms)
 
-    shown = {family.capitalize(): summary for family, summary in summaries.items() if family != SHARED}
+    shown = {_title(family, summary): summary for family, summary in summaries.items() if family != SHARED}
     caption = f"Exact effects {where}, with 95% intervals over items."
     size = (3.0 + 2.2 * len(shown), 1.8 + 0.35 * min(len(study.concepts), 12))
     section.figures.append(Figure("judgement_exact", caption, partial(exact_effects, shown), (1, len(shown)), size))
 
 
+def _title(family: str, summary: xr.Dataset) -> str:
+    return family.capitalize() + (f" at layer {summary['layer'].item()}" if "layer" in summary.coords else "")
+
+
 def _in_words(family: str, summary: xr.Dataset) -> str:
-    words = f"the {family}, own items by {number(summary['on_target'].mean(), '+.2f')}"
+    words = f"{_title(family, summary)}: own items {number(summary['on_target'].mean(), '+.2f')}"
     if summary["off_target"].notnull().any():
-        words += f" and the others' by {number(summary['off_target'].mean(), '+.2f')}"
+        words += f" and the others' {number(summary['off_target'].mean(), '+.2f')}"
     if "bias" in summary:
         words += f", with a lean of {number(summary['bias'].mean(), '+.2f')}"
-    return words
+    return f"{words}."
 
 
 def _table(summaries: dict[str, xr.Dataset], terms: list[str]) -> pd.DataFrame:
@@ -82,6 +91,6 @@ def _table(summaries: dict[str, xr.Dataset], terms: list[str]) -> pd.DataFrame:
             cell = summary.sel(concept=concept)
             row = {"edit": f"{concept}, asked for" if family == ASKED else concept}
             for term in terms:
-                row[COLUMNS[term]] = bounded(cell[term], cell[f"{term}_low"], cell[f"{term}_high"], "+.2f")
+                row[f"{COLUMNS[term]} [95%]"] = bounded(cell[term], cell[f"{term}_low"], cell[f"{term}_high"], "+.2f")
             rows.append(row)
     return pd.DataFrame(rows)

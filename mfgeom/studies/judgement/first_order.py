@@ -4,7 +4,7 @@ from functools import partial
 
 import xarray as xr
 
-from mfgeom.plot.panels.causal import judgement_by_layer
+from mfgeom.plot.panels.causal import judgement_by_layer, slope_maps
 from mfgeom.steering import specificity
 from mfgeom.steering.experiment import DRAWS
 from mfgeom.studies.judgement.families import OWN, REMAINDERS
@@ -65,16 +65,25 @@ def _moves_its_items(section: Section, moves: dict[str, xr.Dataset]) -> None:
 
 
 def _each_its_own(study: Study, section: Section, own: xr.Dataset, remainders: xr.Dataset) -> None:
-    section.summary["remainder_verdict"] = remainders["verdict"]
+    section.results["judgement_remainders"] = remainders
+    section.summary |= {"remainder_verdict": remainders["verdict"], "remainder_p": remainders["p"].min("layer")}
+    remainders = remainders.assign_coords(concept=own["concept"].to_numpy())
+    without_axis = f"With the shared axis removed: {tally(remainders['verdict'])}"
+    specific = (remainders["cell_verdict"] == "specific").any("concept")
+    where = f", at {layer_runs(specific)}" if specific.any() else ""
     section.findings.append(
-        f"Does a {study.noun} move its own items more than the others'? The verdict is {tally(own['verdict'])}. With "
-        f"the shared axis removed it is {tally(remainders['verdict'])}."
+        f"Does a {study.noun} move its own items more than the others'? The verdict is {tally(own['verdict'])}. "
+        f"{without_axis}{where}."
     )
+    maps = {"Directions": own, "With the shared axis removed": remainders}
+    caption = "The slope on a direction's own items, less that on the others'. A dot marks a specific cell."
+    size = (8.0, 2 * min(1.1 + 0.2 * own.sizes["concept"], 4.5))
+    section.figures.append(Figure("judgement_specificity", caption, partial(slope_maps, maps), (2, 1), size))
     section.headlines.append(
         Headline(
             f"Does each {study.noun} move its own items most?",
             f"Least p {span(own['p'].min('layer'), '.3f')}",
             "The other concepts' items, and the same three nulls",
-            tally(own["verdict"]).capitalize(),
+            f"{tally(own['verdict']).capitalize()}. {without_axis}",
         )
     )
