@@ -1,5 +1,7 @@
 """The command line: parse, call, save. Commands import what they need when they run, so `--help` is quick."""
 
+import atexit
+import gc
 import os
 from collections.abc import Callable, Sequence
 
@@ -25,5 +27,8 @@ for order, command in enumerate(COMMANDS):
 
 def main(argv: Sequence[str] | None = None) -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    if argv is None:  # The process is ours. Sweeping the libraries' objects as they load and at exit takes a second.
+        gc.set_threshold(100_000)
+        atexit.register(gc.freeze)
     with errors_without_traceback():
         app(argv)

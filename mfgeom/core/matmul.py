@@ -67,7 +67,20 @@ class _FrozenLinear(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return linear(gradient, context.saved_tensors[0].T.to(gradient.dtype)), None, None
+        return input_gradient(gradient, context.saved_tensors[0]), None, None
+
+
+def input_gradient(
+    gradient: Float[Tensor, "*batch d_out"], weight: Float[Tensor, "d_out d_in"]
+) -> Float[Tensor, "*batch d_in"]:
+    """A linear layer's backward pass. The gradient of one head is zero outside its own columns, which are skipped."""
+    flat = gradient.flatten(0, -2) if gradient.ndim > 1 else gradient.unsqueeze(0)
+    # The last column and the first settle it for a dense gradient. On an accelerator, asking would mean waiting.
+    if flat.is_cpu and flat.numel() and not (flat[:, 0].any() and flat[:, -1].any()):
+        used = flat.abs().sum(0).nonzero()[:, 0].tolist() or [0]
+        columns = slice(used[0], used[-1] + 1)
+        gradient, weight = gradient[..., columns], weight[columns]
+    return linear(gradient, weight.T.to(gradient.dtype))
 
 
 def in_threads(work: Callable[[Any], None], parts: Sequence[Any]) -> None:

@@ -18,6 +18,7 @@ from jaxtyping import Bool
 from mfgeom.core.errors import MfgeomError, excerpt
 from mfgeom.core.progress import progress
 from mfgeom.core.tensors import chunks
+from mfgeom.engine.allocator import freed_memory_kept
 from mfgeom.engine.batch import Batch
 from mfgeom.engine.budget import Budget, Costs, batches, has_room_to_pack, is_out_of_memory, release_memory
 from mfgeom.engine.conditions import Hook, Placed, TokenWise, first_block_after, place, users_hooks
@@ -85,7 +86,7 @@ class _Loop(Generic[Result]):
 
     def run(self) -> Iterator[Result]:
         done = int(self.pending.size - self.pending.sum())
-        with progress(self.job.title, self.pending.size, "text", done) as self.bar:
+        with freed_memory_kept(), progress(self.job.title, self.pending.size, "text", done) as self.bar:
             while self.pending.any():
                 try:
                     for family in self._families():

@@ -20,7 +20,7 @@ import torch
 from jaxtyping import Bool, Int
 from torch import Tensor, nn
 
-from mfgeom.core.matmul import linear
+from mfgeom.core.matmul import input_gradient, linear
 from mfgeom.engine import keyed
 from mfgeom.engine.batch import Batch
 from mfgeom.engine.conditions import Placed, TokenWise, first_block_after
@@ -133,4 +133,4 @@ class _SharedLinear(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return linear(gradient, weight_of(context.layer).T.to(gradient.dtype)), None, None
+        return input_gradient(gradient, weight_of(context.layer)), None, None
