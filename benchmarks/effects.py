@@ -11,7 +11,17 @@ from torch import Tensor
 
 import mfgeom as mg
 from benchmarks import peer
-from benchmarks.common import MODEL, Row, fitted, per_dose, relative_error, require_close, some_prompts, timed
+from benchmarks.common import (
+    MODEL,
+    Row,
+    block_seconds,
+    fitted,
+    per_dose,
+    relative_error,
+    require_close,
+    some_prompts,
+    timed,
+)
 
 LAYERS, DOSES = [8, 15, 22], [0.1, 0.2, 0.4]
 SWEEP_ROWS = 16
@@ -29,8 +39,11 @@ def rows() -> Iterator[Row]:
     whole, resumed = (timed(partial(peer_sweep, other, table, cells, resume)) for resume in (False, True))
     found = ours.value["effect"].to_numpy().reshape(len(cells), -1)
     notes = [require_close("relative error", relative_error(found, part.value), 1e-3) for part in (whole, resumed)]
+    above = sum(29 - layer for layer, _ in cells) / 30
+    inputs = [ids[:-1] for ids in peer.with_start(other, table["prompt"] + table["continuation"])]
+    limit = block_seconds(other, inputs) * (1 + above)
     job = f"Exact sweep, {len(cells)} cells of 24 prompts"
-    yield Row(job, *ours[:2], peer.NAME, whole.seconds, None, notes[0], 3.8)
+    yield Row(job, *ours[:2], peer.NAME, whole.seconds, limit, notes[0], 3.8)
     yield Row(
         "The same, if the peer skips the blocks below each edit", *ours[:2], peer.NAME, resumed.seconds, None, notes[1]
     )

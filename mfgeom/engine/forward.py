@@ -32,6 +32,9 @@ from mfgeom.engine.sharing import shared_positions
 from mfgeom.engine.swap import forward_replaced
 from mfgeom.models.info import ModelInfo
 
+ROWS_WORTH_SHARING = 32
+"""A step with fewer rows waits for the weights to be read, however many of the rows are alike."""
+
 
 class _Finished(Exception):
     """Ends a pass once the last wanted activation has been read."""
@@ -147,12 +150,18 @@ class Pass:
             info.kind.select_rows(cache, torch.zeros(len(batch), dtype=torch.long, device=info.device))
         info.batch = batch
         with ExitStack() as stack:
-            if mode.share and tokens.shape[1] > 1 and self._can_share(edits, readers):
+            if mode.share and self._repays_sharing() and self._can_share(edits, readers):
                 wanted = None if any(map(self._sees_whole_output, edits)) else read_at_end
                 stack.enter_context(shared_positions(info, batch, edits, wanted, mode.gradients))
             if mode.fuse and not any(".attn." in point.name for point in points):
                 stack.enter_context(fused_attention(info))
             return info.kind.forward(tokens.to(info.device), real.to(info.device), cache)
+
+    def _repays_sharing(self) -> bool:
+        """In a step of generation, conditions share the blocks below their edits for as long as their replies agree."""
+        window = self.batch.window
+        is_large_grid = len(self.conditions) > 1 and len(self.batch) >= ROWS_WORTH_SHARING
+        return window.stop - window.start > 1 or (is_large_grid and self.info.device.type == "cpu")
 
     def _sees_whole_output(self, hook: Placed) -> bool:
         """Whether a hook may look at any position after the last block, and not only at those that give logits."""
