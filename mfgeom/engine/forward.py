@@ -92,7 +92,7 @@ class Pass:
                 stack.enter_context(_frozen(info.kind.root))
             stack.enter_context(quick_kernels(info.modules, mode.float32, mode.packed_for))
             if mode.float32:
-                stack.enter_context(in_float32(info))
+                stack.enter_context(in_float32(info, mode.gradients and not mode.recompute))
             for block in info.model.blocks if mode.recompute else ():
                 stack.enter_context(forward_replaced(block, partial(checkpoint, block.forward, use_reentrant=False)))
             self._waiting = stack.enter_context(attached(info, self.hooks))

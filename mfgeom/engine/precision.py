@@ -5,8 +5,8 @@ more than a real effect does. Here each block's matrices are float32 only while 
 a whole never takes float32's memory.
 """
 
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -21,14 +21,15 @@ _Slot = tuple[dict[str, Any], str]
 
 
 @contextmanager
-def in_float32(info: ModelInfo) -> Iterator[None]:
+def in_float32(info: ModelInfo, for_backward: bool = False) -> Iterator[None]:
+    """Pass `for_backward` if autograd will keep what the blocks compute with."""
     matrices = {block: [slot for slot in _slots(block) if _at(slot).ndim > 1] for block in info.model.blocks}
     in_blocks = {id(_at(slot)) for own in matrices.values() for slot in own}
     cfg = info.model.cfg
     with ExitStack() as stack:
         stack.enter_context(_widened(slot for slot in _slots(info.kind.root) if id(_at(slot)) not in in_blocks))
         for block, own in matrices.items():
-            stack.enter_context(forward_replaced(block, partial(_forward, block.forward, own)))
+            stack.enter_context(forward_replaced(block, partial(_forward, block.forward, own, for_backward)))
         if hasattr(cfg, "dtype"):  # TransformerLens casts some results to it.
             stack.callback(setattr, cfg, "dtype", cfg.dtype)
             cfg.dtype = torch.float32
@@ -46,9 +47,24 @@ def _at(slot: _Slot) -> Tensor:
     return slot[0][slot[1]]
 
 
-def _forward(forward: Any, slots: list[_Slot], *args: Any, **kwargs: Any) -> Any:
-    with _widened(slots):
+def _forward(forward: Any, slots: list[_Slot], for_backward: bool, *args: Any, **kwargs: Any) -> Any:
+    with _saved_narrow(slots) if for_backward else nullcontext(), _widened(slots):
         return forward(*args, **kwargs)
+
+
+def _saved_narrow(slots: list[_Slot]) -> AbstractContextManager[Any]:
+    """Autograd would keep every block's float32 copy. It gets the stored weight instead, to widen again later."""
+    stored = {id(_at(slot)): _at(slot).data for slot in slots if not _at(slot).is_meta}
+
+    def pack(tensor: Tensor) -> Callable[[], Tensor]:
+        half = stored.get(id(tensor if tensor._base is None else tensor._base))
+        if half is None or half.dtype == tensor.dtype:
+            kept = tensor.detach()
+            return lambda: kept
+        view = tensor.shape, tensor.stride(), tensor.storage_offset()
+        return lambda: half.float().as_strided(*view)
+
+    return torch.autograd.graph.saved_tensors_hooks(pack, lambda unpack: unpack())
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import mfgeom as mg
 from mfgeom.engine import resume, rounding, trials
@@ -28,9 +29,13 @@ def dtypes(model):
     ("architecture", "dtype"), [*((name, "bfloat16") for name in tiny.ARCHITECTURES), ("llama", "float16")]
 )
 def test_effects_are_those_of_the_rounded_weights_in_float32(architecture, dtype, tmp_path):
+    if is_legacy() and architecture == "olmoe":
+        pytest.skip("TransformerLens 3.9 cannot run its experts in half precision")
     tiny.build(architecture).to(getattr(torch, dtype)).save_pretrained(tmp_path)
     tiny.tokenizer().save_pretrained(tmp_path)
     half, full = (mg.load_model(tmp_path, device="cpu", dtype=name) for name in (dtype, "float32"))
+    if is_legacy():  # It stores its rotary tables in half precision too.
+        full = mg.load_model(tmp_path, device="cpu", dtype=dtype).to(torch.float32)
     before, captured = dtypes(half), mg.capture(half, tiny.TEXTS).values
     found = effects(half)
     assert abs(found[0]).max() < 0.005 < abs(found[1]).max()
@@ -64,6 +69,22 @@ def test_one_block_at_a_time_is_in_float32_and_an_error_leaves_none(folder):
     assert wide == [[False, False, True, False]] and dtypes(model) == before
 
 
+@pytest.mark.parametrize("architecture", ["gpt2", "llama"])
+def test_a_backward_pass_keeps_no_float32_copy_of_a_finished_block(folder_of, architecture):
+    model, copies, alive = mg.load_model(folder_of(architecture), device="cpu", dtype="bfloat16"), [], []
+
+    def note(stream, hook):
+        matrices = [weight for weight in model.blocks[1].parameters() if weight.ndim > 1]
+        copies[:] = [StorageWeakRef(matrix.untyped_storage()) for matrix in matrices]
+
+    def count(stream, hook):
+        alive.append(sum(not copy.expired() for copy in copies))
+
+    with model.hooks(fwd_hooks=[("blocks.1.hook_mlp_out", note), ("blocks.3.hook_mlp_out", count)]):
+        mg.steering.slopes(model, DIRS, PROMPTS, controls=0)
+    assert copies and set(alive) == {0}
+
+
 def test_rounding_neither_hides_a_wrong_shortcut_nor_condemns_a_right_one(folder, monkeypatch):
     """The fault moves the logits by less than bfloat16's tolerance."""
     info = info_of(mg.load_model(folder, device="cpu", dtype="bfloat16"))
@@ -78,7 +99,7 @@ def test_the_check_states_the_floor(folder):
 
 
 def test_a_floor_that_float32_does_not_cure_is_refused_and_fails_the_check(tmp_path, monkeypatch):
-    def unable(info):
+    def unable(*args):
         raise RuntimeError("These layers cannot be widened.")
 
     monkeypatch.setattr("mfgeom.engine.forward.in_float32", unable)

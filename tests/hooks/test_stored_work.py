@@ -14,8 +14,8 @@ import mfgeom as mg
 from mfgeom.core import tensors
 from mfgeom.engine.forward import Pass
 from tests import tiny
-from tests.tiny import TEXTS
 
+TEXTS = mg.Stimuli.from_texts(tiny.TEXTS)
 PROMPTS = mg.data.prompts()[:6]
 DIRS = tiny.random_directions(["care"])
 
@@ -94,7 +94,7 @@ def zero_second_half(file):
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_changed_model_neither_reads_the_cache_nor_poisons_it(folder, model, tmp_path, change):
     cache, clean = source(folder, tmp_path), mg.capture(model, TEXTS).values
-    cache.capture(TEXTS[:2])
+    cache.capture(mg.Stimuli.from_texts(tiny.TEXTS[:2]))
     with change(cache.model):
         changed = cache.capture(TEXTS).values
         same(changed, mg.capture(cache.model, TEXTS).values)
