@@ -46,7 +46,7 @@ def test_results_come_back_and_newer_ones_are_refused(dirs, tmp_path):
     mg.save_result(cosines := mg.cosine(dirs), tmp_path / "a.nc")
     loaded = mg.load_result(tmp_path / "a.nc")
     assert loaded["cosine"].equals(cosines) and loaded.attrs["protocol"] == "default"
-    loaded.assign_attrs(format_version=2).to_netcdf(tmp_path / "b.nc")
+    loaded.assign_attrs(format_version=2).to_netcdf(tmp_path / "b.nc", engine="h5netcdf")
     with pytest.raises(mg.MfgeomError, match="newer format"):
         mg.load_result(tmp_path / "b.nc")
 
