@@ -12,11 +12,11 @@ from unittest.mock import patch
 
 import einops
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from mfgeom.core.errors import MfgeomError, import_extra
+from mfgeom.core.errors import MfgeomError, import_extra, one_line
 from mfgeom.models.bases import ADAPTER_CONFIG
 from mfgeom.models.borrow import borrow
 from mfgeom.models.config import HookConfig
@@ -29,18 +29,19 @@ MERGE_IT = 'Load it with dtype = "float32", where it is merged; or merge it in f
 class Adapted(nn.Module):
     """A linear layer plus the low-rank term `update_up @ update_down`."""
 
-    weight: Tensor
-    bias: Tensor | None
+    weight: Float[Tensor, "_rows _columns"]
+    bias: Float[Tensor, " d_out"] | None
     update_down: Float[Tensor, "rank d_in"]
     update_up: Float[Tensor, "d_out rank"]
 
     def forward(self, x: Float[Tensor, "*batch d_in"]) -> Float[Tensor, "*batch d_out"]:
-        rows = x.reshape(-1, x.shape[-1])
+        rows, packing = einops.pack([x], "* d_in")
         down, up = (factor.to(x.device, torch.float32) for factor in (self.update_down, self.update_up))
         update = rows.float() @ down.T @ up.T
         matrix = self.weight if isinstance(self, Conv1D) else self.weight.T
         output = torch.addmm(update.to(x.dtype), rows, matrix)
-        return (output if self.bias is None else output + self.bias).reshape(*x.shape[:-1], -1)
+        output = output if self.bias is None else output + self.bias
+        return einops.unpack(output, packing, "* d_out")[0]
 
 
 class AdaptedLinear(Adapted, nn.Linear):  # type: ignore[misc]
@@ -70,7 +71,7 @@ def with_adapter(model: Any, config: HookConfig) -> Any:
     except MfgeomError:
         raise
     except (ValueError, RuntimeError) as error:
-        cause = " ".join(str(error).split())[:300]
+        cause = one_line(error)
         raise MfgeomError(f"The adapter {config.adapter!r} does not fit {config.model!r}: {cause}") from error
     return keep_apart(tuned)
 
@@ -117,7 +118,7 @@ def adapt_split_layers(bridge: Any) -> list[Any]:
     return replaced
 
 
-def _rows_taken(split: Any, original: nn.Module, fused: Adapted) -> list[Tensor]:
+def _rows_taken(split: Any, original: nn.Module, fused: Adapted) -> list[Int[Tensor, " _row"]]:
     """Which outputs go to each piece. Split a weight whose rows hold their own numbers, and read those."""
     from accelerate.hooks import remove_hook_from_module
 
@@ -196,14 +197,15 @@ def _is_plain_lora(layer: Any) -> bool:
 
 def _from_lora(layer: Any) -> nn.Module:
     downs, ups = [], []
-    for name in () if layer.merged else (name for name in _active(layer) if name in layer.lora_A):
+    unmerged = [] if layer.merged else [name for name in _active(layer) if name in layer.lora_A]
+    for name in unmerged:
         with brought_to_memory(layer.lora_A[name]), brought_to_memory(layer.lora_B[name]):
             downs.append(layer.lora_A[name].weight.detach().float())
             ups.append(layer.lora_B[name].weight.detach().float() * layer.scaling[name])
     return _adapt(layer.base_layer, torch.cat(downs), torch.cat(ups, dim=1)) if downs else layer.base_layer
 
 
-def _adapt(layer: Any, down: Tensor, up: Tensor) -> nn.Module:
+def _adapt(layer: Any, down: Float[Tensor, "rank d_in"], up: Float[Tensor, "d_out rank"]) -> nn.Module:
     """The layer stays the same object, since tied weights, device maps and the bridge all point to it."""
     layer.__class__ = _ADAPTED[type(layer)]
     layer.register_buffer("update_down", down)

@@ -7,10 +7,11 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
+from jaxtyping import Float
 from torch import Tensor
 from transformer_lens.model_bridge import TransformerBridge
 
-from mfgeom.core.errors import MfgeomError
+from mfgeom.core.errors import MfgeomError, one_line
 from mfgeom.models.adapters import MERGE_IT, adapt_split_layers, adapter_layers
 from mfgeom.models.config import HookConfig
 
@@ -34,21 +35,24 @@ def to_bridge(module: Any, tokenizer: Any, config: HookConfig) -> Any:
     except torch.OutOfMemoryError:
         raise
     except (ValueError, AssertionError, RuntimeError, TypeError) as error:
-        fix = _UNQUANTISED if quantised else MERGE_IT if adapted else "Describe it with a [module] table."
+        fix = MERGE_IT if adapted else "Describe it with a [module] table."
+        if quantised:
+            fix = _UNQUANTISED
         raise MfgeomError(_explain(error, config, fix)) from error
     bridge.eval()
     if before is not None:
         replaced = adapt_split_layers(bridge)
         logits, called = _trial(module, adapted)
-        if before[1] - called - set(replaced):
+        expected, called_before = before
+        if called_before - called - set(replaced):
             raise MfgeomError(f"TransformerLens would bypass part of the adapter on {config.model!r}. {MERGE_IT}")
         if spills or quantised:
-            _require_same(logits, before[0], module.dtype, config, _UNQUANTISED if quantised else _UNSPILLED)
+            _require_same(logits, expected, module.dtype, config, _UNQUANTISED if quantised else _UNSPILLED)
     return bridge
 
 
 def _explain(error: Exception, config: HookConfig, fix: str) -> str:
-    cause = " ".join(str(error).split())[:300]
+    cause = one_line(error)
     if "architecture" in cause.lower():
         return (
             f"TransformerLens does not know the architecture of {config.model!r} ({cause}). "
@@ -70,18 +74,24 @@ def _map_hidden(module: Any, hide: bool) -> Iterator[None]:
         yield
 
 
-def _trial(module: Any, watched: list[Any]) -> tuple[Tensor, set[Any]]:
+def _trial(module: Any, watched: list[Any]) -> tuple[Float[Tensor, "1 position vocabulary"], set[Any]]:
     """The logits for a few tokens, and which of the watched layers ran."""
     called: set[Any] = set()
     device = module.get_input_embeddings().weight.device
-    tokens = torch.arange(1, 5, device="cpu" if device.type == "meta" else device).view(1, -1)
+    tokens = torch.tensor([[1, 2, 3, 4]], device="cpu" if device.type == "meta" else device)
     with ExitStack() as stack, torch.no_grad():
         for layer in watched:
             stack.enter_context(layer.register_forward_pre_hook(lambda layer, _: called.add(layer)))
         return module(tokens, use_cache=False).logits.float().cpu(), called
 
 
-def _require_same(found: Tensor, expected: Tensor, dtype: torch.dtype, config: HookConfig, fix: str) -> None:
+def _require_same(
+    found: Float[Tensor, "1 position vocabulary"],
+    expected: Float[Tensor, "1 position vocabulary"],
+    dtype: torch.dtype,
+    config: HookConfig,
+    fix: str,
+) -> None:
     error = float((found - expected).norm() / expected.norm())
     if not error < (1e-3 if dtype == torch.float32 else 0.1):
         raise MfgeomError(

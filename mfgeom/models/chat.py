@@ -82,8 +82,9 @@ class Template:
         bare = text.removeprefix(self._tokenizer.bos_token or "")
         if not (cue.strip() and cue.partition("<think>")[0].strip() in text and self._opens_alike(bare)):
             return (Turn("user", text),)
-        for turns in filter(None, (self._split(bare, roles) for roles in (("user",), ("system", "user")))):
-            return turns
+        for roles in (("user",), ("system", "user")):
+            if turns := self._split(bare, roles):
+                return turns
         raise MfgeomError(
             f"The text {excerpt(text)} holds the chat template's markers already, but is not laid out as the "
             "template would. Give it as a list of messages, or turn chat_template off to run it as it is."
@@ -97,7 +98,10 @@ class Template:
     def _split(self, rest: str, first_roles: tuple[str, ...]) -> Conversation:
         """The turns, if the text opens as a conversation with these first turns does."""
         glue, later = self._glue.get(first_roles), self._glue.get(("user", "assistant", "user"))
-        if glue is None or not rest.startswith(opening := glue[0].removeprefix(self._tokenizer.bos_token or "")):
+        if glue is None:
+            return ()
+        opening = glue[0].removeprefix(self._tokenizer.bos_token or "")
+        if not rest.startswith(opening):
             return ()
         rest, turns = rest.removeprefix(opening), []
         if first_roles[0] == "system":
@@ -105,6 +109,7 @@ class Template:
             if not found:
                 return ()
             turns.append(Turn("system", system))
+        # `later[1]` leads from a question to its answer, and `later[2]` from there to the next question.
         while later and later[2] in rest.partition(later[1])[2]:
             question, _, rest = rest.partition(later[1])
             answer, _, rest = rest.partition(later[2])

@@ -5,7 +5,7 @@ import tomllib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, get_args
 
 from mfgeom.core.errors import MfgeomError, require_choice
 from mfgeom.core.files import PathLike, existing_file
@@ -16,11 +16,15 @@ from mfgeom.core.sites import HOOK_NAME, hook_pattern, real_site, site_name
 
 FORMAT_VERSION = 1
 
+Dtype = Literal["float32", "bfloat16", "float16"]
+Pooling = Literal["mean", "last", "none"]
+StartToken = Literal["auto", "one", "tokenizer"]
+ProtocolName = Literal["default", "paper"]
 _CHOICES = {
-    "dtype": ("float32", "bfloat16", "float16"),
-    "pooling": ("mean", "last", "none"),
-    "start_token": ("auto", "one", "tokenizer"),
-    "protocol": tuple(PROTOCOLS),
+    "dtype": get_args(Dtype),
+    "pooling": get_args(Pooling),
+    "start_token": get_args(StartToken),
+    "protocol": get_args(ProtocolName),
 }
 _TOML_TYPES: dict[str, tuple[type, ...]] = {
     "revision": (str,),
@@ -58,51 +62,69 @@ class ModulePaths:
 
 @dataclass(frozen=True)
 class HookConfig:
-    """Our defaults. `HookConfig.paper()` gives the paper's conventions, `HookConfig.read(path)` a TOML file's.
+    """Which model to load, and how to read it. hooks/README.md has examples.
+
+    These are our defaults. `HookConfig.paper()` gives the paper's conventions, and `HookConfig.read(path)` a TOML
+    file's.
+
+    Args:
+        model: A hub id or a folder.
+        revision: A branch, tag or commit on the hub.
+        revisions: For `mfgeom sweep`: a list of revisions, or a regular expression matched against the hub's branches.
+        adapter: A PEFT adapter to apply to the model, as a hub id or a folder.
+        dtype: The precision of the weights.
+        device: Such as `cpu`, `cuda:1` or `mps`. `auto` is CUDA if there is one, and otherwise the CPU.
+        device_map: Spread the model over devices, or offload it, as in Transformers.
+        site: `resid_post`, `resid_pre`, `attn_out`, `mlp_out`, or any hook point's path in a block, as `attn.hook_z`.
+        hook_name: The pattern of a hook point's name, with `{layer}` and optionally `{site}`.
+        layers: The layers to read. By default, all.
+        pooling: A text's vector is the `mean` of the tokens that are read, or the `last` of them. `none` keeps each.
+        start_token: `one`: exactly one BOS (else EOS), left out of pooling and edits. `tokenizer`: the tokenizer's own
+            ids, all of them pooled and edited. `auto`: `one`, or `tokenizer` under the paper's protocol.
+        chat_template: Wrap each text as a user turn, with the tokenizer's template (True) or this Jinja source.
+        protocol: `default`, or `paper` for the published method.
+        batch_tokens: The most tokens in one forward pass. It changes speed and memory, not results.
+        download_folder: Where hub files go, instead of the shared Hugging Face cache.
+        trust_remote_code: Run code that comes with the model.
+        allow_pickle: Load pickled (.bin) weights, which can run code.
+        module: How to build and hook a module that TransformerLens does not know.
+        skip_tokens: Leave a text's first tokens out of pooling, unless it has no others.
+        positions: The tokens that are read. By default the response if there is one, and otherwise the text's own
+            tokens.
+        clip: Before the mean is taken, no token's norm exceeds this multiple of its text's median. False for the plain
+            mean. None is the protocol's choice: 2, or False under `paper`.
+        system: A system prompt for every text that brings none. It turns the chat template on.
+        template_options: Switches of the chat template, such as `enable_thinking`. `date` sets the day that it takes
+            for today.
 
     >>> HookConfig(site="mlp_out").hook(3)
     'blocks.3.hook_mlp_out'
     """
 
     model: str | None = None
-    """A hub id or a folder."""
     revision: str | None = None
     revisions: str | tuple[str, ...] | None = None
-    """For `mfgeom sweep`: a list of revisions, or a regular expression matched against the hub's branches."""
     adapter: str | None = None
-    """A PEFT adapter, as a hub id or a folder, that is merged into the model."""
-    dtype: str = "float32"
+    dtype: Dtype = "float32"
     device: str = "auto"
     device_map: str | Mapping[str, str | int] | None = None
     site: str = "resid_post"
-    """`resid_post`, `resid_pre`, `attn_out`, `mlp_out`, or any hook point's path in a block, as `attn.hook_z`."""
     hook_name: str = HOOK_NAME
     layers: Sequence[int] | None = None
-    pooling: str = "mean"
-    start_token: str = "auto"
-    """`one`: exactly one BOS (else EOS), left out of pooling and edits. `tokenizer`: the tokenizer's own
-    ids, all of them pooled and edited. `auto`: `one`, or `tokenizer` under the paper's protocol."""
+    pooling: Pooling = "mean"
+    start_token: StartToken = "auto"
     chat_template: bool | str = False
-    """Wrap each text as a user turn, with the tokenizer's template (True) or this Jinja source."""
-    protocol: str = "default"
+    protocol: ProtocolName = "default"
     batch_tokens: int | None = None
-    """The most tokens in one forward pass. It changes speed and memory, not results."""
     download_folder: str | None = None
-    """Where hub files go, instead of the shared Hugging Face cache."""
     trust_remote_code: bool = False
     allow_pickle: bool = False
     module: ModulePaths | None = None
     skip_tokens: int = 0
-    """Leave a text's first tokens out of pooling, unless it has no others."""
     positions: Positions | None = None
-    """The tokens that are read. By default the response if there is one, and otherwise the text's own tokens."""
     clip: float | bool | None = None
-    """Before the mean is taken, no token's norm exceeds this multiple of its text's median. False for the plain
-    mean. None is the protocol's choice: 2, or False under `paper`."""
     system: str | None = None
-    """A system prompt for every text that brings none. It turns the chat template on."""
     template_options: Mapping[str, Any] | None = None
-    """Switches of the chat template, such as `enable_thinking`. `date` sets the day that it takes for today."""
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
@@ -133,12 +155,26 @@ class HookConfig:
 
     @classmethod
     def paper(cls, **settings: Any) -> "HookConfig":
-        """The published method, faults included. docs/methods.md lists what it changes."""
+        """The published method, faults included. docs/methods.md lists what it changes.
+
+        Args:
+            **settings: Any other fields.
+
+        Returns:
+            A config with `protocol="paper"`.
+        """
         return cls(protocol="paper", **settings)
 
     @classmethod
     def read(cls, path: PathLike) -> "HookConfig":
-        """Read a TOML file. Folders and files that it names are looked for beside it first."""
+        """Read a TOML file. Folders and files that it names are looked for beside it first.
+
+        Args:
+            path: The TOML file, whose keys are this class's fields.
+
+        Returns:
+            The config.
+        """
         file = existing_file(path)
         try:
             settings = tomllib.loads(file.read_text(encoding="utf-8-sig"))
@@ -149,27 +185,45 @@ class HookConfig:
             raise MfgeomError(f"{file}: {error}") from error
 
     def replace(self, **changes: Any) -> "HookConfig":
+        """Change some fields.
+
+        Args:
+            **changes: Their new values.
+
+        Returns:
+            A new config. This one stays as it is.
+        """
         return replace(self, **changes)
 
     def hook(self, layer: int) -> str:
-        """The name of the hook point at this layer."""
+        """Name the hook point of this config's site.
+
+        Args:
+            layer: The block's number.
+
+        Returns:
+            TransformerLens's name for it.
+        """
         return hook_pattern(self.site, self.hook_name).format(layer=layer)
 
     @property
     def real_site(self) -> str:
+        """The site that is really read, which `hook_name` can overrule."""
         return real_site(self.site, self.hook_name)
 
     @property
     def rules(self) -> Protocol:
+        """The choices that `protocol` stands for."""
         return PROTOCOLS[self.protocol]
 
     @property
     def start_policy(self) -> str:
+        """`start_token`, with `auto` replaced by the protocol's choice."""
         return self.rules.start_token if self.start_token == "auto" else self.start_token
 
     @property
     def clip_factor(self) -> float:
-        """0 for no clipping."""
+        """`clip` as a number, with the protocol's choice filled in. 0 for no clipping."""
         if self.clip is None:
             return self.rules.clip
         return PROTOCOLS["default"].clip if self.clip is True else float(self.clip)
@@ -181,6 +235,7 @@ class HookConfig:
 
     @property
     def uses_chat(self) -> bool:
+        """Whether plain texts go through the chat template."""
         return bool(self.chat_template) or self.system is not None
 
 
@@ -209,8 +264,8 @@ def _from_toml(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
     if "module" in settings:
         paths = _lowered(settings["module"])
         _require_keys(paths, ModulePaths)
-        for key in sorted({"factory", "blocks", "unembed", "context_length"} - paths.keys()):
-            raise MfgeomError(f"The [module] table needs the key {key!r}.")
+        if missing := {"factory", "blocks", "unembed", "context_length"} - paths.keys():
+            raise MfgeomError(f"The [module] table needs the key {min(missing)!r}.")
         settings["module"] = ModulePaths(**{**paths, "factory": str(folder.resolve() / paths["factory"])})
     return settings
 

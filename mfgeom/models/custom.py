@@ -6,7 +6,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Float, Int, Shaped
 from torch import Tensor, nn
 from transformer_lens import HookedRootModule
 from transformer_lens.hook_points import HookPoint
@@ -52,7 +52,7 @@ class HookedModule(HookedRootModule):
         self.eval()
 
     def forward(
-        self, tokens: Int[Tensor, "batch position"], attention_mask: Tensor | None = None
+        self, tokens: Int[Tensor, "batch position"], attention_mask: Shaped[Tensor, "batch position"] | None = None
     ) -> Float[Tensor, "row column vocabulary"]:
         """The module is not told of padding, so any padding must be on the right."""
         if attention_mask is not None and not attention_mask[:, 0].all():
@@ -60,7 +60,7 @@ class HookedModule(HookedRootModule):
         return logits_of(self.module(tokens))
 
 
-def logits_of(output: Any) -> Tensor:
+def logits_of(output: Any) -> Float[Tensor, "row column vocabulary"]:
     return output[0] if isinstance(output, tuple) else getattr(output, "logits", output)
 
 
@@ -85,7 +85,7 @@ class _Block(_Wrapper):
                 self.add_module(name, HookPoint())
                 _submodule(inner, path).register_forward_hook(partial(_after, getattr(self, name)))
 
-    def forward(self, stream: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, stream: Float[Tensor, "batch position d_model"], *args: Any, **kwargs: Any) -> Any:
         return _through(self.hook_resid_post, self.inner(self.hook_resid_pre(stream), *args, **kwargs))
 
 
@@ -94,7 +94,7 @@ class _Unembed(_Wrapper):
         super().__init__(inner)
         self.hook_in = HookPoint()
 
-    def forward(self, stream: Tensor) -> Tensor:
+    def forward(self, stream: Float[Tensor, "... d_model"]) -> Float[Tensor, "... vocabulary"]:
         return self.inner(self.hook_in(stream))
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 import xxhash
+from jaxtyping import Shaped
 from torch import Tensor, nn
 
 COPY_BYTES = 2**28
@@ -33,12 +34,12 @@ def fingerprint(module: nn.Module) -> str:
     return total.hexdigest()
 
 
-def weights_of(module: nn.Module) -> Iterator[Tensor]:
+def weights_of(module: nn.Module) -> Iterator[Shaped[Tensor, "..."]]:
     """Every weight in turn. An offloaded one is in memory only until the next is asked for."""
     return (weight for weight, _ in _walk(module))
 
 
-def checksum(tensors: Mapping[str, Tensor]) -> str:
+def checksum(tensors: Mapping[str, Shaped[Tensor, "..."]]) -> str:
     """A hash of named tensors, by which a damaged file is told from a sound one."""
     return xxhash.xxh3_128(b"".join(name.encode() + _hash(tensors[name]) for name in sorted(tensors))).hexdigest()
 
@@ -59,7 +60,7 @@ def brought_to_memory(module: nn.Module) -> AbstractContextManager[Any]:
     return align_module_device(module)
 
 
-def _walk(module: nn.Module) -> Iterator[tuple[Tensor, bool]]:
+def _walk(module: nn.Module) -> Iterator[tuple[Shaped[Tensor, "..."], bool]]:
     """Each weight, and whether it stays in memory."""
     # A bridge's own tree of modules leaves out whatever TransformerLens has no name for.
     for part in vars(module).get("original_model", module).modules():
@@ -68,14 +69,14 @@ def _walk(module: nn.Module) -> Iterator[tuple[Tensor, bool]]:
             yield from ((weight, is_resident) for weight in _own_weights(part))
 
 
-def _own_weights(module: nn.Module) -> Iterator[Tensor]:
+def _own_weights(module: nn.Module) -> Iterator[Shaped[Tensor, "..."]]:
     """Its parameters, and the buffers that a checkpoint would store, such as a quantised layer's scales."""
     for name, weight in (*module._parameters.items(), *module._buffers.items()):
         if weight is not None and name not in module._non_persistent_buffers_set:
             yield weight
 
 
-def _hash(weight: Tensor) -> bytes:
+def _hash(weight: Shaped[Tensor, "..."]) -> bytes:
     total = xxhash.xxh3_128(f"{weight.dtype} {tuple(weight.shape)}".encode())
     if hasattr(weight, "__tensor_flatten__"):  # A quantised tensor, made of plain ones.
         for name in weight.__tensor_flatten__()[0]:

@@ -5,11 +5,11 @@ The model stays a plain TransformerLens object. `info_of` leaves one `ModelInfo`
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from importlib.metadata import version
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import nn
@@ -20,8 +20,34 @@ from mfgeom.models.config import HookConfig
 from mfgeom.models.kinds import Bridge, Custom, kind_of
 from mfgeom.models.watch import Watcher
 
-Model = Any
-"""A `TransformerBridge` (TransformerLens 4.5+), a `HookedTransformer` (3.9) or a hooked custom module."""
+
+class Model(Protocol):
+    """A `TransformerBridge` (TransformerLens 4.5+), a `HookedTransformer` (3.9) or a hooked custom module.
+
+    They share no base class, so this lists what all three offer.
+    """
+
+    cfg: Any
+    """At least `model_name`, `n_layers`, `d_model`, `d_vocab` and `n_ctx`."""
+    tokenizer: Any
+    blocks: Any
+    unembed: Any
+    hook_dict: dict[str, Any]
+    """The hook points, by name."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """The logits for a batch of tokens."""
+
+    def hooks(self, fwd_hooks: list[Any] = ..., **options: Any) -> AbstractContextManager[Any]:
+        """A block in which these hooks are attached."""
+
+    def parameters(self) -> Iterator[nn.Parameter]:
+        """The weights."""
+        ...
+
+    def __getattr__(self, name: str) -> Any:
+        """Whatever else this kind of model has, such as `generate`."""
+
 
 FLOAT32_TOLERANCE = 1e-4
 _ATTRIBUTE = "_mfgeom"
@@ -177,7 +203,7 @@ class ModelInfo:
         )
 
 
-def info_of(model: Model) -> ModelInfo:
+def info_of(model: Any) -> ModelInfo:
     """The model's `ModelInfo`, attached now if mfgeom has not seen the model before."""
     if isinstance(model, nn.Module) and _ATTRIBUTE in vars(model):
         return vars(model)[_ATTRIBUTE]

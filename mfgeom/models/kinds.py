@@ -3,12 +3,15 @@
 from collections.abc import Callable
 from typing import Any
 
+import einops
 import torch
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float, Int, Shaped
 from torch import Tensor, nn
 
 from mfgeom.models.watch import Around, Generation, Watcher, note_padding
 
+Logits = Float[Tensor, "_row _column vocabulary"]
+"""A pass may unembed only some positions, so these axes need not be those of its tokens."""
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_sequence_length")
 
 
@@ -50,7 +53,7 @@ class Custom:
         """Tokens that end a reply, beside the tokenizer's EOS."""
         return []
 
-    def forward(self, tokens: Int[Tensor, "batch new"], real: Bool[Tensor, "batch position"], cache: Any) -> Tensor:
+    def forward(self, tokens: Int[Tensor, "batch new"], real: Bool[Tensor, "batch position"], cache: Any) -> Logits:
         """Logits for `tokens`. Without a cache, padding is on the right, where causal models never look."""
         return self.model(tokens)
 
@@ -65,7 +68,9 @@ class Custom:
         """A block's output projection, applied to its heads' outputs laid end to end."""
         raise NotImplementedError
 
-    def _around_forward(self, forward: Callable[..., Tensor], tokens: Tensor, attention_mask: Any = None) -> Tensor:
+    def _around_forward(
+        self, forward: Callable[..., Logits], tokens: Int[Tensor, "batch position"], attention_mask: Any = None
+    ) -> Logits:
         self.watcher.begin(tokens, attention_mask)
         try:
             return forward(tokens, attention_mask)
@@ -112,7 +117,7 @@ class Bridge(Custom):
         listed = self.root.generation_config.eos_token_id
         return [token for token in (listed if isinstance(listed, list) else [listed]) if token is not None]
 
-    def forward(self, tokens: Int[Tensor, "batch new"], real: Bool[Tensor, "batch position"], cache: Any) -> Tensor:
+    def forward(self, tokens: Int[Tensor, "batch new"], real: Bool[Tensor, "batch position"], cache: Any) -> Logits:
         if cache is None:  # With no mask, the fused kernel can skip the upper triangle.
             return self.model(tokens, use_cache=False)
         return self.model(tokens, attention_mask=real.long(), past_key_values=cache)
@@ -137,14 +142,16 @@ class Bridge(Custom):
             self.watcher.grow(inputs)
             cached = self._cached(inputs, cache, kwargs.get("cache_params"))
             restarts = mask is None and _restarts(kwargs.get("position_ids"))
-            self.watcher.begin(inputs, "unknown" if restarts or cached is None else mask, cache, cached or 0)
+            if restarts or cached is None:
+                mask = "unknown"  # Anything but a tensor or None says that the padding cannot be told.
+            self.watcher.begin(inputs, mask, cache, cached or 0)
         try:
             output = forward(*args, **kwargs)
         finally:
             self.watcher.end(getattr(output, "past_key_values", None))
         return output
 
-    def _cached(self, inputs: Tensor, cache: Any, state: Any) -> int | None:
+    def _cached(self, inputs: Shaped[Tensor, "batch new ..."], cache: Any, state: Any) -> int | None:
         """How many columns earlier passes ran. A state-space model's cache does not count them."""
         if cache is not None:
             return int(cache.get_seq_length())
@@ -159,7 +166,9 @@ class Bridge(Custom):
         with self.watcher.within(Generation(columns, by_transformers=True)):
             return generate(*args, **kwargs)
 
-    def _around_step(self, prepare: Callable[..., Any], input_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def _around_step(
+        self, prepare: Callable[..., Any], input_ids: Int[Tensor, "batch position"], *args: Any, **kwargs: Any
+    ) -> Any:
         """Only here are the whole texts and their mask to be seen, in the order that a beam search gives them."""
         if (generation := self.watcher.generation) is not None:
             mask = kwargs.get("attention_mask")
@@ -191,7 +200,7 @@ class Hooked(Custom):
         embedding = self.model.W_E[:64].detach().float()
         return folded or bool(embedding.mean(-1).abs().max() < 1e-3 * embedding.std())
 
-    def forward(self, tokens: Int[Tensor, "batch new"], real: Bool[Tensor, "batch position"], cache: Any) -> Tensor:
+    def forward(self, tokens: Int[Tensor, "batch new"], real: Bool[Tensor, "batch position"], cache: Any) -> Logits:
         return self.model(tokens, attention_mask=real[:, -tokens.shape[1] :].long(), past_kv_cache=cache)
 
     def new_cache(self, rows: int) -> Any:
@@ -206,7 +215,7 @@ class Hooked(Custom):
 
     def merge_heads(self, layer: int, heads: Float[Tensor, "*token width"]) -> Float[Tensor, "*token d_model"]:
         attention = self.model.blocks[layer].attn
-        return heads @ attention.W_O.flatten(0, 1) + attention.b_O
+        return heads @ einops.rearrange(attention.W_O, "head d_head d_model -> (head d_head) d_model") + attention.b_O
 
     def _around_hooked(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """A call that starts from a stream is noted here, and one that starts from tokens once they are known."""
@@ -228,7 +237,9 @@ class Hooked(Custom):
     def _before_embed(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         self.watcher.grow(args[0])
 
-    def _around_tokenizing(self, to_tokens: Callable[..., Tensor], input: Any, *args: Any, **kwargs: Any) -> Tensor:
+    def _around_tokenizing(
+        self, to_tokens: Callable[..., Int[Tensor, "batch position"]], input: Any, *args: Any, **kwargs: Any
+    ) -> Int[Tensor, "batch position"]:
         tokens = to_tokens(input, *args, **kwargs)
         if len(tokens) > 1:
             rows = [to_tokens(text, *args, **kwargs)[0] for text in input]

@@ -87,7 +87,7 @@ def _settings(hf: Any, folder: str) -> dict[str, Any]:
 
 
 def _require_same_logits(model: Any, module: Any, config: HookConfig) -> None:
-    tokens = torch.arange(1, min(17, model.cfg.n_ctx), device=module.device)[None]
+    tokens = torch.tensor([list(range(1, min(17, model.cfg.n_ctx)))], device=module.device)
     with torch.no_grad():
         ours = model(tokens, attention_mask=torch.ones_like(tokens)).float()
         theirs = module(tokens).logits.float()

@@ -30,6 +30,9 @@ def load_model(source: PathLike | HookConfig | nn.Module, *, tokenizer: Any = No
 
     Returns:
         A `TransformerBridge`; or under TransformerLens 3.9, a `HookedTransformer` with raw weights.
+
+    >>> mg.load_model(name, device="cpu").cfg.n_layers == model.cfg.n_layers
+    True
     """
     if isinstance(source, nn.Module) and not hasattr(source, "hook_dict"):
         return _from_transformers(source, tokenizer, settings)
@@ -39,7 +42,7 @@ def load_model(source: PathLike | HookConfig | nn.Module, *, tokenizer: Any = No
         info = info_of(source)
         info.config = info.config.replace(**settings)
         info.revision = info.revision or revision_of(source)
-        return source
+        return info.model
     config = as_config(as_config(source).replace(**settings))
     revision = resolve_revision(config)
     if config.module is not None:

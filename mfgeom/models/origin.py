@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from jaxtyping import Float
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
@@ -79,7 +80,7 @@ def _holds_weights_of(model: Any, folder: Path) -> bool:
     return matched
 
 
-def _checksum(weight: Tensor) -> int:
+def _checksum(weight: Float[Tensor, "..."]) -> int:
     """The sum of the entries' bits, which does not depend on their order."""
     bits = weight.detach().reshape(-1).view(torch.int16 if weight.itemsize > 1 else torch.int8)
     return sum(int(piece.sum(dtype=torch.int64)) for piece in bits.split(2**22))

@@ -12,7 +12,7 @@ from unittest.mock import patch
 import psutil
 import torch
 
-from mfgeom.core.errors import MfgeomError, listing
+from mfgeom.core.errors import MfgeomError, listing, one_line
 from mfgeom.core.files import cache_folder
 from mfgeom.models.borrow import borrow
 from mfgeom.models.config import HookConfig
@@ -104,7 +104,7 @@ def _placement(config: HookConfig, offloaded: Path) -> dict[str, Any]:
 
 
 def _explain(error: Exception) -> str:
-    text = " ".join(str(error).split())
+    text = one_line(error, most=None)
     if "trust_remote_code" in text:
         return "it needs its own remote code. If you trust that code, set `trust_remote_code = true`."
     if "model.safetensors" in text and isinstance(error, OSError):
@@ -140,9 +140,10 @@ def _require_room(loader: Any, architecture: Any, config: HookConfig, dtype: tor
     with torch.device("meta"):
         shell = loader.from_config(architecture, trust_remote_code=config.trust_remote_code)
     needed = sum(weight.numel() for weight in shell.parameters()) * dtype.itemsize
-    if needed > _free_bytes(device):
+    if needed > free_bytes(device):
         gc.collect()  # A model that is no longer used holds reference cycles, and so its memory.
-    if needed > (free := _free_bytes(device)):
+    free = free_bytes(device)
+    if needed > free:
         halve = 'dtype = "bfloat16" halves that. ' if dtype.itemsize > 2 else ""
         spread = "" if is_legacy() else 'device_map = "auto" offloads what does not fit, and is slower. '
         raise MfgeomError(
@@ -151,8 +152,8 @@ def _require_room(loader: Any, architecture: Any, config: HookConfig, dtype: tor
         )
 
 
-def _free_bytes(device: torch.device) -> int:
-    """CUDA counts as used the blocks that PyTorch keeps for reuse."""
+def free_bytes(device: torch.device) -> int:
+    """The memory that is left. The blocks that PyTorch keeps for reuse count as free, though CUDA calls them used."""
     if device.type != "cuda":
         return int(psutil.virtual_memory().available)
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)

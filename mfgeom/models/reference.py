@@ -19,7 +19,7 @@ def reference_pass(
     from mfgeom.models.custom import build_module, logits_of
 
     module: Any = (build_module if config.module else load_pretrained)(config)[0]
-    seen: list[Tensor] = []
+    seen: list[Float[Tensor, "2 position d_model"]] = []
 
     def record(block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
         stream = args[0] if args else kwargs["hidden_states"]

@@ -84,9 +84,10 @@ def render(
             rows[index] = renderer.conversation(text, continuation, generating=room > 0)
     rows.update(zip(plain, renderer.plain(list(plain.values()), generating=room > 0), strict=True))
     ordered = [rows[index] for index in range(len(texts))]
+    if continuations is not None:
+        room -= 1  # A continuation's last token is only predicted, and never run.
     for row in ordered:
-        # A continuation's last token is only predicted, and never run.
-        _require_usable(info, row, room - (continuations is not None))
+        _require_usable(info, row, room)
     return ordered
 
 
@@ -101,8 +102,10 @@ def answered(
             chats.append(None)
             continue
         *turns, last = renderer.turns(prompt)
-        begun = last.role == "assistant"
-        chats.append((*turns, *[last] * (not begun), Turn("assistant", last.content.strip(" ") * begun + reply)))
+        if last.role == "assistant":  # The reply goes on from an answer that the prompt began.
+            chats.append((*turns, Turn("assistant", last.content.strip(" ") + reply)))
+        else:
+            chats.append((*turns, last, Turn("assistant", reply)))
     return chats
 
 
@@ -171,7 +174,8 @@ class _Renderer:
         length = len(ids) if is_prompt else len(head)
         label = transcript(text)
         if continuation is not None and reply:
-            ending = join_at_seam(reply + " " * label.endswith(" "), continuation)[1]
+            space = " " if label.endswith(" ") else ""
+            _, ending = join_at_seam(reply + space, continuation)
             whole = head + self._after(page.text, head, reply + ending)
             ids = ids + self._continuation(reply, ending, ids, whole)
         elif continuation is not None:
@@ -221,7 +225,8 @@ class _Renderer:
         (whole,) = token_ids(self.tokenizer, [opening + answer])
         if whole[: len(head)] == head:
             return whole[len(head) :]
-        return token_ids(self.tokenizer, [" " * opening.endswith(" ") + answer])[0]
+        space = " " if opening.endswith(" ") else ""
+        return token_ids(self.tokenizer, [space + answer])[0]
 
     def _continuation(self, prompt: str, ending: str, head: list[int], whole: list[int]) -> list[int]:
         """The tokens that a continuation has in the joined text. The paper takes its first, tokenized alone."""

@@ -12,8 +12,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import einops
 import torch
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float, Int, Shaped
 from torch import Tensor
 
 _NOTE = "_mfgeom_note"
@@ -36,9 +37,9 @@ class Call:
 @dataclass(eq=False)
 class Generation:
     prompt_columns: int | None = None
-    tokens: Tensor | None = None
+    tokens: Int[Tensor, "batch position"] | None = None
     """Every token so far."""
-    mask: Tensor | None = None
+    mask: Shaped[Tensor, "..."] | None = None
     by_transformers: bool = False
     """Transformers tells us each step's whole text. TransformerLens's own loops only ever append."""
 
@@ -49,7 +50,7 @@ class Watcher:
         self.generation: Generation | None = None
         self.pad_id: int | None = None
 
-    def begin(self, inputs: Tensor, mask: Any, cache: Any = None, cached: int = 0) -> None:
+    def begin(self, inputs: Shaped[Tensor, "batch new ..."], mask: Any, cache: Any = None, cached: int = 0) -> None:
         """Note a pass over `inputs`, which are token ids or their embeddings."""
         tokens = None if inputs.is_floating_point() else inputs
         mask = getattr(inputs, _NOTE, None) if mask is None else mask
@@ -73,7 +74,7 @@ class Watcher:
             vars(cache)[_NOTE] = (self.call, _witness(cache))
         self.call = None
 
-    def grow(self, tokens: Tensor) -> None:
+    def grow(self, tokens: Shaped[Tensor, "batch new ..."]) -> None:
         """Follow a step of TransformerLens's `generate`, which runs either the newest token or all of them."""
         generation = self.generation
         if generation is not None and not generation.by_transformers and not tokens.is_floating_point():
@@ -103,12 +104,12 @@ class Watcher:
                 return
             yield step
 
-    def _may_be_padded(self, tokens: Tensor) -> bool:
+    def _may_be_padded(self, tokens: Int[Tensor, "batch position"]) -> bool:
         """The pad token is usually EOS too, so without a mask a row that ends in it could be either."""
         return len(tokens) > 1 and self.pad_id is not None and bool((tokens[:, -1] == self.pad_id).any())
 
 
-def note_padding(tokens: Tensor, mask: Tensor) -> None:
+def note_padding(tokens: Int[Tensor, "batch position"], mask: Shaped[Tensor, "batch position"]) -> None:
     """Let tokens that the model made from strings carry their padding into a later call."""
     setattr(tokens, _NOTE, mask)
 
@@ -133,7 +134,9 @@ def _real(mask: Any, shape: tuple[int, ...]) -> Bool[Tensor, "batch position"] |
     return mask.bool() if isinstance(mask, Tensor) and mask.shape == shape else None
 
 
-def _continued(tokens: Tensor | None, mask: Any, cache: Any, cached: int, shape: tuple[int, ...]) -> Call:
+def _continued(
+    tokens: Int[Tensor, "batch new"] | None, mask: Any, cache: Any, cached: int, shape: tuple[int, ...]
+) -> Call:
     """A step on a cache that the user keeps. They may have cropped, repeated or reordered its rows."""
     earlier, witness = vars(cache).get(_NOTE, (None, None)) if cache is not None else (None, None)
     unknown = Call(None, _real(mask, shape), None, True)
@@ -141,7 +144,8 @@ def _continued(tokens: Tensor | None, mask: Any, cache: Any, cached: int, shape:
         return unknown
     history, now = earlier.tokens[:, :cached], _witness(cache)
     if witness is not None and now is not None and earlier.tokens.shape[1] == cached:
-        same, rows = (now.unsqueeze(1) == witness).all(-1).max(-1)
+        matches = (einops.rearrange(now, "row d -> row 1 d") == witness).all(-1)
+        same, rows = matches.max(-1)
         if not same.all():
             return unknown
         history = history[rows.to(history.device)]
@@ -153,5 +157,6 @@ def _continued(tokens: Tensor | None, mask: Any, cache: Any, cached: int, shape:
 
 def _witness(cache: Any) -> Float[Tensor, "batch d_head"] | None:
     """Each row's newest key in the last layer, by which the row can be found again."""
-    keys = getattr((getattr(cache, "layers", None) or [None])[-1], "keys", None)
+    layers = getattr(cache, "layers", None)
+    keys = getattr(layers[-1], "keys", None) if layers else None
     return keys[:, 0, -1].detach().clone() if isinstance(keys, Tensor) and keys.ndim == 4 and keys.numel() else None
