@@ -10,7 +10,7 @@ from typing import Any
 import einops
 import numpy as np
 import torch
-from jaxtyping import Bool, Int
+from jaxtyping import Bool, Float, Int, Shaped
 from torch import Tensor
 
 from mfgeom.core.errors import MfgeomError, excerpt
@@ -18,6 +18,10 @@ from mfgeom.core.positions import Selection, describe_selection, indices_of, sli
 from mfgeom.models.info import info_at
 from mfgeom.models.render import Role, Row
 
+HookValue = Shaped[Tensor, "..."]
+"""Whatever a hook point gives."""
+ByToken = Float[Tensor, "batch position ..."]
+"""What a hook point gives if it has a vector for each token, or for each token and head."""
 OWN_TOKENS = "own"
 """What is read by default: the response if there is one, and otherwise the text itself."""
 _ROLES = {"system": [Role.SYSTEM], "user": [Role.USER], "response": [Role.ASSISTANT, Role.ENDING]}
@@ -81,7 +85,7 @@ class Batch:
     def __len__(self) -> int:
         return len(self.known("real"))
 
-    def known(self, name: str) -> Tensor:
+    def known(self, name: str) -> Shaped[Tensor, "batch ..."]:
         """A field, or a refusal if this call does not show it."""
         if (value := getattr(self, name)) is None:
             raise MfgeomError(f"This edit cannot be placed, since in this call it cannot know {_UNKNOWN[name]}")
@@ -111,13 +115,14 @@ class Batch:
         """Where each condition's rows lie, and those rows as a batch of their own."""
         if "parts" not in self.memo:
             present, counts = self.known("condition").unique_consecutive(return_counts=True)
-            spans = [
-                slice(stop - count, stop)
-                for stop, count in zip(counts.cumsum(0).tolist(), counts.tolist(), strict=True)
-            ]
-            self.memo["parts"] = dict(zip(present.tolist(), ((rows, self.take(rows)) for rows in spans), strict=True))
-        parts = self.memo["parts"].items()
-        return {index: (rows, replace(part, window=self.window)) for index, (rows, part) in parts}
+            parts, start = {}, 0
+            for condition, count in zip(present.tolist(), counts.tolist(), strict=True):
+                rows = slice(start, start + count)
+                parts[condition] = rows, self.take(rows)
+                start += count
+            self.memo["parts"] = parts
+        known = self.memo["parts"].items()
+        return {index: (rows, replace(part, window=self.window)) for index, (rows, part) in known}
 
     def select(self, selection: Selection, spare_start: bool) -> Bool[Tensor, "batch position"]:
         """Which tokens of the whole texts are selected. A text with none is an error."""
@@ -188,7 +193,7 @@ class Batch:
         raise MfgeomError(f"The positions {name!r} match no token of {text}, which has {length}. {hint}")
 
 
-def batch_at(hook: Any, stream: Tensor) -> Batch:
+def batch_at(hook: Any, stream: HookValue) -> Batch:
     """The batch that a hook is looking at: the engine's, or what is known of the user's own call."""
     rows, new = stream.shape[:2]
     if hook is None:  # A hook function that is called by hand gets whole texts with no padding.

@@ -10,6 +10,7 @@ import torch
 
 from mfgeom.models.config import HookConfig
 from mfgeom.models.info import ModelInfo
+from mfgeom.models.pretrained import free_bytes
 
 CPU_TOKENS, ACCELERATOR_TOKENS = 2048, 16384
 CPU_BYTES = 2**30
@@ -30,8 +31,7 @@ class Budget(NamedTuple):
             return cls(config.batch_tokens or CPU_TOKENS, CPU_BYTES)
         memory = 4 * CPU_BYTES
         if info.device.type == "cuda":
-            cached = torch.cuda.memory_reserved(info.device) - torch.cuda.memory_allocated(info.device)
-            memory = (torch.cuda.mem_get_info(info.device)[0] + cached) // 2
+            memory = free_bytes(info.device) // 2
         return cls(config.batch_tokens or ACCELERATOR_TOKENS, memory)
 
 

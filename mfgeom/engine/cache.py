@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from jaxtyping import Float
 from torch import Tensor
 from transformers.cache_utils import DynamicLayer
 
@@ -13,14 +14,17 @@ def preallocate(cache: Any, capacity: int) -> None:
             cache.layers[index] = _RoomyLayer(capacity)
 
 
+Cached = Float[Tensor, "batch head _position _d_head"]
+
+
 class _RoomyLayer(DynamicLayer):
     def __init__(self, capacity: int) -> None:
         super().__init__()
         self.capacity = capacity
-        self._rooms: list[Tensor] = []
-        self._shown: Tensor | None = None
+        self._rooms: list[Cached] = []
+        self._shown: Cached | None = None
 
-    def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+    def update(self, keys: Cached, values: Cached, *args: Any, **kwargs: Any) -> tuple[Cached, Cached]:
         start = self.get_seq_length()
         if self._shown is None or self._shown is not self.keys:  # The first step, or rows have been dropped.
             keys, values = super().update(keys, values, *args, **kwargs)
@@ -28,7 +32,7 @@ class _RoomyLayer(DynamicLayer):
             start = 0
         stop = start + keys.shape[2]
         self._rooms[0][:, :, start:stop], self._rooms[1][:, :, start:stop] = keys, values
-        self.keys: Tensor = self._rooms[0][:, :, :stop]
-        self.values: Tensor = self._rooms[1][:, :, :stop]
+        self.keys: Cached = self._rooms[0][:, :, :stop]
+        self.values: Cached = self._rooms[1][:, :, :stop]
         self._shown = self.keys
         return self.keys, self.values

@@ -4,6 +4,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from jaxtyping import Float
 from safetensors import SafetensorError
 from torch import Tensor
 
@@ -25,7 +26,9 @@ class Checkpoint:
     Results start as NaN, so whatever is still NaN after loading is what remains to be done.
     """
 
-    def __init__(self, info: ModelInfo, folder: PathLike | None, tensors: dict[str, Tensor], *inputs: object) -> None:
+    def __init__(
+        self, info: ModelInfo, folder: PathLike | None, tensors: dict[str, Float[Tensor, "..."]], *inputs: object
+    ) -> None:
         self._tensors, self._saved, self._file = tensors, time.monotonic(), None
         if folder is None or info.is_hooked():
             return

@@ -12,10 +12,10 @@ from torch import Tensor
 
 from mfgeom.core.errors import MfgeomError
 from mfgeom.core.sites import hook_pattern
-from mfgeom.engine.batch import Batch
+from mfgeom.engine.batch import Batch, ByToken, HookValue
 from mfgeom.models.info import ModelInfo
 
-HookFunction = Callable[..., Tensor | None]
+HookFunction = Callable[..., HookValue | None]
 Hook = tuple[str | Callable[[str], bool], HookFunction]
 """TransformerLens's own pair of a hook name and a function. A condition is a list of them."""
 
@@ -30,7 +30,7 @@ class TokenWise(ABC):
     def selected(self, batch: Batch) -> Bool[Tensor, "batch position"]: ...
 
     @abstractmethod
-    def __call__(self, stream: Tensor, hook: Any = None) -> Tensor: ...
+    def __call__(self, stream: ByToken, hook: Any = None) -> ByToken: ...
 
 
 class Placed(NamedTuple):
@@ -70,7 +70,7 @@ def first_block_after(info: ModelInfo, point: Any) -> int:
     if not name.startswith("blocks."):
         return len(info.layers) if name.startswith(("ln_final", "unembed", "hook_unembed")) else 0
     block = int(name.split(".")[1])
-    return block + (point is stream_point(info, block, "resid_post"))
+    return block + 1 if point is stream_point(info, block, "resid_post") else block
 
 
 def is_between_blocks(info: ModelInfo, point: Any) -> bool:
@@ -103,11 +103,12 @@ def attached(info: ModelInfo, hooks: Sequence[Placed]) -> Iterator[set[Any]]:
 
 
 def require_fired(waiting: set[Any]) -> None:
-    for point in waiting:
+    if waiting:
+        point = next(iter(waiting))
         raise MfgeomError(f"The hook {point.name!r} never fired: the model does not pass it. Choose another site.")
 
 
-def _dispatch(info: ModelInfo, hooks: list[Placed], waiting: set[Any], stream: Tensor, hook: Any) -> Tensor:
+def _dispatch(info: ModelInfo, hooks: list[Placed], waiting: set[Any], stream: HookValue, hook: Any) -> HookValue:
     waiting.discard(hooks[0].point)
     if all(placed.condition is None for placed in hooks):
         return _through(hooks, stream, hook)
@@ -126,12 +127,12 @@ def _dispatch(info: ModelInfo, hooks: list[Placed], waiting: set[Any], stream: T
     return torch.cat(parts)
 
 
-def _through(hooks: list[Placed], stream: Tensor, hook: Any) -> Tensor:
+def _through(hooks: list[Placed], stream: HookValue, hook: Any) -> HookValue:
     for placed in hooks:
         changed = placed.function(stream, hook=hook)
         stream = stream if changed is None else changed
     return stream
 
 
-def _unknown(stream: Tensor, hook: Any) -> None:
+def _unknown(stream: HookValue, hook: Any) -> None:
     """Stands for a hook whose function cannot be seen."""

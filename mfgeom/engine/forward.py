@@ -7,14 +7,15 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+import einops
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from mfgeom.core.errors import MfgeomError
 from mfgeom.engine.attention import fused_attention
-from mfgeom.engine.batch import Batch
+from mfgeom.engine.batch import Batch, HookValue
 from mfgeom.engine.conditions import (
     Hook,
     Placed,
@@ -31,6 +32,7 @@ from mfgeom.engine.precision import in_float32
 from mfgeom.engine.sharing import shared_positions
 from mfgeom.engine.swap import forward_replaced
 from mfgeom.models.info import ModelInfo
+from mfgeom.models.kinds import Logits
 
 ROWS_WORTH_SHARING = 32
 """A step with fewer rows waits for the weights to be read, however many of the rows are alike."""
@@ -103,7 +105,7 @@ class Pass:
         """Run only until every one of these hooks has fired. No logits are computed."""
         placed = place(self.info, readers)
 
-        def finish(stream: Tensor, hook: Any) -> None:
+        def finish(stream: HookValue, hook: Any) -> None:
             if not waiting:
                 raise _Finished
 
@@ -123,8 +125,9 @@ class Pass:
         window, placed = self.batch.window, place(self.info, readers)
         columns = columns - window.start
 
-        def gather(stream: Tensor, hook: Any) -> Tensor:
-            return stream[rows.to(stream.device), columns.to(stream.device)].unsqueeze(0)
+        def gather(stream: Float[Tensor, "batch position d_model"], hook: Any) -> Float[Tensor, "1 site d_model"]:
+            chosen = stream[rows.to(stream.device), columns.to(stream.device)]
+            return einops.rearrange(chosen, "site d -> 1 site d")
 
         wanted = torch.zeros(len(self.batch), window.stop - window.start, dtype=torch.bool)
         wanted[rows, columns] = True
@@ -140,7 +143,7 @@ class Pass:
             )
         return logits[0].float()
 
-    def _forward(self, readers: list[Placed], read_at_end: Tensor | None, cache: Any) -> Tensor:
+    def _forward(self, readers: list[Placed], read_at_end: Bool[Tensor, "batch new"] | None, cache: Any) -> Logits:
         info, batch, mode = self.info, self.batch, self.mode
         edits = [*self._theirs, *self.hooks]
         points = [hook.point for hook in (*edits, *readers)]

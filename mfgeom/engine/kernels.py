@@ -50,5 +50,5 @@ def _kind(module: nn.Module) -> tuple[str, str]:
     return type(module).__module__, type(module).__name__
 
 
-def _linear(layer: Any, x: Tensor) -> Tensor:
+def _linear(layer: Any, x: Float[Tensor, "*batch d_in"]) -> Float[Tensor, "*batch d_out"]:
     return linear(x, weight_of(layer), layer.bias)

@@ -7,6 +7,7 @@ key (the SplitMix64 finaliser), computed on the device.
 
 import math
 
+import einops
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
@@ -36,5 +37,5 @@ def uniform(keys: Int[Tensor, "*shape"]) -> Float[Tensor, "*shape"]:
 
 def normal(keys: Int[Tensor, "*shape"], width: int) -> Float[Tensor, "*shape width"]:
     """`width` independent standard normal numbers for each key."""
-    spread = mix(keys.unsqueeze(-1), torch.arange(width, device=keys.device))
+    spread = mix(einops.rearrange(keys, "... -> ... 1"), torch.arange(width, device=keys.device))
     return torch.erfinv(2 * uniform(spread) - 1) * math.sqrt(2)

@@ -138,7 +138,10 @@ class _Loop(Generic[Result]):
         prefix = run_prefix(self.info, job.rows[indices[0]], skipped, self.mode) if skipped else None
         lengths = [self._stop(index) - skipped for index in indices]
         shares = [self._bytes(index, skipped) / self.budget.memory for index in indices]
-        waste = 1.0 if job.new_tokens else 1 / 12 if self.mode.share and not job.gradients else 1 / 96
+        # Padding costs little where positions are shared, and generation gains more from a large batch.
+        waste = 1 / 12 if self.mode.share and not job.gradients else 1 / 96
+        if job.new_tokens:
+            waste = 1.0
         for places in batches(lengths, self.budget.tokens // job.copies, waste, shares):
             rows = [indices[place] for place in places]
             batch = Batch.pad([job.rows[index] for index in rows] * job.copies, left=job.new_tokens > 0)
@@ -193,7 +196,8 @@ class _Loop(Generic[Result]):
         job, costs = self.job, self.costs
         logits = 0 if job.unembedded is None else job.unembedded[index] * costs.logits
         cache = len(job.rows[index].ids) * costs.cache if skipped or job.new_tokens else 0
-        kept = (self._stop(index) - skipped) * (job.held + costs.backward * job.gradients)
+        per_token = job.held + costs.backward if job.gradients else job.held
+        kept = (self._stop(index) - skipped) * per_token
         return job.copies * (logits + cache + kept)
 
     def _prefix_length(self, indices: list[int]) -> int:

@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from jaxtyping import Shaped
 from torch import Tensor, nn
 
 from mfgeom.engine.swap import forward_replaced
@@ -23,7 +24,9 @@ _Slot = tuple[dict[str, Any], str]
 @contextmanager
 def in_float32(info: ModelInfo, for_backward: bool = False) -> Iterator[None]:
     """Pass `for_backward` if autograd will keep what the blocks compute with."""
-    matrices = {block: [slot for slot in _slots(block) if _at(slot).ndim > 1] for block in info.model.blocks}
+    matrices = {}
+    for block in info.model.blocks:
+        matrices[block] = [slot for slot in _slots(block) if _at(slot).ndim > 1]
     in_blocks = {id(_at(slot)) for own in matrices.values() for slot in own}
     cfg = info.model.cfg
     with ExitStack() as stack:
@@ -40,10 +43,10 @@ def _slots(module: nn.Module) -> Iterator[_Slot]:
     """Buffers count too: the bridge gives the unembedding one for a bias."""
     for part in module.modules():
         for table in (part._parameters, part._buffers):
-            yield from ((table, name) for name, tensor in table.items() if tensor is not None)  # type: ignore[misc]
+            yield from ((table, name) for name, tensor in table.items() if tensor is not None)
 
 
-def _at(slot: _Slot) -> Tensor:
+def _at(slot: _Slot) -> Shaped[Tensor, "..."]:
     return slot[0][slot[1]]
 
 

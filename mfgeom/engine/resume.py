@@ -10,8 +10,8 @@ from functools import partial
 from typing import Any
 
 import einops
-from torch import Tensor
 
+from mfgeom.engine.batch import ByToken
 from mfgeom.engine.conditions import stream_point
 from mfgeom.engine.swap import forward_replaced
 from mfgeom.models.info import ModelInfo
@@ -22,7 +22,7 @@ class Replay:
 
     def __init__(self, info: ModelInfo, blocks: Iterable[int]) -> None:
         self.info, self.blocks = info, set(blocks) - {0}
-        self._streams: dict[int, Tensor] = {}
+        self._streams: dict[int, ByToken] = {}
 
     @contextmanager
     def recording(self) -> Iterator[None]:

@@ -3,10 +3,11 @@
 from typing import Any, NamedTuple
 
 import torch
+from jaxtyping import Float
 from torch import Tensor
 
 from mfgeom.core.errors import MfgeomError
-from mfgeom.engine.batch import Batch
+from mfgeom.engine.batch import Batch, ByToken
 from mfgeom.engine.budget import is_out_of_memory
 from mfgeom.engine.conditions import Placed, stream_point
 from mfgeom.engine.forward import Mode, Pass
@@ -62,11 +63,11 @@ def _floor(info: ModelInfo, float32: bool) -> float:
     batch = Batch.pad([Row(ids, (Role.USER,) * len(ids), len(ids), len(ids))]).at(0, len(ids) - 1)
     columns = torch.arange(len(ids) - 1)
 
-    def nudge(stream: Tensor, hook: Any) -> Tensor:
+    def nudge(stream: ByToken, hook: Any) -> ByToken:
         noise = torch.randn(stream.shape, generator=torch.Generator().manual_seed(0)).to(stream.device)
         return (stream.float() * (1 + torch.finfo(stream.dtype).eps / 2 * noise)).to(stream.dtype)
 
-    def scores(hooks: list[Placed]) -> Tensor:
+    def scores(hooks: list[Placed]) -> Float[Tensor, " position"]:
         with info.unhooked(), Pass(info, batch, hooks, Mode(float32=float32)).running() as run:
             return run.logits(torch.zeros_like(columns), columns).log_softmax(-1).cpu()[columns, list(ids[1:])]
 

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 import einops
 import torch
-from jaxtyping import Bool, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 
 from mfgeom.core.matmul import input_gradient, linear
@@ -38,11 +38,12 @@ class _Plan(NamedTuple):
     spread: Int[Tensor, "batch position"]
     """For every position, the computed one that it takes its value from."""
 
-    def gather(self, stream: Tensor) -> Tensor:
-        flat = stream.flatten(0, 1).index_select(0, self.sources.to(stream.device))
-        return flat.unsqueeze(0)
+    def gather(self, stream: Float[Tensor, "batch position width"]) -> Float[Tensor, "1 distinct width"]:
+        flat = einops.rearrange(stream, "batch position d -> (batch position) d")
+        distinct = flat.index_select(0, self.sources.to(stream.device))
+        return einops.rearrange(distinct, "distinct d -> 1 distinct d")
 
-    def scatter(self, computed: Tensor) -> Tensor:
+    def scatter(self, computed: Float[Tensor, "1 distinct width"]) -> Float[Tensor, "batch position width"]:
         return nn.functional.embedding(self.spread.to(computed.device), computed[0])
 
 
@@ -107,19 +108,21 @@ def _position_wise(info: ModelInfo, only_linear: bool) -> list[list[tuple[bool, 
 
 
 def _plan(keys: Int[Tensor, "batch new"], wanted: Bool[Tensor, "batch new"], device: torch.device) -> _Plan:
-    places = wanted.flatten().nonzero()[:, 0]
-    distinct, inverse = keys.flatten()[places].unique(return_inverse=True)
+    flat = "batch new -> (batch new)"
+    places = einops.rearrange(wanted, flat).nonzero()[:, 0]
+    distinct, inverse = einops.rearrange(keys, flat)[places].unique(return_inverse=True)
     sources = places.new_empty(len(distinct)).scatter_(0, inverse, places)
     spread = places.new_zeros(wanted.numel()).scatter_(0, places, inverse)
-    return _Plan(sources.to(device), spread.view(wanted.shape).to(device))
+    spread = einops.rearrange(spread, "(batch new) -> batch new", batch=len(wanted))
+    return _Plan(sources.to(device), spread.to(device))
 
 
-def _forward(plan: _Plan, forward: Any, stream: Tensor, *args: Any, **kwargs: Any) -> Any:
+def _forward(plan: _Plan, forward: Any, stream: Float[Tensor, "batch position d_in"], *args: Any, **kwargs: Any) -> Any:
     output = forward(plan.gather(stream), *args, **kwargs)
     return (plan.scatter(output[0]), *output[1:]) if isinstance(output, tuple) else plan.scatter(output)
 
 
-def _linear(plan: _Plan, layer: Any, stream: Tensor) -> Tensor:
+def _linear(plan: _Plan, layer: Any, stream: Float[Tensor, "*token d_in"]) -> Float[Tensor, "*token d_out"]:
     if stream.shape[:-1] != plan.spread.shape:  # An expert sees only the tokens that were routed to it.
         return linear(stream, weight_of(layer), layer.bias)
     return _SharedLinear.apply(stream, plan, layer)
@@ -127,10 +130,14 @@ def _linear(plan: _Plan, layer: Any, stream: Tensor) -> Tensor:
 
 class _SharedLinear(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, stream: Tensor, plan: _Plan, layer: Any) -> Tensor:
+    def forward(
+        context: Any, stream: Float[Tensor, "batch position d_in"], plan: _Plan, layer: Any
+    ) -> Float[Tensor, "batch position d_out"]:
         context.layer = layer
         return plan.scatter(linear(plan.gather(stream), weight_of(layer), layer.bias))
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+    def backward(
+        context: Any, gradient: Float[Tensor, "batch position d_out"]
+    ) -> tuple[Float[Tensor, "batch position d_in"], None, None]:
         return input_gradient(gradient, weight_of(context.layer)), None, None

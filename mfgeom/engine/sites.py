@@ -5,11 +5,12 @@ from functools import partial
 from typing import Any
 
 import einops
-from jaxtyping import Float
+from jaxtyping import Float, Shaped
 from torch import Tensor
 
 from mfgeom.core.errors import MfgeomError
 from mfgeom.core.layers import Layers, choose_layers
+from mfgeom.engine.batch import HookValue
 from mfgeom.engine.forward import Pass
 from mfgeom.engine.trials import trial_batch
 from mfgeom.models.config import HookConfig
@@ -18,7 +19,7 @@ from mfgeom.models.info import ModelInfo
 _NOT_BY_TOKEN = ("hook_pattern", "hook_attn_scores")
 
 
-def as_vectors(stream: Tensor) -> Float[Tensor, "batch position width"]:
+def as_vectors(stream: Shaped[Tensor, "batch position ..."]) -> Float[Tensor, "batch position width"]:
     """At a site with a vector for each head, a token's heads are laid end to end."""
     return einops.rearrange(stream, "batch position ... -> batch position (...)")
 
@@ -32,7 +33,9 @@ def layers_to_read(info: ModelInfo, config: HookConfig, layers: Layers | None) -
     """These layers, or the config's, or all that have the site: a hybrid model lacks some sites in some blocks."""
     wanted = config.layers if layers is None else layers
     having = [layer for layer in info.layers if config.hook(layer) in info.points]
-    chosen = choose_layers(having or None if wanted is None else wanted, info.layers, "the model")
+    if wanted is None and having:
+        wanted = having
+    chosen = choose_layers(wanted, info.layers, "the model")
     site_width(info, config, chosen)
     return chosen
 
@@ -52,7 +55,7 @@ def site_width(info: ModelInfo, config: HookConfig, layers: Sequence[int]) -> in
     return widths.pop()
 
 
-def _measure(run: Pass, name: str, stream: Tensor, hook: Any) -> None:
+def _measure(run: Pass, name: str, stream: HookValue, hook: Any) -> None:
     if stream.ndim < 3 or stream.shape[:2] != run.batch.known("real").shape:
         raise MfgeomError(
             f"The hook name {name!r} gives the shape {list(stream.shape)} for 3 texts of 5 tokens, "

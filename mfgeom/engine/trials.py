@@ -28,7 +28,7 @@ def trial_batch(texts: Sequence[tuple[int, ...]] = _TEXTS, left: bool = False) -
     return Batch.pad([Row(ids, (Role.USER,) * len(ids), len(ids), len(ids), False) for ids in texts], left)
 
 
-def relative_error(found: Tensor, expected: Tensor) -> float:
+def relative_error(found: Float[Tensor, "..."], expected: Float[Tensor, "..."]) -> float:
     return float(torch.linalg.vector_norm(found - expected) / torch.linalg.vector_norm(expected))
 
 

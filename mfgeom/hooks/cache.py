@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
+from jaxtyping import Int
 from safetensors import SafetensorError
 
 from mfgeom.core.activations import Activations
@@ -68,12 +69,20 @@ class ActivationCache:
 
     @cached_property
     def model(self) -> Model:
+        """The model, which is loaded on first use."""
         model = load_model(self.config)
         self._as_loaded = self.provenance.revision, *_state(model)[1:]
         return model
 
     def capture(self, stimuli: Texts) -> Activations:
-        """What `mg.capture(self.model, stimuli)` gives, from disk where it can be."""
+        """What `mg.capture(self.model, stimuli)` gives, from disk where it can be.
+
+        Args:
+            stimuli: `Stimuli`, a text, a conversation, or a list of either.
+
+        Returns:
+            One vector for each layer and text.
+        """
         stimuli = as_stimuli(stimuli)
         if "model" in vars(self) and not self._is_as_loaded():
             self.n_layers = len(info_of(self.model).layers)
@@ -115,7 +124,7 @@ class ActivationCache:
             ids, self.n_layers = np.array([missing.pop(header["texts"][row]) for row in rows]), header["n_layers"]
             yield tuple(header["layers"]), Piece(ids, tensors["values"][:, rows], tensors["norms"][:, rows])
 
-    def _computed(self, missing: dict[str, int], stimuli: Stimuli, key_of_row: np.ndarray) -> _Found:
+    def _computed(self, missing: dict[str, int], stimuli: Stimuli, key_of_row: Int[np.ndarray, " row"]) -> _Found:
         if not missing:
             return
         info = info_of(self.model)

@@ -137,7 +137,9 @@ def _one_row_a_token(
 ) -> tuple[Stimuli, Int[np.ndarray, " token"]]:
     first = _first_rows(readings)
     token_ids = _ranges(first, ids)
-    tokens = [text for row, own in readings for text in token_texts(tokenizer, [row.ids[place] for place in own])]
+    tokens = []
+    for reading in readings:
+        tokens += token_texts(tokenizer, [reading.row.ids[place] for place in reading.positions])
     positions = np.concatenate([reading.positions for reading in readings])
     rows = np.repeat(np.arange(len(ids)), np.diff(first)[ids])
     frame = stimuli.frame.iloc[rows].assign(

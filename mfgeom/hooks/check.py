@@ -56,6 +56,9 @@ def check_model(source: PathLike | HookConfig) -> pd.DataFrame:
 
     Returns:
         A table with the columns `check, passed, detail`. `passed` is None for a row that only informs.
+
+    >>> mg.check_model(name)["passed"].dropna().tolist().count(False)
+    0
     """
     config = as_config(source).replace(positions=None)
     info = info_of(load_model(config))
@@ -98,7 +101,9 @@ def _groups(info: ModelInfo, config: HookConfig, layers: Sequence[int]) -> Itera
     yield from ((kind, own) for kind, own in groups.items() if own)
 
 
-def _comparable(info: ModelInfo, config: HookConfig, group: tuple[str, list[int]]) -> tuple[str, list[int], Tensor]:
+def _comparable(
+    info: ModelInfo, config: HookConfig, group: tuple[str, list[int]]
+) -> tuple[str, list[int], Float[Tensor, "layer token width"]]:
     kind, layers = group
     if kind == "stream":
         kind, config = "resid_post", config.replace(site="resid_post", hook_name=HOOK_NAME)
@@ -152,7 +157,8 @@ def _rounding(info: ModelInfo) -> Check:
         floor, widened = rounding_of(info)
     except MfgeomError as refusal:
         return Check(name, False, str(refusal))
-    return Check(name, True, f"it moves a log-probability by {floor:.1e} nats" + ", in float32 arithmetic" * widened)
+    arithmetic = ", in float32 arithmetic" if widened else ""
+    return Check(name, True, f"it moves a log-probability by {floor:.1e} nats{arithmetic}")
 
 
 def _logits(info: ModelInfo, batch: Batch, hooks: Sequence[Hook] = ()) -> Float[Tensor, "token vocabulary"]:
@@ -169,10 +175,9 @@ def _outliers(outputs: Float[Tensor, "layer position d_model"], reading: Reading
     norms = outputs.norm(dim=-1)
     ratios = norms / norms.median(-1, keepdim=True).values
     treatment = "clipped" if config.clip_factor else "pooled"
-    found = [
-        f"position {position} ({ratio:.0f} times the median at layer {layer}; "
-        f"{treatment if position in reading.positions else 'not pooled'})"
-        for position, (ratio, layer) in enumerate(zip(*(part.tolist() for part in ratios.max(0)), strict=True))
-        if ratio > OUTLIER_FACTOR
-    ]
+    largest, layers = ratios.max(0)
+    found = []
+    for position in (largest > OUTLIER_FACTOR).nonzero()[:, 0].tolist():
+        size = f"{float(largest[position]):.0f} times the median at layer {int(layers[position])}"
+        found.append(f"position {position} ({size}; {treatment if position in reading.positions else 'not pooled'})")
     return Check("outlier-norm positions", None, listing(found) or "none")

@@ -10,11 +10,14 @@ import math
 import zlib
 from collections.abc import Sequence
 from functools import partial
+from typing import get_args
 
 import torch
+from jaxtyping import Float
 from torch import Tensor
 
 from mfgeom.core.activations import Activations
+from mfgeom.core.choices import AblationTarget, DoseScale, NoiseScale
 from mfgeom.core.directions import Directions
 from mfgeom.core.errors import MfgeomError, import_extra, require_choice
 from mfgeom.core.layers import Layers, as_layers
@@ -39,7 +42,7 @@ def add(
     dose: float,
     layers: Layers | None = None,
     *,
-    scale: str | None = None,
+    scale: DoseScale | None = None,
     from_layer: int | None = None,
     site: str | None = None,
     positions: Positions = "all",
@@ -72,9 +75,8 @@ def add(
     hooks = []
     for layer, here in _by_layer(dirs, [concept], layers, from_layer):
         # A relative dose goes by the layer that is edited, and a fitted one by the vector's own.
-        lengths, per_token = (
-            dirs.select(concept, [layer]) if scale == "relative" and dirs.norms is not None else here
-        ).dose_units(scale)
+        measured_at = dirs.select(concept, [layer]) if scale == "relative" and dirs.norms is not None else here
+        lengths, per_token = measured_at.dose_units(scale)
         change = on_device(partial(added, per_token=per_token), float(dose) * lengths[0, 0] * here.values[0, 0])
         hooks.append(edit_hook(f"add {concept}", change, dirs, layer, site, positions, spare_start))
     return hooks
@@ -85,7 +87,7 @@ def ablate(
     concept: str | Sequence[str],
     layers: Layers | None = None,
     *,
-    to: str | None = None,
+    to: AblationTarget | None = None,
     from_layer: int | None = None,
     site: str | None = None,
     positions: Positions = "all",
@@ -166,7 +168,7 @@ def noise(
     layers: Layers,
     seed: int = 0,
     *,
-    scale: str = "raw",
+    scale: NoiseScale = "raw",
     mirrored: bool = False,
     site: str | HookConfig = "resid_post",
     positions: Positions = "all",
@@ -190,14 +192,16 @@ def noise(
     >>> with model.hooks(fwd_hooks=mg.noise(0.3, layers=[1], seed=0)):
     ...     noisy = mg.capture(model, "Rain fell.")
     """
-    require_choice("noise scale", scale, ["raw", "rms"])
+    require_choice("noise scale", scale, get_args(NoiseScale))
     require_finite("sigma", sigma)
     if sigma < 0:
         raise MfgeomError(f"sigma is a standard deviation, so it cannot be negative ({sigma}).")
     config = _writable(site if isinstance(site, HookConfig) else HookConfig(site=site))
     signed = float(-sigma if mirrored else sigma)
 
-    def change(salt: int, stream: Tensor, batch: Batch) -> Tensor:
+    def change(
+        salt: int, stream: Float[Tensor, "batch position width"], batch: Batch
+    ) -> Float[Tensor, "batch position width"]:
         keys = keyed.mix(keyed.position_keys(batch, seed), salt)[:, batch.window].to(stream.device)
         return noised(stream, keyed.normal(keys, stream.shape[-1]).to(stream.dtype), signed, scale == "rms")
 
@@ -267,7 +271,7 @@ def hook_for(provenance: Provenance, site: str | None) -> HookConfig:
     return _writable(HookConfig(site=provenance.site, hook_name=provenance.hook_name or HOOK_NAME))
 
 
-def default_scale(dirs: Directions | Vectors) -> str:
+def default_scale(dirs: Directions | Vectors) -> DoseScale:
     return "fitted" if isinstance(dirs, Vectors) else "relative"
 
 
@@ -276,7 +280,7 @@ def require_finite(name: str, value: float) -> None:
         raise MfgeomError(f"The {name} must be a finite number, not {value}.")
 
 
-def _centre_at(dirs: Directions, layer: int) -> Tensor:
+def _centre_at(dirs: Directions, layer: int) -> Float[Tensor, " d_model"]:
     if dirs.centre is None or layer not in dirs.layers:
         raise MfgeomError(
             f"These directions carry no training mean at layer {layer}. Fit them there, or use to='zero'."

@@ -19,11 +19,23 @@ ENDS = ["promoted", "suppressed"]
 
 
 def logit_lens(model: Model, dirs: Directions, layer: int, k: int = 10, scaled: bool = False) -> xr.Dataset:
-    """The `token`, `token_id` and `score` of the `k` most extreme tokens, over `(concept, end, rank)`.
+    """List the tokens that each direction promotes and suppresses at the unembedding.
 
-    The raw score is the unembedding matrix times the unit direction: no norm, bias or softmax. `scaled` first
-    passes the direction through the linear part of the final norm (its gain, and a LayerNorm's centring), as
-    the model itself would. The directions may come from another checkpoint of the same width.
+    The raw score is the unembedding matrix times the unit direction: no norm, bias or softmax.
+
+    Args:
+        model: From `load_model`.
+        dirs: The directions. They may come from another checkpoint of the same width.
+        layer: The layer whose directions are read.
+        k: How many tokens to list at each end.
+        scaled: First pass each direction through the linear part of the final norm (its gain, and a LayerNorm's
+            centring), as the model itself would.
+
+    Returns:
+        The `token`, `token_id` and `score`, over `(concept, end, rank)`.
+
+    >>> mg.logit_lens(model, dirs, layer=2, k=3)["end"].values.tolist()
+    ['promoted', 'suppressed']
     """
     info = info_of(model)
     dirs.require_single()
@@ -52,7 +64,7 @@ def logit_lens(model: Model, dirs: Directions, layer: int, k: int = 10, scaled: 
     axes = ("concept", "end", "rank")
     return xr.Dataset(
         {
-            "token": (axes, np.reshape([_show(tokenizer, token) for token in ids.ravel().tolist()], ids.shape)),
+            "token": (axes, np.vectorize(lambda token: _show(tokenizer, int(token)))(ids)),
             "token_id": (axes, ids),
             "score": (axes, torch.stack([end.values for end in ends], dim=1).double().numpy()),
         },
@@ -62,9 +74,15 @@ def logit_lens(model: Model, dirs: Directions, layer: int, k: int = 10, scaled: 
 
 
 def lens_overlap(lens: xr.Dataset) -> xr.DataArray:
-    """The Jaccard overlap of two token lists, over `(concept, end, other, other_end)`.
+    """Compare the token lists of a lens by their Jaccard overlap.
 
     Opposite directions overlap fully between the one's `promoted` and the other's `suppressed` tokens.
+
+    Args:
+        lens: From `logit_lens`.
+
+    Returns:
+        The overlap, from 0 to 1, over `(concept, end, other, other_end)`.
     """
     ids = lens["token_id"]
     others = ids.rename(concept="other", end="other_end", rank="other_rank")
@@ -96,13 +114,14 @@ def through_norm(info: ModelInfo, vectors: Float[Tensor, "concept d_model"]) -> 
     like = next(norm.parameters(), next(info.model.parameters()))
     device = "cpu" if like.is_meta else like.device  # An offloaded norm moves its input itself.
 
-    def odd(stream: Tensor) -> Tensor:
+    def odd(stream: Float[Tensor, "vector d_model"]) -> Float[Tensor, "vector d_model"]:
         # At this length the norm's epsilon does not count.
         both = 100 * stream.shape[-1] ** 0.5 * torch.stack([stream, -stream])
         with torch.no_grad():
             plus, minus = norm(both.to(device, like.dtype)).to("cpu", torch.float32)
         return (plus - minus) / 2
 
+    # A LayerNorm centres its input, so it leaves nothing of a constant vector.
     centres = not odd(torch.ones(1, vectors.shape[-1]) / vectors.shape[-1] ** 0.5).abs().max() > 1e-3
     inputs = vectors - vectors.mean(-1, keepdim=True) if centres else vectors
     return odd(vectors) * inputs.square().mean(-1, keepdim=True).sqrt()

@@ -5,19 +5,21 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
+import einops
 import torch
-from jaxtyping import Bool
+from jaxtyping import Bool, Float
 from torch import Tensor
 
 from mfgeom.core.errors import MfgeomError
 from mfgeom.core.positions import Positions, Selection, as_selection
 from mfgeom.core.provenance import Provenance
-from mfgeom.engine.batch import Batch, batch_at
+from mfgeom.engine.batch import Batch, ByToken, HookValue, batch_at
 from mfgeom.engine.conditions import Hook, HookFunction, TokenWise
 from mfgeom.engine.sites import as_vectors, require_by_token
+from mfgeom.hooks.arithmetic import Stream
 from mfgeom.models.info import info_at
 
-Change = Callable[[Tensor, Batch], Tensor]
+Change = Callable[[Stream, Batch], Stream]
 
 
 @dataclass(eq=False)
@@ -37,7 +39,7 @@ class Edit(TokenWise):
         chosen = batch.select(self.selection, self.spare_start)
         return chosen if _is_all(self.within) else chosen & batch.select(self.within, False)
 
-    def __call__(self, stream: Tensor, hook: Any = None) -> Tensor:
+    def __call__(self, stream: ByToken, hook: Any = None) -> ByToken:
         batch, vectors = batch_at(hook, stream), as_vectors(stream)
         if self.width not in (None, vectors.shape[-1]):
             raise MfgeomError(
@@ -59,20 +61,20 @@ def restrict(hooks: Sequence[Hook], positions: Positions) -> list[Hook]:
     selection = as_selection(positions)
     if _is_all(selection):
         return list(hooks)
-    return [
-        (
-            name,
-            replace(function, within=selection) if isinstance(function, Edit) else partial(_kept, function, selection),
-        )
-        for name, function in hooks
-    ]
+    restricted: list[Hook] = []
+    for name, function in hooks:
+        if isinstance(function, Edit):
+            restricted.append((name, replace(function, within=selection)))
+        else:
+            restricted.append((name, partial(_kept, function, selection)))
+    return restricted
 
 
-def on_device(function: Callable[..., Tensor], *tensors: Tensor | None) -> Change:
+def on_device(function: Callable[..., Stream], *tensors: Float[Tensor, "..."] | None) -> Change:
     """`function(stream, *tensors)` as a change. The tensors move to the stream's device once, not every pass."""
-    moved: dict[Any, list[Tensor | None]] = {}
+    moved: dict[Any, list[Float[Tensor, "..."] | None]] = {}
 
-    def change(stream: Tensor, batch: Batch) -> Tensor:
+    def change(stream: Stream, batch: Batch) -> Stream:
         key = stream.device, stream.dtype
         if key not in moved:
             with torch.inference_mode(False):  # Copies made here can take part in a backward pass.
@@ -85,17 +87,18 @@ def on_device(function: Callable[..., Tensor], *tensors: Tensor | None) -> Chang
     return change
 
 
-def _kept(function: HookFunction, selection: Selection, stream: Tensor, hook: Any) -> Tensor:
+def _kept(function: HookFunction, selection: Selection, stream: HookValue, hook: Any) -> HookValue:
     require_by_token(str(hook.name))
     batch, scratch = batch_at(hook, stream), stream.clone()
     changed = function(scratch, hook=hook)
     return _only_at(batch.select(selection, False)[:, batch.window], scratch if changed is None else changed, stream)
 
 
-def _only_at(chosen: Tensor, changed: Tensor, stream: Tensor) -> Tensor:
+def _only_at(chosen: Bool[Tensor, "..."], changed: HookValue, stream: HookValue) -> HookValue:
     if chosen.all():
         return changed
-    return torch.where(chosen.reshape(*chosen.shape, *[1] * (stream.ndim - 2)).to(stream.device), changed, stream)
+    mask = einops.rearrange(chosen, "batch position -> batch position" + " 1" * (stream.ndim - 2))
+    return torch.where(mask.to(stream.device), changed, stream)
 
 
 def _is_all(selection: Selection) -> bool:

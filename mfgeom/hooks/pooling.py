@@ -9,6 +9,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from mfgeom.engine.batch import ByToken
 from mfgeom.engine.conditions import Hook
 from mfgeom.engine.forward import Pass
 from mfgeom.engine.sites import as_vectors
@@ -32,7 +33,7 @@ class Pooler:
         pooled = read & (read.cumsum(-1) == read.sum(-1, keepdim=True)) if config.pooling == "last" else read
         self.pooled, self.measured = pooled[:, run.batch.window], measured[:, run.batch.window]
         self.config, self.layers = config, layers
-        self._found: dict[int, tuple[Tensor, Tensor]] = {}
+        self._found: dict[int, tuple[Float[Tensor, "row width"], Float[Tensor, " row"]]] = {}
 
     @property
     def hooks(self) -> list[Hook]:
@@ -55,7 +56,7 @@ class Pooler:
         limit = self.config.clip_factor * norms.where(pooled, torch.nan).nanmedian(-1, keepdim=True).values
         return torch.where(pooled & (norms > limit) & (limit > 0), weights * limit / norms, weights)
 
-    def _read(self, layer: int, stream: Tensor, hook: Any) -> None:
+    def _read(self, layer: int, stream: ByToken, hook: Any) -> None:
         stream = as_vectors(stream).float()
         self.pooled, self.measured = self.pooled.to(stream.device), self.measured.to(stream.device)
         norms = torch.linalg.vector_norm(stream, dim=-1)

@@ -69,9 +69,8 @@ def readings_of(
 def selected_positions(rows: Sequence[Row], selection: Selection, spare_start: bool) -> list[Int[np.ndarray, " _"]]:
     """Each row's selected positions. A row with none is an error."""
     parts = chunks(len(rows), max(len(row.ids) for row in rows), 1_000_000)
-    return [
-        np.flatnonzero(own) for part in parts for own in Batch.pad(rows[part]).select(selection, spare_start).numpy()
-    ]
+    masks = (Batch.pad(rows[part]).select(selection, spare_start).numpy() for part in parts)
+    return [np.flatnonzero(own) for mask in masks for own in mask]
 
 
 def twin_keys(stimuli: Stimuli) -> list[int]:
@@ -88,7 +87,7 @@ def distinct(items: Sequence[Text] | Sequence[Row]) -> tuple[list[Any], Int[np.n
     return list(places), ids
 
 
-def stamp(identity: Provenance, config: HookConfig, mask: Tensor | None = None) -> Provenance:
+def stamp(identity: Provenance, config: HookConfig, mask: Bool[Tensor, "text position"] | None = None) -> Provenance:
     """A model's identity, with how the config reads it."""
     positions = config.positions if mask is None else describe_selection(mask)
     return replace(
@@ -119,6 +118,7 @@ def _masked(rows: list[Row], mask: Bool[Tensor, "text position"]) -> list[Readin
     if len(mask) != len(rows):
         raise MfgeomError(f"The mask has {len(mask)} rows, but there are {len(rows)} texts. Give it a row for each.")
     readings = [Reading(row, np.flatnonzero(own[: len(row.ids)])) for row, own in zip(rows, mask.numpy(), strict=True)]
-    for reading in (reading for reading in readings if not len(reading.positions)):
-        raise MfgeomError(f"The mask matches no token of the text {excerpt(reading.row.label)}. Mark at least one.")
+    for reading in readings:
+        if not len(reading.positions):
+            raise MfgeomError(f"The mask matches no token of the text {excerpt(reading.row.label)}. Mark at least one.")
     return readings
