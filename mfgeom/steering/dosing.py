@@ -1,13 +1,14 @@
 """`dose_for`: the dose that disturbs the model by a stated amount, so that edits can be compared fairly."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 from jaxtyping import Float, Int
 
+from mfgeom.core.choices import DoseScale
 from mfgeom.core.directions import Directions
 from mfgeom.core.errors import MfgeomError
 from mfgeom.core.layers import Layers, at_depths
@@ -33,10 +34,10 @@ def dose_for(
     prompts: Prompts,
     kl: float = 0.1,
     layers: Layers | None = None,
-    scale: str | None = None,
+    scale: DoseScale | None = None,
     *,
     positions: Positions = "all",
-    sign: int = 1,
+    sign: Literal[1, -1] = 1,
     config: HookConfig | None = None,
 ) -> xr.DataArray:
     """Find, for each layer and concept, the dose at which adding it gives a stated mean KL.
@@ -69,7 +70,7 @@ def dose_for(
     experiment = Experiment.of(model, dirs, prompts, layers, config=config, **options)
     experiment.dirs.require_finite()
 
-    def kl_at(cells: np.ndarray, doses: np.ndarray) -> np.ndarray:
+    def kl_at(cells: Int[np.ndarray, "cell 2"], doses: Float[np.ndarray, " cell"]) -> Float[np.ndarray, " cell"]:
         edits = zip(cells.tolist(), doses.tolist(), strict=True)
         conditions = [[experiment.hook(layer, concept, sign * dose)] for (layer, concept), dose in edits]
         return measure(experiment.info, experiment.config, experiment.task, conditions, "Finding doses").kl.mean(-1)

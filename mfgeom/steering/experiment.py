@@ -3,14 +3,16 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, get_args
 
+import einops
 import numpy as np
 import torch
 import xarray as xr
 from jaxtyping import Float
 from torch import Tensor
 
+from mfgeom.core.choices import AblationTarget, DoseScale, EditKind
 from mfgeom.core.directions import Directions
 from mfgeom.core.errors import MfgeomError, require_choice
 from mfgeom.core.layers import Layers
@@ -41,9 +43,9 @@ class Experiment:
     dirs: Directions
     """At the edited layers only."""
     task: Task
-    edit: str
-    scale: str
-    to: str
+    edit: EditKind
+    scale: DoseScale
+    to: AblationTarget
     selection: Selection
     topics: Mapping[str, str] | None = None
 
@@ -55,15 +57,15 @@ class Experiment:
         prompts: Prompts,
         layers: Layers,
         *,
-        edit: str = "add",
-        scale: str = "relative",
-        to: str | None = None,
+        edit: EditKind = "add",
+        scale: DoseScale = "relative",
+        to: AblationTarget | None = None,
         positions: Positions = "all",
         metric: Metric | None = None,
         topics: Mapping[str, str] | None = None,
         config: HookConfig | None = None,
     ) -> "Experiment":
-        require_choice("edit", edit, ["add", "ablate"])
+        require_choice("edit", edit, get_args(EditKind))
         info = info_of(model)
         if isinstance(dirs, Vectors):
             dirs = dirs.directions()
@@ -114,7 +116,12 @@ class Experiment:
         return None if self.to == "zero" or self.dirs.centre is None else self.dirs.centre[layer]
 
     def hook(
-        self, layer: int, concept: int, dose: float, vector: Tensor | None = None, towards: Tensor | None = None
+        self,
+        layer: int,
+        concept: int,
+        dose: float,
+        vector: Float[Tensor, " d_model"] | None = None,
+        towards: Float[Tensor, " d_model"] | None = None,
     ) -> Hook:
         """The edit of one concept at one layer, both by their places in `dirs`.
 
@@ -127,8 +134,8 @@ class Experiment:
             step = dose * lengths[layer, concept] * (vector if towards is None else towards)
             change = on_device(partial(added, per_token=per_token), step)
         else:
-            instead = None if towards is None else towards.unsqueeze(0)
-            change = on_device(ablated, vector.unsqueeze(0), self.centre(layer), instead)
+            instead = None if towards is None else einops.rearrange(towards, "d -> 1 d")
+            change = on_device(ablated, einops.rearrange(vector, "d -> 1 d"), self.centre(layer), instead)
         return self.config.hook(self.dirs.layers[layer]), Edit(self.edit, change, self.selection)
 
     def random_directions(self, layer: int, count: int, seed: int) -> Float[Tensor, "control d_model"]:

@@ -5,13 +5,16 @@ Unlike `pooled_fragility`, the model gets to repair or amplify the noise.
 
 import itertools
 from collections.abc import Sequence
+from typing import get_args
 
 import einops
 import numpy as np
 import torch
 import xarray as xr
+from jaxtyping import Float
 from torch import Tensor
 
+from mfgeom.core.choices import NoiseScale
 from mfgeom.core.directions import Directions
 from mfgeom.core.errors import MfgeomError, require_choice
 from mfgeom.core.files import PathLike
@@ -46,7 +49,7 @@ def in_pass_fragility(
     sigmas: Sequence[float] = SIGMAS,
     *,
     positions: Positions = "all",
-    scale: str = "rms",
+    scale: NoiseScale = "rms",
     threshold: float = THRESHOLD,
     n: int = 1,
     seed: int = 0,
@@ -71,19 +74,22 @@ def in_pass_fragility(
         checkpoint: A folder in which a killed run finds its progress.
 
     Returns:
+        - `score` `(injection, sigma, draw, layer, row)`: each text's signed distance from its own probe's boundary.
+        - `accuracy` `(injection, layer, concept, sigma)`, with the classes weighted equally; `clean_accuracy`.
+        - `critical_sigma` `(injection, layer)`: where the mean accuracy over concepts crosses `threshold`,
+          interpolated on the grid; `concept_sigma` for each concept. NaN below the injection and where the crossing
+          is off the grid; `censored` marks those that even the largest sigma does not bring down.
+        - `kl` `(injection, sigma)`: the mean divergence of the next-token distribution at each text's end.
 
-    - `score` `(injection, sigma, draw, layer, row)`: each text's signed distance from its own probe's boundary.
-    - `accuracy` `(injection, layer, concept, sigma)`, with the classes weighted equally; `clean_accuracy`.
-    - `critical_sigma` `(injection, layer)`: where the mean accuracy over concepts crosses `threshold`,
-      interpolated on the grid; `concept_sigma` for each concept. NaN below the injection and where the crossing
-      is off the grid; `censored` marks those that even the largest sigma does not bring down.
-    - `kl` `(injection, sigma)`: the mean divergence of the next-token distribution at each text's end.
+    >>> found = mg.steering.in_pass_fragility(model, dirs.select("care"), acts.test.stimuli, [1], sigmas=[0.3, 3])
+    >>> found["critical_sigma"].dims
+    ('injection', 'layer')
     """
     info = info_of(model)
     config = config_for(info, dirs, config, as_fitted=True)
     if config.pooling == "none":
         raise MfgeomError('In-pass fragility reads pooled activations. Set pooling to "mean" or "last".')
-    require_choice("noise scale", scale, ["raw", "rms"])
+    require_choice("noise scale", scale, get_args(NoiseScale))
     require_count("noise seeds", n, MAX_DRAWS)
     grid = sorted(distinct(sigmas))
     if not grid or not grid[0] > 0:
@@ -113,7 +119,7 @@ def in_pass_fragility(
     tokens = [(reading.row, reading.positions.tolist()) for reading in readings]
     inputs = attrs, config.clip_factor, tokens, owner, dirs.values, dirs.layers, cells
     saved = Checkpoint(info, checkpoint, results, *inputs)
-    clean: list[Tensor] = []
+    clean: list[Float[Tensor, "1 row vocabulary"]] = []
 
     def read(run: Pass) -> None:
         """Each text along its own direction, from the injection up, and the final log-probabilities."""
@@ -121,10 +127,11 @@ def in_pass_fragility(
         above = [place for place, layer in enumerate(dirs.layers) if layer >= lowest]
         pooler = Pooler(run, readings, config, [dirs.layers[place] for place in above])
         logits = run.logits(torch.arange(len(run.batch)), run.batch.known("real").sum(-1) - 1, pooler.hooks)
-        log_probs = logits.log_softmax(-1).unflatten(0, (-1, len(rows)))
+        log_probs = einops.rearrange(logits.log_softmax(-1), "(copy row) token -> copy row token", row=len(rows))
         scores = torch.full((len(log_probs), len(dirs.layers), len(rows)), torch.nan)
         if above:
-            pooled, vectors = pooler.values.unflatten(1, (-1, len(rows))), dirs.values[above][:, owner[rows]]
+            pooled = einops.rearrange(pooler.values, "layer (copy row) d -> layer copy row d", row=len(rows))
+            vectors = dirs.values[above][:, owner[rows]]
             scores[:, above] = einops.einsum(pooled, vectors, "layer copy row d, layer row d -> copy layer row")
         if not run.conditions:
             results["clean"][:, rows], clean[:] = scores[0], [log_probs]
@@ -140,7 +147,8 @@ def in_pass_fragility(
     for _ in passes(info, config, job, read):
         saved.save()
     saved.save(now=True)
-    score, kl = (results[name].unflatten(0, (len(injections), len(grid), 2 * n)) for name in ("score", "kl"))
+    on_grid = "(injection sigma draw) ... -> injection sigma draw ..."
+    score, kl = (einops.rearrange(results[name], on_grid, sigma=len(grid), draw=2 * n) for name in ("score", "kl"))
     coords = {"injection": list(injections), "sigma": grid, "draw": list(range(2 * n)), "layer": list(dirs.layers)}
     raw = xr.Dataset(
         {
@@ -157,8 +165,8 @@ def in_pass_fragility(
 def _summarise(raw: xr.Dataset, stimuli: Stimuli, threshold: float) -> xr.Dataset:
     frame, names = stimuli.frame, list(stimuli.concepts)
     share = 0.5 / frame.groupby(["concept", "positive"])["text"].transform("size").to_numpy()
-    own = frame["concept"].to_numpy()[:, None] == np.array(names)
-    weights = xr.DataArray(own * share[:, None], {"concept": names}, ["row", "concept"])
+    own = np.equal.outer(frame["concept"].to_numpy(dtype=object), np.array(names, dtype=object))
+    weights = xr.DataArray(own * einops.rearrange(share, "row -> row 1"), {"concept": names}, ["row", "concept"])
     positive = xr.DataArray(frame["positive"].to_numpy(), dims="row")
 
     def accuracy_of(score: xr.DataArray) -> xr.DataArray:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Int
 
 from mfgeom.core.directions import Directions
 from mfgeom.core.errors import MfgeomError
@@ -100,7 +101,7 @@ def generate(
     return table
 
 
-def _repeats(heads: Sequence[Row]) -> np.ndarray:
+def _repeats(heads: Sequence[Row]) -> Int[np.ndarray, " prompt"]:
     """How often each prompt has come before."""
     prompts = pd.Series([head.ids for head in heads])
     return prompts.groupby(prompts).cumcount().to_numpy()

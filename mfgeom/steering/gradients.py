@@ -11,12 +11,14 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
+import einops
 import numpy as np
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
 from mfgeom.core.errors import MfgeomError
+from mfgeom.engine.batch import ByToken
 from mfgeom.engine.budget import is_out_of_memory
 from mfgeom.engine.conditions import Hook
 from mfgeom.engine.forward import Pass
@@ -35,11 +37,11 @@ class Taps:
 
     def __init__(self, names: Sequence[str]) -> None:
         self.hooks: list[Hook] = [(name, partial(self._tap, name)) for name in dict.fromkeys(names)]
-        self.outputs: dict[str, Tensor] = {}
-        self.values: dict[str, Tensor] = {}
-        self._handles: dict[str, Tensor] = {}
+        self.outputs: dict[str, ByToken] = {}
+        self.values: dict[str, ByToken] = {}
+        self._handles: dict[str, ByToken] = {}
 
-    def _tap(self, name: str, stream: Tensor, hook: Any) -> Tensor:
+    def _tap(self, name: str, stream: ByToken, hook: Any) -> ByToken:
         """The gradient is taken of an added zero, which no later edit in place can disturb."""
         zero = stream.new_zeros(()).expand(stream.shape).requires_grad_()
         output = stream + zero
@@ -49,7 +51,9 @@ class Taps:
             self._handles[name] = zero
         return output
 
-    def gradients(self, of: Tensor, weights: Tensor | None, names: Sequence[str], keep: bool) -> tuple[Tensor, ...]:
+    def gradients(
+        self, of: Float[Tensor, "*shape"], weights: Float[Tensor, "*shape"] | None, names: Sequence[str], keep: bool
+    ) -> tuple[ByToken, ...]:
         """Of the weighted sum of `of`. Pass `keep` if more gradients will be asked for."""
         try:
             return torch.autograd.grad(of, [self._handles[name] for name in names], weights, retain_graph=keep)
@@ -59,7 +63,7 @@ class Taps:
             raise _no_gradients(error) from error
 
 
-Find = Callable[[Tensor, Taps], Iterator[Tensor]]
+Find = Callable[[Float[Tensor, ""], Taps], Iterator[ByToken]]
 """From a batch's total score and its taps, one gradient for each cell: a layer, or a component that reads one."""
 
 
@@ -124,7 +128,8 @@ class Backward:
         scores = found.values.detach().cpu()
         require_finite_scores(task, found.rows, scores)
         total = found.values[0] @ torch.from_numpy(self.row_weights[found.rows]).float().to(found.values.device)
-        chosen = run.batch.select(self.experiment.selection, spare_start=True)[:, run.batch.window].unsqueeze(-1)
+        chosen = run.batch.select(self.experiment.selection, spare_start=True)[:, run.batch.window]
+        chosen = einops.rearrange(chosen, "batch position -> batch position 1")
         sequences, reduced = list(run.rows), []
         for cell, gradient in enumerate(self.find(total, taps)):
             kept = as_vectors(gradient).float() * chosen.to(gradient.device)

@@ -4,13 +4,16 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import xarray as xr
+from jaxtyping import Float
 from torch import Tensor
 
 from mfgeom.core.activations import Activations
+from mfgeom.core.choices import AblationTarget, DoseScale, EditKind
 from mfgeom.core.directions import Directions
 from mfgeom.core.layers import Layers
 from mfgeom.core.positions import Positions
 from mfgeom.core.vectors import Vectors
+from mfgeom.engine.batch import ByToken
 from mfgeom.hooks.words import word_vectors
 from mfgeom.models.config import HookConfig
 from mfgeom.models.info import Model
@@ -24,16 +27,16 @@ def slopes(
     model: Model,
     dirs: Directions | Vectors,
     prompts: Prompts,
-    edit: str = "add",
+    edit: EditKind = "add",
     layers: Layers | None = None,
-    scale: str = "relative",
+    scale: DoseScale = "relative",
     positions: Positions = "all",
     acts: Activations | None = None,
     controls: int = DRAWS,
     *,
     metric: Metric | None = None,
     topics: Mapping[str, str] | None = None,
-    to: str | None = None,
+    to: AblationTarget | None = None,
     seed: int = 0,
     config: HookConfig | None = None,
 ) -> xr.Dataset:
@@ -74,7 +77,7 @@ def slopes(
     names = [experiment.config.hook(layer) for layer in chosen]
     words = None if acts is None else word_vectors(experiment.info, acts.stimuli, experiment.dirs)
 
-    def find(total: Tensor, taps: Taps) -> Iterator[Tensor]:
+    def find(total: Float[Tensor, ""], taps: Taps) -> Iterator[ByToken]:
         return iter(taps.gradients(total, None, names, keep=False))
 
     result = Pricing(experiment, names, find, range(len(chosen)), controls, acts, seed, words).run()

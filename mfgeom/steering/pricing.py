@@ -105,7 +105,9 @@ class Pricing:
         flipped = einops.einsum(by_row, weights, "draw concept row, term concept row -> draw term concept")
         return Priced(slopes, pull, flipped)
 
-    def _effects(self, baseline: np.ndarray, slopes: Float[Tensor, "cell kind concept sequence"]) -> xr.Dataset:
+    def _effects(
+        self, baseline: Float[np.ndarray, " row"], slopes: Float[Tensor, "cell kind concept sequence"]
+    ) -> xr.Dataset:
         units, carriers = self.experiment.units, self._backward.sequences.carriers
         # A sequence's slope is that of all its rows' weighted scores. One row carries it, in units of its own weight.
         by_row = np.zeros((*slopes.shape[:-1], len(baseline)))
@@ -138,7 +140,7 @@ class Pricing:
 
     def _directions(self, layer: int) -> Float[Tensor, "kind concept d_model"]:
         own = self.experiment.dirs.values[layer]
-        return own.unsqueeze(0) if self.words is None else torch.stack([own, self.words[layer]])
+        return torch.stack([own] if self.words is None else [own, self.words[layer]])
 
     @cached_property
     def _backward(self) -> Backward:
@@ -146,7 +148,7 @@ class Pricing:
         return Backward(self.experiment, self.tapped, self.find, [names[layer] for layer in self.layers])
 
     @cached_property
-    def _dose_units(self) -> tuple[Tensor, bool]:
+    def _dose_units(self) -> tuple[Float[Tensor, "layer concept"], bool]:
         return self.experiment.dirs.dose_units(self.experiment.scale)
 
     @cached_property
@@ -168,7 +170,8 @@ def _ablation_slopes(
     to_centre: Gradient, gradient: Gradient, vectors: Float[Tensor, "set concept d_model"]
 ) -> Float[Tensor, "set concept batch"]:
     """A few vectors at a time, since there may be thousands, and each has a number for every token."""
-    flat, parts = vectors.flatten(0, 1), []
+    flat = einops.rearrange(vectors, "set concept d -> (set concept) d")
+    parts = []
     for part in chunks(len(flat), gradient.shape[:2].numel(), CHUNK_VALUES):
         by_token = linear(to_centre, flat[part]) * linear(gradient, flat[part])
         parts.append(by_token.sum(1))

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import xarray as xr
+from jaxtyping import Float, Int, Shaped
 
 from mfgeom.core.conversations import Text, as_messages
 from mfgeom.core.directions import Directions
@@ -49,13 +50,15 @@ def repetition(tokens: Sequence[int], n: int = 3) -> float:
     return 1 - len(grams) / grams.total() if grams else float("nan")
 
 
-def _perplexities(info: ModelInfo, config: HookConfig, heads: list[Row], tails: list[list[int]]) -> np.ndarray:
+def _perplexities(
+    info: ModelInfo, config: HookConfig, heads: list[Row], tails: list[list[int]]
+) -> Float[np.ndarray, " reply"]:
     kept = np.flatnonzero([len(tail) for tail in tails])
     result = np.full(len(heads), np.nan)
     task = Task(pd.DataFrame(), [heads[row].extended(tails[row]) for row in kept])
     sequences = Sequences.of(info, task.rows)
 
-    def read(run: Pass) -> tuple[np.ndarray, np.ndarray]:
+    def read(run: Pass) -> tuple[Int[np.ndarray, " reply"], Float[np.ndarray, " reply"]]:
         found = read_scores(run, task, sequences)
         return kept[found.rows], found.values[0].cpu().double().numpy()
 
@@ -70,7 +73,7 @@ def _projection(info: ModelInfo, dirs: Directions, reply: Reply, source: int) ->
     return from_threshold(dirs, along, token_texts(info.tokenizer(), reply.tokens), [source] * len(reply.tokens))
 
 
-def _objects(cells: Sequence[Any]) -> np.ndarray:
+def _objects(cells: Sequence[Any]) -> Shaped[np.ndarray, " cell"]:
     """One cell each, which pandas would otherwise unpack."""
     column = np.empty(len(cells), dtype=object)
     for index, cell in enumerate(cells):

@@ -33,5 +33,6 @@ class Sampler(NamedTuple):
 
 def _draw(logits: Float[Tensor, "batch option"], keys: Int[Tensor, " batch"]) -> Int[Tensor, " batch"]:
     """The Gumbel-max trick. Unlike a search of the cumulative sum, it is hardly ever swayed by rounding."""
-    uniform = keyed.uniform(keyed.mix(keys.unsqueeze(-1), torch.arange(logits.shape[-1], device=keys.device)))
+    options = torch.arange(logits.shape[-1], device=keys.device)
+    uniform = keyed.uniform(keyed.mix(einops.rearrange(keys, "batch -> batch 1"), options))
     return (logits - (-uniform.log()).log()).argmax(-1)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 import xarray as xr
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from mfgeom.core.errors import MfgeomError, excerpt
@@ -118,7 +118,7 @@ def measure(
         float32=rounding_of(info).float32,
         copies=copies,
     )
-    clean: list[Tensor] = []
+    clean: list[Float[Tensor, "1 sequence vocabulary"]] = []
 
     def read(run: Pass) -> None:
         found = read_scores(run, task, sequences)
@@ -138,8 +138,10 @@ def measure(
     return Measured(*(results[name].double().numpy() for name in Measured._fields))
 
 
-def require_finite_scores(task: Task, rows: np.ndarray, values: Float[Tensor, "copy row"]) -> None:
-    for place in (~values.isfinite().all(0)).nonzero()[:1, 0].tolist():
+def require_finite_scores(task: Task, rows: Int[np.ndarray, " row"], values: Float[Tensor, "copy row"]) -> None:
+    is_broken = ~values.isfinite().all(0)
+    if is_broken.any():
+        place = int(is_broken.nonzero()[0, 0])
         raise MfgeomError(
             f"The model gave non-finite logits for {excerpt(task.rows[rows[place]].label)}. "
             "Lower the dose, or use float32."

@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
+import einops
 import numpy as np
 import torch
 from jaxtyping import Float, Int
@@ -88,13 +89,15 @@ def read_scores(run: Pass, task: Task, sequences: Sequences, readers: Sequence[A
     copies = len(run.batch) // len(run.rows)
     site_rows, site_columns = torch.tensor(sites).repeat(copies, 1).T
     copy_starts = torch.arange(copies).repeat_interleave(len(sites)) * len(run.rows)
-    logits = run.logits(copy_starts + site_rows, site_columns, readers).unflatten(0, (copies, len(sites)))
+    logits = run.logits(copy_starts + site_rows, site_columns, readers)
+    logits = einops.rearrange(logits, "(copy site) token -> copy site token", copy=copies)
     owner, site, token = torch.tensor(reads, device=logits.device).T
     log_probs = logits.log_softmax(-1)
     if task.metric is None:
         values = logits.new_zeros(copies, len(rows)).index_add(1, owner, log_probs[:, site, token])
     else:
-        values = _apply(task.metric, logits[:, site].flatten(0, 1)).unflatten(0, (copies, len(rows)))
+        at_ends = einops.rearrange(logits[:, site], "copy row token -> (copy row) token")
+        values = einops.rearrange(_apply(task.metric, at_ends), "(copy row) -> copy row", copy=copies)
     next_token = log_probs.detach()
     if len(first_sites) < len(sites):
         next_token = next_token[:, first_sites]

@@ -5,6 +5,7 @@ from functools import partial
 import numpy as np
 import xarray as xr
 
+from mfgeom.core.choices import TermName
 from mfgeom.stats.pvalues import ALPHA, TIE, corrected_p
 from mfgeom.steering.nulls import ITEM_DRAWS, item_null, run_tests
 from mfgeom.steering.terms import Term, Terms, summed
@@ -14,7 +15,7 @@ KL_BUDGET = 0.25
 
 
 def specificity(
-    effects: xr.Dataset, *, term: str | None = None, kl_budget: float = KL_BUDGET, alpha: float = ALPHA
+    effects: xr.Dataset, *, term: TermName | None = None, kl_budget: float = KL_BUDGET, alpha: float = ALPHA
 ) -> xr.Dataset:
     """Summarise `sweep` or `slopes`, and test each cell. docs/statistics.md defines the terms, tests and verdicts.
 

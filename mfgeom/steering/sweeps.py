@@ -13,9 +13,10 @@ import einops
 import numpy as np
 import torch
 import xarray as xr
-from jaxtyping import Float
+from jaxtyping import Float, Shaped
 from torch import Tensor
 
+from mfgeom.core.choices import AblationTarget, DoseScale, EditKind
 from mfgeom.core.directions import Directions
 from mfgeom.core.errors import MfgeomError, require_choice
 from mfgeom.core.files import PathLike
@@ -44,10 +45,10 @@ def sweep(
     model: Model,
     dirs: Directions | Vectors,
     prompts: Prompts,
-    edit: str = "add",
+    edit: EditKind = "add",
     layers: Layers | None = None,
     doses: Any = None,
-    scale: str = "relative",
+    scale: DoseScale = "relative",
     controls: int = CONTROLS,
     config: HookConfig | None = None,
     *,
@@ -56,7 +57,7 @@ def sweep(
     metric: Metric | None = None,
     topics: Mapping[str, str] | None = None,
     control_doses: Sequence[float] | None = None,
-    to: str | None = None,
+    to: AblationTarget | None = None,
     seed: int = 0,
     checkpoint: PathLike | None = None,
 ) -> xr.Dataset:
@@ -120,7 +121,7 @@ def sweep(
 def _variables(units: Units, found: Measured, cells: Sequence[_Cell], shape: tuple[int, ...]) -> dict[str, Any]:
     """Each condition's results at its cell of a grid of this shape. What was not run is NaN."""
 
-    def on_grid(values: np.ndarray) -> np.ndarray:
+    def on_grid(values: Float[np.ndarray, "condition unit"]) -> Float[np.ndarray, "variant layer concept dose unit"]:
         grid = np.full((*shape, values.shape[-1]), np.nan)
         for cell, own in zip(cells, values, strict=True):
             grid[cell] = own
@@ -147,12 +148,13 @@ def _null_weights(flipped: Float[Tensor, "layer control concept d_model"], bands
     return xr.DataArray(np.stack([np.ones_like(by_band), by_band]), dims=["null", "control", "layer", "concept"])
 
 
-def distinct(values: Sequence[float] | float | np.ndarray | Tensor) -> tuple[float, ...]:
+def distinct(values: Sequence[float] | float | Shaped[np.ndarray, "..."] | Shaped[Tensor, "..."]) -> tuple[float, ...]:
     plain = values.detach().cpu().tolist() if isinstance(values, Tensor) else values
-    return tuple(dict.fromkeys(np.asarray(plain, dtype=object).astype(float).reshape(-1).tolist()))
+    numbers = np.asarray(plain, dtype=object).astype(float)
+    return tuple(dict.fromkeys(numbers.ravel().tolist()))
 
 
-def _doses(edit: str, doses: Any, control_doses: Any) -> tuple[tuple[float, ...], tuple[float, ...]]:
+def _doses(edit: EditKind, doses: Any, control_doses: Any) -> tuple[tuple[float, ...], tuple[float, ...]]:
     """The doses, and those at which the controls run."""
     chosen = (1.0,) if edit == "ablate" else distinct(DEFAULT_DOSES if doses is None else doses)
     if not chosen:
@@ -171,7 +173,9 @@ def _flipped(dirs: Directions, controls: int) -> Float[Tensor, "layer control co
     flipped = torch.full((layers, controls, concepts, width), torch.nan)
     if dirs.controls is not None:
         carried = dirs.controls[:, :controls]
-        flipped[:, : carried.shape[1]] = carried if carried.ndim == 4 else carried.unsqueeze(2)
+        if carried.ndim == 3:
+            carried = einops.rearrange(carried, "layer control d -> layer control 1 d")
+        flipped[:, : carried.shape[1]] = carried
     return flipped
 
 

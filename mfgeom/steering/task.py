@@ -51,7 +51,7 @@ def prompt_numbers(table: pd.DataFrame) -> Int[np.ndarray, " row"]:
 def _prompts_alone(prompts: Prompts) -> pd.DataFrame:
     """One row for each prompt. An item's score is the mean over its prompts, and by default a prompt is an item."""
     if not isinstance(prompts, pd.DataFrame):
-        texts = [prompts] if isinstance(prompts, str) else list(prompts)
+        texts: list[Any] = [prompts] if isinstance(prompts, str) else list(prompts)
         if is_conversation(texts):
             texts = [texts]
         prompts = pd.DataFrame({"prompt": pd.Series(texts, dtype=object)})

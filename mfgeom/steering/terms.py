@@ -3,17 +3,18 @@
 Every term is a weighted sum of the effects, so a term of slopes is the slope of one weighted sum of scores.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 import numpy as np
 import xarray as xr
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Shaped
 
+from mfgeom.core.choices import TermName
 from mfgeom.core.errors import MfgeomError, listing, require_choice
 from mfgeom.core.stimuli import DEFAULT_CONCEPT
 from mfgeom.stats.intervals import t_interval
 
-TERMS = ["specificity", "contrast", "on_target", "off_target"]
+TERMS = list(get_args(TermName))
 """The first that a table supports is the one tested by default."""
 
 
@@ -116,7 +117,9 @@ def summed(values: xr.DataArray, weights: xr.DataArray, dim: str = "prompt") -> 
     return xr.dot(values, weights.astype(float), dim=dim, optimize=True)
 
 
-def _owned(about: np.ndarray, concepts: np.ndarray) -> Bool[np.ndarray, "concept prompt"]:
+def _owned(
+    about: Shaped[np.ndarray, " prompt"], concepts: Shaped[np.ndarray, " concept"]
+) -> Bool[np.ndarray, "concept prompt"]:
     """Prompts that name no concept belong to every direction, and a direction with no name owns every prompt."""
     own = np.equal.outer(concepts.astype(object), about.astype(object)).astype(bool)
     if (about == DEFAULT_CONCEPT).all():

@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import einops
 import numpy as np
 import pandas as pd
-from jaxtyping import Float, Int
+from jaxtyping import Float, Int, Shaped
 from scipy.sparse import csr_array
 
 from mfgeom.steering.task import prompt_numbers
@@ -92,14 +93,14 @@ def _summed(
     values: Float[np.ndarray, "*batch row"], weights: Float[np.ndarray, " row"], owners: Int[np.ndarray, " row"]
 ) -> Float[np.ndarray, "*batch owner"]:
     matrix = csr_array((weights, (owners, np.arange(len(owners)))))
-    return (matrix @ values.reshape(-1, len(owners)).T).T.reshape(*values.shape[:-1], -1)
+    flat, packing = einops.pack([values], "* row")
+    return einops.unpack((matrix @ flat.T).T, packing, "* owner")[0]
 
 
-def _storable(column: pd.Series) -> np.ndarray:
+def _storable(column: pd.Series) -> Shaped[np.ndarray, " row"]:
     """Numbers and truth values as they are, and anything else as text, which netCDF can hold."""
     values = column.to_numpy()
     if values.dtype.kind in "biuf":
         return values
-    return np.array(
-        ["" if missing else str(value) for value, missing in zip(values, column.isna(), strict=True)], object
-    )
+    texts = ["" if missing else str(value) for value, missing in zip(values, column.isna(), strict=True)]
+    return np.array(texts, dtype=object)

@@ -1,8 +1,8 @@
 """The gap between the classes when some heads and MLPs write their mean output at every token."""
 
 from collections.abc import Sequence
-from typing import Any
 
+import einops
 import numpy as np
 import torch
 from jaxtyping import Float
@@ -45,7 +45,8 @@ def gaps_without(
     def read(run: Pass) -> None:
         pooler = Pooler(run, readings, config, dirs.layers)
         run.read(pooler.hooks)
-        found = (pooler.values[0] @ dirs.values[0, 0]).view(-1, len(run.rows)).numpy()
+        projections = (pooler.values[0] @ dirs.values[0, 0]).numpy()
+        found = einops.rearrange(projections, "(condition row) -> condition row", row=len(run.rows))
         places = [edited[index] for index in run.conditions] if run.conditions else unedited
         along[np.ix_(places, run.rows)] = found
 
@@ -56,12 +57,14 @@ def gaps_without(
     return along[:, ids] @ signed
 
 
-def _mean_outputs(info: ModelInfo, config: HookConfig, stimuli: Stimuli, cells: set[Component]) -> dict[Any, Tensor]:
+def _mean_outputs(
+    info: ModelInfo, config: HookConfig, stimuli: Stimuli, cells: set[Component]
+) -> dict[tuple[int, str], Float[Tensor, " _width"]]:
     """By layer and site: the mean over the texts of the mean over their tokens."""
     wanted: dict[str, set[int]] = {}
     for layer, name in cells:
         wanted.setdefault(SITES.get(name, HEADS), set()).add(layer)
-    means = {}
+    means: dict[tuple[int, str], Float[Tensor, " _width"]] = {}
     for site, layers in wanted.items():
         plain = config.replace(site=site, hook_name=HOOK_NAME, pooling="mean", positions="all", clip=False)
         acts = capture(info.model, stimuli, plain, sorted(layers))
@@ -69,12 +72,12 @@ def _mean_outputs(info: ModelInfo, config: HookConfig, stimuli: Stimuli, cells: 
     return means
 
 
-def _ablation(block: Block, name: str, means: dict[Any, Tensor]) -> Hook:
+def _ablation(block: Block, name: str, means: dict[tuple[int, str], Float[Tensor, " _width"]]) -> Hook:
     site = SITES.get(name, HEADS)
     mean = means[block.layer, site]
     kept = torch.zeros_like(mean)
     if site == HEADS:
-        kept = torch.ones_like(mean)
-        kept.view(block.heads, -1)[block.components.index(name)] = 0
+        is_other_head = torch.arange(block.heads) != block.components.index(name)
+        kept = einops.repeat(is_other_head.to(mean), "head -> (head d)", d=len(mean) // block.heads)
     change = on_device(lambda stream, kept, mean: kept * stream + (1 - kept) * mean, kept, mean)
     return block.hook(site), Edit(f"mean-ablate {name}", change)

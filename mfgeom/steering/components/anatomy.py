@@ -10,12 +10,14 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import einops
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from mfgeom.core.errors import MfgeomError
 from mfgeom.core.sites import hook_pattern
+from mfgeom.engine.batch import HookValue
 from mfgeom.engine.conditions import attached, place
 from mfgeom.engine.forward import Pass
 from mfgeom.engine.sites import as_vectors
@@ -67,11 +69,11 @@ def last_block_below(config: HookConfig, layer: int) -> int:
 
 
 def anatomy(info: ModelInfo) -> list[Block]:
-    seen: dict[str, Tensor] = {}
+    seen: dict[str, HookValue] = {}
     sites = ("resid_pre", "resid_post", *SITES.values(), HEADS)
     names = [hook_pattern(site).format(layer=layer) for layer in info.layers for site in sites]
 
-    def keep(name: str, stream: Tensor, hook: Any) -> None:
+    def keep(name: str, stream: HookValue, hook: Any) -> None:
         seen[name] = stream.clone()
 
     hooks = place(info, [(name, partial(keep, name)) for name in names if name in info.points])
@@ -93,7 +95,7 @@ def token_scales(
     return (unscaled * output.float()).sum(-1) / unscaled.square().sum(-1).clamp(min=1e-30)
 
 
-def _block(info: ModelInfo, block: Block, seen: dict[str, Tensor]) -> Block:
+def _block(info: ModelInfo, block: Block, seen: dict[str, HookValue]) -> Block:
     tolerance = 10 * info.tolerance
     before, after = seen[block.hook("resid_pre")].float(), seen[block.hook("resid_post")].float()
     before = before.to(after.device)  # A device map moves the stream only once it is inside the block.
@@ -107,7 +109,13 @@ def _block(info: ModelInfo, block: Block, seen: dict[str, Tensor]) -> Block:
     return _with_heads(info, whole, heads, outputs["attention"], tolerance)
 
 
-def _with_heads(info: ModelInfo, whole: Block, heads: Tensor, attention: Tensor, tolerance: float) -> Block:
+def _with_heads(
+    info: ModelInfo,
+    whole: Block,
+    heads: Float[Tensor, "batch position head d_head"],
+    attention: Float[Tensor, "batch position d_model"],
+    tolerance: float,
+) -> Block:
     """The block with its attention split, if the heads' projection explains the attention's output."""
     module, ones = info.model.blocks[whole.layer], torch.ones_like(attention[:1, :1])
     norms = [getattr(module, name, None) for name in ("ln1_post", "ln1")]
@@ -118,8 +126,9 @@ def _with_heads(info: ModelInfo, whole: Block, heads: Tensor, attention: Tensor,
         # An RMS norm turns a constant vector into its gain, however it stores that.
         gains = [norm(100 * ones.to(heads.dtype)).float() for norm in norms if norm is not None]
         for gain in (ones, *gains):
-            split = replace(whole, heads=heads.shape[2], gain=gain.flatten())
+            split = replace(whole, heads=heads.shape[2], gain=einops.rearrange(gain, "1 1 d -> d"))
             scales = token_scales(info, split, as_vectors(heads), attention)
-            if relative_error(merged * gain * scales.unsqueeze(-1), attention) < tolerance:
+            scales = einops.rearrange(scales, "batch position -> batch position 1")
+            if relative_error(merged * gain * scales, attention) < tolerance:
                 return split
     return whole

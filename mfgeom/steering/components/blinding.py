@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 import torch
 from jaxtyping import Float
-from torch import Tensor
 
+from mfgeom.engine.batch import ByToken
 from mfgeom.engine.conditions import Hook
 from mfgeom.steering.components.anatomy import HEADS, SITES, Block
 from mfgeom.steering.components.confirmation import Component
@@ -40,15 +40,15 @@ def effects_without(
 
 
 def _blinded(edit: Hook, blocks: Sequence[Block], cells: Sequence[Component]) -> list[Hook]:
-    moved: list[Tensor] = []
+    moved: list[ByToken] = []
 
-    def edited(stream: Tensor, hook: Any) -> Tensor:
+    def edited(stream: ByToken, hook: Any) -> ByToken:
         result = edit[1](stream, hook=hook)
         assert result is not None
         moved[:] = [(result - stream).chunk(2)[0]]
         return result
 
-    def hidden(stream: Tensor, hook: Any) -> Tensor:
+    def hidden(stream: ByToken, hook: Any) -> ByToken:
         first = stream.chunk(2)[0]
         return torch.cat([first, first - moved[0].to(first.device)])
 
@@ -68,7 +68,7 @@ def _blinded(edit: Hook, blocks: Sequence[Block], cells: Sequence[Component]) ->
     return hooks
 
 
-def _handed_over(part: Any, stream: Tensor, hook: Any) -> Tensor:
+def _handed_over(part: Any, stream: ByToken, hook: Any) -> ByToken:
     """Both copies go on with the first one's output, in which `part` is the second one's."""
     first, second = stream.chunk(2)
     first = first.clone()

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 import xarray as xr
-from jaxtyping import Bool
+from jaxtyping import Bool, Float
 
 from mfgeom.core.errors import MfgeomError, Unsupported
 from mfgeom.stats.pvalues import p_value
@@ -32,7 +32,7 @@ def confirmed(
     testing: xr.DataArray,
     candidates: Sequence[Component],
     count: int,
-    without: Callable[[list[list[Component]]], np.ndarray],
+    without: Callable[[list[list[Component]]], Float[np.ndarray, " set"]],
     seed: int,
 ) -> xr.Dataset:
     """From one concept's shares on each half. `without` gives the exact effect without each set of components."""

@@ -1,6 +1,7 @@
 """Copying one twin's stream into the other's pass: which position gives to which, and the hook that does it."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from mfgeom.core.directions import Directions
 from mfgeom.core.errors import MfgeomError, excerpt
-from mfgeom.engine.batch import batch_at
+from mfgeom.engine.batch import ByToken, batch_at
 from mfgeom.engine.sites import as_vectors
 from mfgeom.hooks.capture import pooled_pieces
 from mfgeom.hooks.reading import Reading
@@ -49,7 +50,7 @@ def donors_of(
     return donors
 
 
-def _lined_up(positive: Row, negative: Row) -> tuple[Int[Tensor, " position"], dict[str, Tensor]]:
+def _lined_up(positive: Row, negative: Row) -> tuple[Int[Tensor, " position"], dict[str, Int[Tensor, " _position"]]]:
     """For each of the negative's positions the positive's, counting from their ends; and the spans."""
     ours, theirs = negative.ids[: negative.prompt_length], positive.ids[: positive.prompt_length]
     if ours == theirs:
@@ -70,7 +71,8 @@ def _lined_up(positive: Row, negative: Row) -> tuple[Int[Tensor, " position"], d
     return (positions + len(theirs) - len(ours)).clamp(earliest, len(positive.ids) - 2), spans
 
 
-class Patch(NamedTuple):
+@dataclass(frozen=True, eq=False, repr=False)
+class Patch:
     donors: dict[str, Donor]
     dirs: Directions
     layer: int
@@ -78,7 +80,7 @@ class Patch(NamedTuple):
     span: str
     patch: str
 
-    def __call__(self, stream: Tensor, hook: object) -> Tensor:
+    def __call__(self, stream: ByToken, hook: object) -> ByToken:
         result = as_vectors(stream).float().clone()
         for row, label in enumerate(batch_at(hook, stream).labels):
             donor = self.donors[label]

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from mfgeom.core.stimuli import Stimuli
 from mfgeom.core.tensors import allocate
+from mfgeom.engine.batch import ByToken
 from mfgeom.engine.forward import Pass
 from mfgeom.engine.loop import Job, passes
 from mfgeom.engine.rounding import rounding_of
@@ -30,6 +31,7 @@ from mfgeom.steering.components.anatomy import HEADS, SITES, Block, component_na
 
 _Key = tuple[int, str]
 """A layer, and a component's name, or `HEADS` for all of its heads side by side."""
+_Tokens = Float[Tensor, "batch position _width"]
 _STREAM, _SCALE = (-1, "stream"), "scale"
 _EMBEDDING = Block(0, ()).hook("resid_pre")
 
@@ -38,7 +40,7 @@ class Outputs(NamedTuple):
     info: ModelInfo
     blocks: Sequence[Block]
     stream: Float[Tensor, "row d_model"]
-    parts: dict[_Key, Tensor]
+    parts: dict[_Key, Float[Tensor, "row _width"]]
     """Each `[row, width]`. `_SCALE` is how many times a layer's attention has added its bias."""
 
     @classmethod
@@ -49,8 +51,8 @@ class Outputs(NamedTuple):
         readings, ids = readings_of(info, stimuli, config)
         names = {config.hook(layer), _EMBEDDING, *(name for block in blocks for name in _hook_names(block))}
 
-        def read(run: Pass) -> tuple[list[int], dict[_Key, Tensor]]:
-            seen: dict[str, Tensor] = {}
+        def read(run: Pass) -> tuple[list[int], dict[_Key, Float[Tensor, "batch _width"]]]:
+            seen: dict[str, _Tokens] = {}
             run.read([(name, partial(_keep, seen, name)) for name in names])
             stream = seen[config.hook(layer)]
             weights = Pooler(run, readings, config, []).weights(torch.linalg.vector_norm(stream.float(), dim=-1))
@@ -63,7 +65,7 @@ class Outputs(NamedTuple):
         rows, spans = [reading.row for reading in readings], [reading.span for reading in readings]
         held = 4 * len(names) * info.model.cfg.d_model
         job = Job("Writers", rows, spans, float32=rounding_of(info).float32, held=held)
-        parts: dict[_Key, Tensor] = {}
+        parts: dict[_Key, Float[Tensor, "row _width"]] = {}
         for places, pooled in passes(info, config, job, read):
             for key, values in pooled.items():
                 if key not in parts:
@@ -81,7 +83,7 @@ class Outputs(NamedTuple):
     ) -> xr.DataArray:
         """Each component's projection, with a `draw` for each mixture of `rows`, or else for each row."""
 
-        def mixed(key: _Key) -> Tensor:
+        def mixed(key: _Key) -> Float[Tensor, "draw width"]:
             values = self.parts[key][rows]
             return values if mixtures is None else torch.from_numpy(mixtures).float() @ values
 
@@ -101,7 +103,9 @@ class Outputs(NamedTuple):
         coords = {"layer": layers, "component": names}
         return xr.DataArray(found.double().numpy(), coords, ["draw", *coords])
 
-    def _pulled_back(self, block: Block, vectors: Tensor, width: int) -> tuple[Tensor, Tensor]:
+    def _pulled_back(
+        self, block: Block, vectors: Float[Tensor, "draw d_model"], width: int
+    ) -> tuple[Float[Tensor, "draw width"], Float[Tensor, " draw"]]:
         """The vectors as the heads' outputs meet them, and their products with the projection's bias."""
         info = self.info
         device = next(info.model.blocks[block.layer].parameters()).device
@@ -124,12 +128,12 @@ def _hook_names(block: Block) -> list[str]:
     return [block.hook(site) for site in sites]
 
 
-def _keep(seen: dict[str, Tensor], name: str, stream: Tensor, hook: Any) -> None:
+def _keep(seen: dict[str, Float[Tensor, "_batch _position _width"]], name: str, stream: ByToken, hook: Any) -> None:
     """A copy, since some models go on to add to these tensors in place."""
     seen[name] = as_vectors(stream).clone()
 
 
-def _token_outputs(info: ModelInfo, block: Block, seen: dict[str, Tensor]) -> dict[str, Tensor]:
+def _token_outputs(info: ModelInfo, block: Block, seen: dict[str, _Tokens]) -> dict[str, _Tokens]:
     if not block.sublayers:
         return {"block": seen[block.hook("resid_post")].cpu() - seen[block.hook("resid_pre")].cpu()}
     found = {name: seen[block.hook(SITES[name])] for name in block.sublayers}
@@ -138,7 +142,8 @@ def _token_outputs(info: ModelInfo, block: Block, seen: dict[str, Tensor]) -> di
     heads, attention = seen[block.hook(HEADS)], found.pop("attention")
     if block.gain is None:
         return found | {HEADS: heads, _SCALE: torch.ones_like(heads[..., :1])}
-    scales = token_scales(info, block, heads.to(info.dtype), attention).unsqueeze(-1)
+    scales = token_scales(info, block, heads.to(info.dtype), attention)
+    scales = einops.rearrange(scales, "batch position -> batch position 1")
     return found | {HEADS: heads * scales, _SCALE: scales}
 
 

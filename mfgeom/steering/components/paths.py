@@ -9,8 +9,10 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
+from jaxtyping import Float
 from torch import Tensor
 
+from mfgeom.engine.batch import ByToken
 from mfgeom.steering.components.anatomy import HEADS, Block
 from mfgeom.steering.gradients import Taps
 
@@ -30,7 +32,7 @@ class Paths(NamedTuple):
     def tapped(self) -> list[str]:
         return [*self.streams, *(_attention(block) for block in self.blocks if "attention" in block.sublayers)]
 
-    def find(self, total: Tensor, taps: Taps) -> Iterator[Tensor]:
+    def find(self, total: Float[Tensor, ""], taps: Taps) -> Iterator[ByToken]:
         """One gradient for each of each block's `components`, and then the direct path's."""
         at = dict(zip(self.tapped, taps.gradients(total, None, self.tapped, keep=True), strict=True))
         for block, before, after in zip(self.blocks, self.streams, self.streams[1:], strict=False):
@@ -48,7 +50,7 @@ def _attention(block: Block) -> str:
     return block.hook(HEADS if block.heads else "attn_out")
 
 
-def _attention_parts(block: Block, at: dict[str, Tensor]) -> Iterator[Tensor]:
+def _attention_parts(block: Block, at: dict[str, ByToken]) -> Iterator[ByToken]:
     """The gradient at the attention's output: one head of it at a time, or all of it if it has no heads."""
     if "attention" not in block.sublayers:
         return

@@ -13,6 +13,7 @@ import pandas as pd
 import xarray as xr
 
 from mfgeom.core.activations import Activations
+from mfgeom.core.choices import DoseScale, EditKind, TermName
 from mfgeom.core.directions import Directions
 from mfgeom.core.errors import MfgeomError
 from mfgeom.core.positions import Positions
@@ -39,9 +40,9 @@ def readers(
     prompts: Prompts,
     layer: int,
     *,
-    term: str = "on_target",
-    edit: str = "add",
-    scale: str = "relative",
+    term: TermName = "on_target",
+    edit: EditKind = "add",
+    scale: DoseScale = "relative",
     positions: Positions = "all",
     acts: Activations | None = None,
     controls: int = DRAWS,

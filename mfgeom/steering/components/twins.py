@@ -9,6 +9,7 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
+import einops
 import numpy as np
 import pandas as pd
 import xarray as xr
@@ -77,7 +78,8 @@ def patch_twins(
     full = measure(info, config, positives, [], "Scoring").baseline - patched.baseline
     pairs = Units(table)
     coords = {"layer": list(dirs.layers), "span": SPANS, "patch": PATCHES}
-    effect = pairs.total(patched.effect).reshape(len(dirs.layers), len(SPANS), len(PATCHES), -1)
+    on_grid = "(layer span patch) pair -> layer span patch pair"
+    effect = einops.rearrange(pairs.total(patched.effect), on_grid, span=len(SPANS), patch=len(PATCHES))
     about = table.drop_duplicates("item")["concept"].to_numpy(dtype=object)
     variables = {"effect": ([*coords, "pair"], effect), "pair_effect": ("pair", pairs.total(full))}
     attrs = {name: value for name, value in experiment.blank.attrs.items() if name not in _ABOUT_EDITS}

@@ -9,6 +9,7 @@
 from dataclasses import replace
 from functools import partial
 
+import einops
 import numpy as np
 import xarray as xr
 from jaxtyping import Bool, Float
@@ -89,7 +90,8 @@ def writers(
     used = stimuli.select(stimuli.of_concepts(*dirs.concepts))
     used.require_both_classes()
     outputs = Outputs.of(info, config, used, anatomy(info)[: last_block_below(config, layer) + 1], layer)
-    acts = Activations(outputs.stream.unsqueeze(0), used, dirs.layers, stamp(info.identity(), config))
+    one_layer = einops.rearrange(outputs.stream, "row d -> 1 row d")
+    acts = Activations(one_layer, used, dirs.layers, stamp(info.identity(), config))
     plans = {design.concept: design for design in designs(acts)}
     parts = {}
     for concept in dirs.concepts:
