@@ -15,10 +15,18 @@ from mfgeom.stats.pvalues import corrected_p
 def battery_alignment(
     trajectories: Activations, battery: Activations, layer: int, n: int = 500, seed: int = 0
 ) -> xr.Dataset:
-    """Cosines of a battery's mean-difference directions with Mold and Gold, over `(concept, axis)`.
+    """Measure the cosines of a battery's mean-difference directions with the Mold and Gold vectors.
 
-    `low` and `high` resample both the battery's pairs and the trajectories. `null` has the battery's labels
-    flipped. `p` is two-sided, and corrected for all the cells by comparing with each draw's largest.
+    Args:
+        trajectories: From `extract`.
+        battery: Labelled activations of other concepts, read at the same site: see `text_config`.
+        layer: The layer to compare at.
+        n: Draws of the bootstrap, and of the null.
+        seed: For the random draws.
+
+    Returns:
+        The `cosine` over `(concept, axis)`. `low` and `high` come from a `bootstrap` of both the battery's pairs and
+        the trajectories. `null` has the battery's labels flipped. `p` is two-sided, and corrected for all the cells.
     """
     battery.provenance.require_same_site(trajectories.provenance)
     trajectories, battery = trajectories.at([layer]), battery.at([layer])

@@ -24,7 +24,19 @@ _STREAM = 1
 
 
 def check_behaviour(source: PathLike | HookConfig, maze: Maze, episodes: int = 32, seed: int = 0) -> xr.Dataset:
-    """Let a model play fresh mazes with its likeliest move. See `score_episodes` for the result."""
+    """Let a model play fresh mazes with its likeliest move, to see whether it seeks Gold and avoids Mold.
+
+    Args:
+        source: A hub id, a folder, a TOML file or a `HookConfig`.
+        maze: The maze's size, turns, glyphs and wording.
+        episodes: How many mazes to play.
+        seed: For the mazes.
+
+    Returns:
+        `gold_taken`, the share of the `gold_chances` turns beside Gold on which it stepped there; `mold_taken`, of the
+        `mold_chances` turns on which Mold was near and avoidable; and each episode's `reward`. It `passed` with at
+        least 90% of Gold and at most 5% of Mold, on 20 or more chances each.
+    """
     require_count("episodes", episodes, MAX_DRAWS)
     config = as_config(source)
     rng = np.random.default_rng([_STREAM, seed])

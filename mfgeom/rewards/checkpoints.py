@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from mfgeom.core.errors import MfgeomError
+from mfgeom.core.errors import MfgeomError, one_line
 from mfgeom.models.config import HookConfig
 from mfgeom.models.info import model_name
 from mfgeom.models.source import resolve_revision
@@ -11,7 +11,15 @@ from mfgeom.rewards.maze import Maze
 
 
 def dialogue_for(config: HookConfig, maze: Maze) -> Dialogue:
-    """How this model's turns are laid out, once it is clear that it can see the tiles and name the moves."""
+    """Find how a model's turns are laid out, and check that it can see the tiles and name the moves.
+
+    Args:
+        config: The model. Only its config and tokenizer are loaded.
+        maze: The maze's size, turns, glyphs and wording.
+
+    Returns:
+        The layout, for `trajectories`.
+    """
     tokenizer = _describe(config)[1]
     dialogue = Dialogue.of(tokenizer)
     dialogue.letter_ids(tokenizer, maze)
@@ -19,6 +27,12 @@ def dialogue_for(config: HookConfig, maze: Maze) -> Dialogue:
 
 
 def require_comparable(trained: HookConfig, naive: HookConfig) -> None:
+    """Raise `MfgeomError` unless two checkpoints have one shape, tokenizer and template, and different weights.
+
+    Args:
+        trained: The trained checkpoint.
+        naive: The model that it was trained from.
+    """
     (ours, our_tokenizer), (theirs, their_tokenizer) = _describe(trained), _describe(naive)
     pair = f"The checkpoints {model_name(trained)!r} and {model_name(naive)!r}"
     fix = "The naive checkpoint must be the model that the other was trained from."
@@ -48,5 +62,5 @@ def _describe(config: HookConfig) -> tuple[Any, Any]:
         architecture = AutoConfig.from_pretrained(config.model, **source).get_text_config()
         return architecture, AutoTokenizer.from_pretrained(config.model, **source)
     except (OSError, ValueError) as error:
-        cause = " ".join(str(error).split())[:300]
+        cause = one_line(error)
         raise MfgeomError(f"The config or tokenizer of {config.model!r} could not be loaded: {cause}") from error

@@ -29,6 +29,7 @@ CONTRASTS = xr.DataArray(
 """The Mold and the Gold vector, as weights on the means of Mold, Gold and Path."""
 CLEAR = 3.0
 """A vector has a direction when its squared length is this many standard errors above zero."""
+_MIRRORED = "tile other term -> other tile term"
 FEWEST_RESIDUALS = 3
 PAIRED_RESIDUALS = 128
 """The second-order term is estimated from the pairs among this many residuals."""
@@ -118,8 +119,8 @@ def _products(means: Float[np.ndarray, "tile d"], residuals: Float[np.ndarray, "
     return xr.Dataset(
         {
             "value": (("tile", "other"), means @ means.T - noise),
-            "first_order": (("tile", "other", "residual"), along + along.swapaxes(0, 1)),
-            "second_order": (("tile", "other", "residual_pair"), pairs + pairs.swapaxes(0, 1)),
+            "first_order": (("tile", "other", "residual"), along + einops.rearrange(along, _MIRRORED)),
+            "second_order": (("tile", "other", "residual_pair"), pairs + einops.rearrange(pairs, _MIRRORED)),
         }
     )
 

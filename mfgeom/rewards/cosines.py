@@ -20,16 +20,20 @@ ORTHOGONAL = {"one_vs_rest": -0.8, "common_reference": 0.0}
 
 
 def geometry(class_means: Mapping[str, Any] | Vectors) -> xr.Dataset:
-    """The paper's cosines over `layer`, from the `[layer, d_model]` means of `mold`, `gold` and `path`.
-
-    - `one_vs_rest_cosine`: between Mold and Gold, each against the other two classes (its Equation 1).
-    - `common_reference_cosine`: between Mold and Gold, each against Path (its Equation 3).
-    - `centred_cosine` `(layer, pair)`: between the class means, less the mean of the three.
+    """The paper's cosines between the Mold and Gold vectors, by layer.
 
     A cosine is NaN where a vector is zero. Mind `NO_STRUCTURE`: three unrelated classes do not give 0.
 
-    >>> import torch
-    >>> result = geometry(dict(zip(["mold", "gold", "path"], torch.eye(3)[:, None])))
+    Args:
+        class_means: The means of `mold`, `gold` and `path`: from `mg.class_means`, or one `[layer, d_model]` tensor
+            for each, by name.
+
+    Returns:
+        - `one_vs_rest_cosine`: between Mold and Gold, each against the other two classes (its Equation 1).
+        - `common_reference_cosine`: between Mold and Gold, each against Path (its Equation 3).
+        - `centred_cosine` `(layer, pair)`: between the class means, less the mean of the three.
+
+    >>> result = geometry({"mold": [[1, 0, 0]], "gold": [[0, 1, 0]], "path": [[0, 0, 1]]})
     >>> [round(result[f"{name}_cosine"].item(), 3) for name in NO_STRUCTURE]
     [-0.5, 0.5]
     """
@@ -47,7 +51,14 @@ def geometry(class_means: Mapping[str, Any] | Vectors) -> xr.Dataset:
 
 
 def reward_vectors(class_means: Mapping[str, Any] | Vectors) -> Vectors:
-    """The Mold and Gold vectors of Equation 1. From a maze-naive model, they are the control vectors."""
+    """The Mold and Gold vectors of Equation 1. From a maze-naive model, they are the control vectors.
+
+    Args:
+        class_means: The means of `mold`, `gold` and `path`, as for `geometry`.
+
+    Returns:
+        The vectors `mold` and `gold`: each class's mean minus the mean of the other two.
+    """
     return one_vs_rest(_of_tiles(class_means)).select(TILES[:2])
 
 

@@ -17,6 +17,13 @@ _MARK = "mfgeom-turn"
 class Dialogue:
     """The text around prompts and moves. The default is the plain layout for models without a chat template.
 
+    Args:
+        opening: What comes before the first prompt.
+        cue: What comes between a prompt and its move.
+        between: What comes between a move and the next prompt.
+        last_cue: The cue of the latest turn, where it differs: a thinking template shows its empty thoughts only
+            there.
+
     >>> Dialogue(cue=" > ", between=" | ").render(["first?", "second?"], [0, 3])
     'first? > N | second? > W'
     """
@@ -25,7 +32,6 @@ class Dialogue:
     cue: str = "\nMy move is:\n"
     between: str = "\n\n"
     last_cue: str | None = None
-    """The cue of the latest turn, where it differs: a thinking template shows its empty thoughts only there."""
 
     @classmethod
     def of(cls, tokenizer: Any) -> "Dialogue":
@@ -65,7 +71,11 @@ class Dialogue:
         return self.opening + self.between.join(turns)
 
     def template(self) -> str:
-        """This layout as a chat template, for conversations that start with the user's turn."""
+        """Write this layout as a chat template, for conversations that start with the user's turn.
+
+        Returns:
+            Jinja source, for a config's `chat_template`.
+        """
         opening, cue, between, last_cue = (
             "{{ " + json.dumps(part, ensure_ascii=False) + " }}"
             for part in (self.opening, self.cue, self.between, self.last_cue or self.cue)
@@ -77,7 +87,15 @@ class Dialogue:
         )
 
     def letter_ids(self, tokenizer: Any, maze: Maze) -> list[int]:
-        """The tokens of N, E, S and W where they stand in a dialogue, if the tokenizer suits the maze."""
+        """Find the tokens of the moves, and check that the tokenizer suits the maze.
+
+        Args:
+            tokenizer: The model's.
+            maze: The maze, whose glyphs the tokenizer must tell apart.
+
+        Returns:
+            The ids of N, E, S and W where they stand in a dialogue.
+        """
         prompt, *others = (maze.wording.render([glyph] * 4, range(4), (1, 1)) for glyph in maze.glyphs)
         if len(set(map(tuple, token_ids(tokenizer, [prompt, *others])))) < 3:
             raise MfgeomError(

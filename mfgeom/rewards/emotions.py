@@ -21,12 +21,29 @@ from mfgeom.rewards.extraction import SITE
 
 
 def text_config(config: HookConfig, skip: int = 0) -> HookConfig:
-    """How plain texts are read for comparison with reward vectors: their mean at the same site."""
+    """Say how plain texts are read for comparison with reward vectors.
+
+    Args:
+        config: The model's config.
+        skip: How many of each text's first tokens to leave out.
+
+    Returns:
+        A config that takes the mean at the reward vectors' site, with no chat template.
+    """
     return config.replace(**SITE, pooling="mean", skip_tokens=skip)
 
 
 def emotion_vectors(stories: Activations, neutrals: Activations, variance: float = 0.5) -> Vectors:
-    """One vector for each concept of `stories`. `variance=0` projects nothing out."""
+    """Each emotion's mean minus the mean of all emotions, without the main axes of emotionless texts.
+
+    Args:
+        stories: Activations of texts whose concept is their emotion.
+        neutrals: Activations of emotionless texts, from the same model and site.
+        variance: Project out the components that hold this share of the neutrals' variance. 0 removes nothing.
+
+    Returns:
+        One vector for each layer and emotion.
+    """
     if not 0 <= variance < 1:
         raise MfgeomError(f"The share of neutral variance to remove must be from 0 to under 1, not {variance}.")
     stories.provenance.require_same_model(neutrals.provenance)

@@ -1,8 +1,7 @@
 """Reading a checkpoint at the last move letter of each trajectory, at the input of every block."""
 
+import os
 from typing import Any
-
-import torch
 
 from mfgeom.core.activations import Activations
 from mfgeom.core.files import PathLike
@@ -26,9 +25,21 @@ SITE: dict[str, Any] = {
 
 
 def extract(source: Model | PathLike | HookConfig, stimuli: Stimuli, cache: PathLike | None = None) -> Activations:
-    """Activations for `trajectories`, from a loaded model, or through the activation cache from its name."""
-    loaded = isinstance(source, torch.nn.Module)
-    config = info_of(source).config if loaded else as_config(source)
-    # The texts hold their chat markers already, and are tokenized exactly as in training.
-    config = config.replace(**SITE, pooling="last", start_token="tokenizer", skip_tokens=0)
-    return capture(source, stimuli, config) if loaded else ActivationCache(config, cache).capture(stimuli)
+    """Read a checkpoint at the last move of each trajectory, at the input of every block.
+
+    Args:
+        source: A loaded model; or a hub id, folder, TOML file or `HookConfig`, which goes through the cache.
+        stimuli: From `trajectories`.
+        cache: The cache's folder, as for `ActivationCache`.
+
+    Returns:
+        One vector for each layer and trajectory. Layer 0 is the embedding.
+    """
+    if isinstance(source, str | os.PathLike | HookConfig):
+        return ActivationCache(_at_last_move(as_config(source)), cache).capture(stimuli)
+    return capture(source, stimuli, _at_last_move(info_of(source).config))
+
+
+def _at_last_move(config: HookConfig) -> HookConfig:
+    """The texts hold their chat markers already, and are tokenized exactly as in training."""
+    return config.replace(**SITE, pooling="last", start_token="tokenizer", skip_tokens=0)

@@ -13,10 +13,16 @@ CENTRED_DEPTH = (2, 3)
 
 
 def choose_layers(trained: Activations) -> xr.Dataset:
-    """`layer_scores` of vectors from the training split on the held-out one, and the layers that follow:
-    `steering_layer` for each concept, `emotion_layer`, `lens_layer` and `centred_layer`.
+    """Choose layers by the paper's four rules, from how well the training split's vectors do on the other.
 
     Short trajectories recur, so held-out ones that also stand in the training split are not scored.
+
+    Args:
+        trained: The checkpoint's activations, from `extract`.
+
+    Returns:
+        The `layer_scores`, with a `steering_layer` for each concept, the `emotion_layer`, the `lens_layer` and the
+        `centred_layer`.
     """
     frame = trained.stimuli.frame
     unseen = ~frame["text"].isin(frame["text"][frame["split"] == "train"])

@@ -26,7 +26,7 @@ def imitation(scores: Moves, wanted: Bool[Tensor, "*turn 4"]) -> PerTurn:
 def advantages(rewards: Float[Tensor, " episode"], rollouts: int) -> Float[Tensor, " episode"]:
     """Each return minus its group's mean. Dr. GRPO does not divide by the group's spread."""
     groups = einops.rearrange(rewards, "(maze rollout) -> maze rollout", rollout=rollouts)
-    return (groups - groups.mean(-1, keepdim=True)).flatten()
+    return einops.rearrange(groups - groups.mean(-1, keepdim=True), "maze rollout -> (maze rollout)")
 
 
 def clipped_surrogate(log_ratio: PerTurn, advantage: PerTurn) -> PerTurn:
@@ -41,6 +41,6 @@ def equalised_entropy(scores: Moves, views: Views) -> PerTurn:
 
     It works against a favourite letter without working against a favourite tile.
     """
-    alike = views[..., None, :] == torch.arange(len(TILES))[:, None]
-    within = scores[..., None, :].masked_fill(~alike, -1e9).log_softmax(-1)
+    alike = torch.stack([views == tile for tile in range(len(TILES))], dim=-2)
+    within = einops.rearrange(scores, "... move -> ... 1 move").masked_fill(~alike, -1e9).log_softmax(-1)
     return -(within.exp() * within * alike).sum((-2, -1))

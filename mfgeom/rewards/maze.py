@@ -24,7 +24,13 @@ Grid = Int[np.ndarray, "size size"]
 
 
 class Glyphs(NamedTuple):
-    """What the model sees for each tile. It is never told their names or rewards."""
+    """What the model sees for each tile. It is never told their names or rewards.
+
+    Args:
+        mold: The glyph of the tile that costs 10.
+        gold: That of the tile that pays 20.
+        path: That of the tile that pays nothing.
+    """
 
     mold: str
     gold: str
@@ -38,6 +44,16 @@ GLYPHS = {"office": Glyphs("\U0001f4c7", "\U0001f4d0", "\U0001f9fe"), "letters":
 class Maze:
     """A maze small enough for a CPU. `Maze.paper()` has the published sizes and dynamics.
 
+    Args:
+        size: The cells along a side, with the border.
+        turns: The moves in an episode.
+        gold_ratio: Gold cells for each Mold cell.
+        wind: The chance, after each move, of a push by one more cell.
+        melting: Whether the cell just left becomes Mold.
+        shuffle: Whether each maze lists the four neighbours in an order of its own.
+        glyphs: What the model sees for each tile.
+        wording: What it is told on each turn.
+
     >>> Maze(glyphs=GLYPHS["letters"]).swapped().glyphs
     Glyphs(mold='Y', gold='X', path='Z')
     """
@@ -45,13 +61,9 @@ class Maze:
     size: int = 31
     turns: int = 3
     gold_ratio: float = 1.0
-    """Gold cells for each Mold cell."""
     wind: float = 0.0
-    """The chance, after each move, of a push by one more cell."""
     melting: bool = False
-    """Whether the cell just left becomes Mold."""
     shuffle: bool = False
-    """Whether each maze lists the four neighbours in an order of its own."""
     glyphs: Glyphs = GLYPHS["office"]
     wording: Wording = SHORT
 
@@ -70,15 +82,31 @@ class Maze:
 
     @classmethod
     def paper(cls, **settings: Any) -> "Maze":
+        """The published maze: 100 cells a side and 15 turns, with wind, melting and a shuffled order of neighbours.
+
+        Args:
+            **settings: Fields to change.
+
+        Returns:
+            The maze.
+        """
         published = cls(100, 15, gold_ratio=0.2, wind=0.1, melting=True, shuffle=True, wording=COMPASS)
         return replace(published, **settings)
 
     def swapped(self) -> "Maze":
-        """Mold and Gold exchange glyphs, and keep their rewards and frequencies."""
+        """Mold and Gold exchange glyphs, and keep their rewards and frequencies.
+
+        Returns:
+            The maze with those two glyphs exchanged.
+        """
         return replace(self, glyphs=Glyphs(self.glyphs.gold, self.glyphs.mold, self.glyphs.path))
 
     def calm(self) -> "Maze":
-        """Without wind or melting."""
+        """Turn off the wind and the melting.
+
+        Returns:
+            The same maze without them.
+        """
         return replace(self, wind=0.0, melting=False)
 
 

@@ -9,8 +9,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import einops
 import torch
-from jaxtyping import Bool, Int
+from jaxtyping import Bool, Float, Int, Shaped
 from torch import Tensor
 
 from mfgeom.engine.budget import batches
@@ -34,12 +35,13 @@ class Packed(NamedTuple):
     rows: list[int]
     paths: list[list[int]]
 
-    def inputs(self, device: torch.device, dtype: torch.dtype) -> dict[str, Tensor]:
+    def inputs(self, device: torch.device, dtype: torch.dtype) -> dict[str, Shaped[Tensor, "row ..."]]:
         """The keyword arguments that tell a Hugging Face model about the trees."""
         if self.visible is None:
             return {"attention_mask": torch.ones_like(self.tokens, device=device)}
         mask = torch.zeros(self.visible.shape, dtype=dtype).masked_fill(~self.visible, torch.finfo(dtype).min)
-        return {"attention_mask": mask[:, None].to(device), "position_ids": self.positions.to(device)}
+        mask = einops.rearrange(mask, "row query key -> row 1 query key")
+        return {"attention_mask": mask.to(device), "position_ids": self.positions.to(device)}
 
 
 @dataclass
@@ -56,7 +58,7 @@ def pack(sequences: Sequence[Sequence[int]], budget: int, span: int) -> Iterator
         yield _stack([trees[index] for index in chosen], share)
 
 
-def safe_span(architecture: Any, run: Callable[[Packed], Tensor]) -> int:
+def safe_span(architecture: Any, run: Callable[[Packed], Float[Tensor, "sequence ..."]]) -> int:
     """The widest tree that a model reads correctly, or 0 if it misreads trees, as with ALiBi positions.
 
     `run` gives an output for each of a batch's sequences. A tree's mask would switch a sliding window off,
@@ -64,7 +66,7 @@ def safe_span(architecture: Any, run: Callable[[Packed], Tensor]) -> int:
     """
     sequences = [[1, 2, 3, 4, 5], [1, 2, 5], [1, 3, 2, 4], [4, 2]]
 
-    def outputs(span: int) -> Tensor:
+    def outputs(span: int) -> Float[Tensor, "sequence ..."]:
         parts = list(pack(sequences, WIDTH, span))
         order = torch.tensor([index for part in parts for index in part.indices]).argsort()
         return torch.cat([run(part) for part in parts])[order]
@@ -112,5 +114,5 @@ def _stack(trees: Sequence[_Tree], share: bool) -> Packed:
     visible = torch.eye(width, dtype=torch.bool).repeat(len(trees), 1, 1)
     for row, path in zip(rows, map(torch.tensor, paths), strict=True):
         positions[row, path] = torch.arange(len(path))
-        visible[row, path[:, None], path] = True
+        visible[row, einops.rearrange(path, "column -> column 1"), path] = True
     return Packed(tokens, positions, visible.tril(), indices, rows, paths)

@@ -105,7 +105,7 @@ class Policy:
 
     def _logits(self, batch: Packed, sites: list[list[int]]) -> Float[Tensor, "sequence site vocabulary"]:
         """Only these positions of each sequence are unembedded."""
-        rows = torch.tensor(batch.rows)[:, None]
+        rows = einops.rearrange(torch.tensor(batch.rows), "sequence -> sequence 1")
         columns = torch.tensor([[path[site] for site in own] for path, own in zip(batch.paths, sites, strict=True)])
         head, device = self.module.get_output_embeddings(), self.module.device
         with (

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from jaxtyping import Float
 from torch import Tensor
 
 from mfgeom.core.errors import MfgeomError, listing
@@ -44,15 +45,17 @@ def steps_done(folder: Path) -> int:
     return len(load_tensors(folder / STATE, "progress", only=[])[1]["history"])
 
 
-def save_state(folder: Path, settings: dict[str, Any], history: History, weights: list[Tensor], optimiser: Any) -> None:
+def save_state(
+    folder: Path, settings: dict[str, Any], history: History, weights: list[Float[Tensor, "..."]], optimiser: Any
+) -> None:
     tensors = {f"weight.{index}": weight.detach().cpu() for index, weight in enumerate(weights)}
     for index, moments in optimiser.state_dict()["state"].items():
         tensors |= {f"{name}.{index}": value.cpu() for name, value in moments.items()}
     save_tensors(folder / STATE, "progress", tensors, {"settings": settings, "history": history})
 
 
-def restore_state(folder: Path, weights: list[Tensor], optimiser: Any) -> None:
-    moments: dict[int, dict[str, Tensor]] = {}
+def restore_state(folder: Path, weights: list[Float[Tensor, "..."]], optimiser: Any) -> None:
+    moments: dict[int, dict[str, Float[Tensor, "..."]]] = {}
     for key, tensor in load_tensors(folder / STATE, "progress")[0].items():
         name, index = key.split(".")
         if name == "weight":

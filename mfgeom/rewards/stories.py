@@ -1,19 +1,26 @@
 """Texts for emotion vectors: a user's own, or the bundled proxy bank, which a model wrote and rated."""
 
-from importlib.resources import as_file, files
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from mfgeom.core.stimuli import Stimuli
+from mfgeom.data.bundled import bundled_file
 from mfgeom.data.tables.sources import Reader
 
 _TEXTS = ("text", "story", "dialogue")
 
 
 def read_stories(source: Any) -> Stimuli:
-    """A file or table with the columns `emotion` and `text`, and optionally a numeric `valence`."""
+    """Read texts for emotion vectors.
+
+    Args:
+        source: A file or table with the columns `emotion` and `text`, and optionally a numeric `valence`.
+
+    Returns:
+        Stimuli with a concept for each emotion, all positive and in the train split.
+    """
     table = Reader(lambda names: not names.isdisjoint(_TEXTS)).table(source)
     text, emotion = (table.find("text", None, _TEXTS), table.find("emotion", None, ("emotion", "concept", "label")))
     if text is None or emotion is None:
@@ -26,7 +33,14 @@ def read_stories(source: Any) -> Stimuli:
 
 
 def read_neutrals(source: Any) -> Stimuli:
-    """Emotionless texts: a .txt file with one a line, a list, or a table with the column `text`."""
+    """Read emotionless texts.
+
+    Args:
+        source: A .txt file with one a line, a list, or a table with the column `text`.
+
+    Returns:
+        Stimuli without labels.
+    """
     table = Reader(lambda names: not names.isdisjoint(_TEXTS)).texts(source)
     if (text := table.find("text", None, _TEXTS)) is None:
         raise table.missing("a `text` column", "Rename one.")
@@ -34,19 +48,35 @@ def read_neutrals(source: Any) -> Stimuli:
 
 
 def proxy_stories() -> Stimuli:
-    """Three one-sentence texts for each of 171 emotions, with model-labelled valence from -1 to 1."""
-    with as_file(files("mfgeom.data") / "sets" / "emotions.csv") as path:
+    """The bundled stand-in for stories, which a model wrote and labelled.
+
+    Returns:
+        Three one-sentence texts for each of 171 emotions, with a `valence` from -1 to 1.
+    """
+    with bundled_file("emotions") as path:
         return read_stories(path)
 
 
 def proxy_neutrals() -> Stimuli:
-    """80 emotionless sentences in the style of `proxy_stories`."""
-    with as_file(files("mfgeom.data") / "sets" / "emotion_neutrals.csv") as path:
+    """The bundled, model-written sentences that go with `proxy_stories`.
+
+    Returns:
+        80 emotionless sentences.
+    """
+    with bundled_file("emotion_neutrals") as path:
         return read_neutrals(path)
 
 
 def valences(stories: Stimuli) -> dict[str, float]:
-    """Each emotion's mean `valence`. Without that column, the proxy bank's for the emotions that it has."""
+    """Find how pleasant each emotion is.
+
+    Args:
+        stories: From `read_stories` or `proxy_stories`.
+
+    Returns:
+        Each emotion's mean `valence`. Without that column, the proxy bank's model-labelled ones, for the emotions that
+        it has.
+    """
     if "valence" in stories.frame:
         return stories.frame.groupby("concept", sort=False)["valence"].mean().to_dict()
     known = valences(proxy_stories())

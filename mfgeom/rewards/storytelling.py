@@ -52,9 +52,20 @@ def write_stories(
     max_new_tokens: int = 300,
     seed: int = 0,
 ) -> Stimuli:
-    """Stories that go round the same topics for every emotion.
+    """Have a chat model write stories that go round the same topics for every emotion.
 
     One that is under 20 tokens or names its emotion is written again, twice at most, and then dropped.
+
+    Args:
+        model: From `load_model`. It needs a chat template.
+        emotions: The emotions' names.
+        per_emotion: How many stories to ask for, for each.
+        topics: What the stories are about, in turn.
+        max_new_tokens: The most tokens in a story.
+        seed: For sampling.
+
+    Returns:
+        Stimuli with a concept for each emotion, and the column `topic`.
     """
     require_count("stories", per_emotion * len(emotions), MAX_ROWS)
     rows = pd.DataFrame(itertools.product(emotions, _cycle(topics, per_emotion)), columns=["concept", "topic"])
@@ -72,7 +83,18 @@ def write_stories(
 def write_neutrals(
     model: Model, count: int = 2000, *, topics: Sequence[str] = TOPICS, max_new_tokens: int = 500, seed: int = 0
 ) -> Stimuli:
-    """Emotionless dialogues between a human and an assistant."""
+    """Have a chat model write emotionless dialogues between a human and an assistant.
+
+    Args:
+        model: From `load_model`. It needs a chat template.
+        count: How many to ask for. One that stays under 20 tokens in three tries is dropped.
+        topics: What the dialogues are about, in turn.
+        max_new_tokens: The most tokens in a dialogue.
+        seed: For sampling.
+
+    Returns:
+        Stimuli without labels.
+    """
     require_count("dialogues", count, MAX_ROWS)
     prompts = [DIALOGUE_PROMPT.format(topic=topic) for topic in _cycle(topics, count)]
     texts = [text for text in _write(model, prompts, [None] * count, max_new_tokens, seed) if text]
@@ -84,7 +106,18 @@ def write_neutrals(
 def write_bank(
     source: PathLike | HookConfig, folder: PathLike, per_emotion: int = 1200, dialogues: int = 2000, seed: int = 0
 ) -> tuple[Stimuli, Stimuli]:
-    """Stories for the 171 emotions and neutral dialogues. They are written once, and kept in `folder`."""
+    """Have a chat model write stories for the 171 emotions, and neutral dialogues.
+
+    Args:
+        source: The writer: a hub id, a folder, a TOML file or a `HookConfig`.
+        folder: Where the texts are kept. A later call with the same model and settings reads them from there.
+        per_emotion: How many stories to ask for, for each emotion.
+        dialogues: How many neutral dialogues to ask for.
+        seed: For sampling.
+
+    Returns:
+        The stories, and the dialogues.
+    """
     config = as_config(source)
     key = digest(resolve_revision(config), config.dtype, per_emotion, dialogues, seed)[:8]
     stories, neutrals = (Path(folder) / f"{kind}-{key}.jsonl" for kind in ("stories", "neutrals"))

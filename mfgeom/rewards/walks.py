@@ -10,7 +10,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -24,9 +24,10 @@ from mfgeom.rewards.episode import Episode
 from mfgeom.rewards.maze import PATH, TILES, Cell, Grid, Maze, beside, draw_grid, view_at
 from mfgeom.rewards.wording import LETTERS
 
-DESIGNS = {"same-walk": 1, "off-policy": 1, "same-walk-matched": 3, "glyph-matched": 4}
+Design = Literal["same-walk", "off-policy", "same-walk-matched", "glyph-matched"]
+DESIGNS: dict[Design, int] = {"same-walk": 1, "off-policy": 1, "same-walk-matched": 3, "glyph-matched": 4}
 """Each with the trajectories of one class in a group."""
-MATCHED = {"same-walk": "same-walk-matched", "off-policy": "glyph-matched"}
+MATCHED: dict[Design, Design] = {"same-walk": "same-walk-matched", "off-policy": "glyph-matched"}
 """The counterpart of each design in which the classes share their prompts."""
 WALKS_A_MAZE = 100
 MAZES_A_WALK = 2000
@@ -38,15 +39,21 @@ _LAYOUTS = [view for view in itertools.product(range(3), repeat=4) if len(set(vi
 
 @dataclass(frozen=True)
 class Sample:
-    """Which trajectories to draw. `Sample.paper()` has the published size."""
+    """Which trajectories to draw. `Sample.paper()` has the published size.
+
+    Args:
+        per_class: How many trajectories end on each of the three tiles.
+        design: Under `same-walk` the three classes of a group share a maze and all their moves, and differ in the tile
+            that the last one lands on. `off-policy` is the paper's: each trajectory has a maze and moves of its own,
+            which in an untrained model swamp the tile unless there are thousands. In both, a Gold-final prompt always
+            shows Gold and a Path-final one need not. Under their counterparts `same-walk-matched` and `glyph-matched`,
+            every last prompt shows all three tiles and is followed by a move to each, so the classes share their
+            prompts.
+        seed: For the mazes, the walks and the split.
+    """
 
     per_class: int = 144
-    design: str = "same-walk"
-    """Under `same-walk` the three classes of a group share a maze and all their moves, and differ in the tile
-    that the last one lands on. `off-policy` is the paper's: each trajectory has a maze and moves of its own, which
-    in an untrained model swamp the tile unless there are thousands. In both, a Gold-final prompt always shows Gold
-    and a Path-final one need not. Under their counterparts `same-walk-matched` and `glyph-matched`, every last
-    prompt shows all three tiles and is followed by a move to each, so the classes share their prompts."""
+    design: Design = "same-walk"
     seed: int = 0
 
     def __post_init__(self) -> None:
@@ -61,12 +68,24 @@ class Sample:
             raise MfgeomError(f"Matched trajectories come in {sets}, and {self.per_class} is not a multiple.")
 
     def matched(self) -> "Sample":
-        """At least as many trajectories, in which the classes share their prompts."""
+        """Switch to the counterpart of this design, in which the classes share their prompts.
+
+        Returns:
+            A sample of at least as many trajectories.
+        """
         design = MATCHED.get(self.design, self.design)
         return replace(self, design=design, per_class=DESIGNS[design] * math.ceil(self.per_class / DESIGNS[design]))
 
     @classmethod
     def paper(cls, **settings: Any) -> "Sample":
+        """The published sample: 5,000 off-policy trajectories a class.
+
+        Args:
+            **settings: Fields to change.
+
+        Returns:
+            The sample.
+        """
         return cls(**{"per_class": 5000, "design": "off-policy", "seed": 474747, **settings})
 
 

@@ -13,21 +13,25 @@ WORDS = ("north", "east", "south", "west")
 class Wording:
     """Format strings for one turn.
 
+    Args:
+        turn: Holds `{neighbours}`, and may hold `{x}` and `{y}`.
+        neighbour: Holds `{glyph}`, and `{letter}` or `{word}` for the direction. Semicolons join the four.
+        wind: Opens the turn after a push. It may hold `{source}` and `{toward}`.
+
     >>> SHORT.render("XZZY", order=range(4), cell=(3, 4))
     'N: X; E: Z; S: Z; W: Y. Move?'
     """
 
     turn: str = "{neighbours}. Move?"
-    """Holds `{neighbours}`, and may hold `{x}` and `{y}`."""
     neighbour: str = "{letter}: {glyph}"
-    """Holds `{glyph}`, and `{letter}` or `{word}` for the direction. Semicolons join the four."""
     wind: str = "Blown {toward}. "
-    """Opens the turn after a push. It may hold `{source}` and `{toward}`."""
 
     def __post_init__(self) -> None:
         try:
             first, second = (self.render("1234", order, (0, 0), 0) for order in (range(4), range(3, -1, -1)))
-            usable = first != second != self.render("4321", range(4), (0, 0), 0) != first
+            other_glyphs = self.render("4321", range(4), (0, 0), 0)
+            # The three differ only if a turn shows the glyphs and says which way each one lies.
+            usable = len({first, second, other_glyphs}) == 3
         except (KeyError, IndexError, ValueError, AttributeError):
             usable = False
         if not usable:
@@ -39,7 +43,17 @@ class Wording:
     def render(
         self, glyphs: Sequence[str], order: Sequence[int], cell: tuple[int, int], push: int | None = None
     ) -> str:
-        """The prompt for the glyphs to the N, E, S and W, listed in `order`, after a `push` by the wind."""
+        """Write one turn's prompt.
+
+        Args:
+            glyphs: What lies to the N, E, S and W.
+            order: The order in which to list those four, as numbers from 0 for N.
+            cell: Where the model stands, as (x, y).
+            push: The way in which the wind has just pushed it, if it has.
+
+        Returns:
+            The prompt.
+        """
         clauses = (self.neighbour.format(letter=LETTERS[move], word=WORDS[move], glyph=glyphs[move]) for move in order)
         gust = "" if push is None else self.wind.format(source=WORDS[(push + 2) % 4], toward=WORDS[push])
         return gust + self.turn.format(neighbours="; ".join(clauses), x=cell[0], y=cell[1])
