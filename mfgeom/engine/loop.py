@@ -172,7 +172,9 @@ class _Loop(Generic[Result]):
                     for hook in self.placed[index]
                 ]
                 edited = replace(clean, batch=clean.batch.repeat(len(conditions)), hooks=hooks, conditions=conditions)
-                if edited.mode.cached and job.new_tokens >= STEPS_WORTH_PACKING and has_room_to_pack(info):
+                # A single row is quicker on the weights as they are.
+                repays_packing = job.new_tokens >= STEPS_WORTH_PACKING and len(edited.batch) > 1
+                if edited.mode.cached and repays_packing and has_room_to_pack(info):
                     edited.mode = replace(edited.mode, packed_for=len(edited.batch))
                 yield self._read(edited, replay.from_block(start, len(conditions)))
 
