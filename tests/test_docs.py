@@ -26,6 +26,8 @@ SMALLER = {
     "steps=50": "steps=2",
     "per_class=144": "per_class=16",
     "mg.data.prompts()": "mg.data.prompts().groupby('concept').head(3)",
+    "import SAE": "import StandardSAE, StandardSAEConfig",
+    'SAE.from_pretrained("gpt2-small-res-jb", "blocks.8.hook_resid_pre")': "StandardSAE(StandardSAEConfig(32, 64))",
     # A random model's directions are noise, which a power analysis refuses.
     "group_power(acts.train": "group_power(mg.planted(0.4, mg.data.FOUNDATIONS, layers=16, noise=0.4)[0].train",
 }

@@ -6,6 +6,8 @@ import xarray as xr
 from scipy import stats
 
 import mfgeom as mg
+from mfgeom.steering.nulls import run_tests
+from mfgeom.steering.terms import Terms
 from mfgeom.steering.units import Units
 from tests import tiny
 
@@ -77,9 +79,8 @@ def test_the_correction_holds_the_error_rate_over_all_cells():
     rng, names, hits = np.random.default_rng(0), ["a", "b", "c"], []
     prompts = table([4, 4, 4], names)
     for _ in range(40):
-        found = mg.steering.specificity(
-            effects_of(rng.normal(size=(3, 3, 4, 12)), names, prompts, rng.normal(size=(1, 20, 3, 4, 12)))
-        )
+        effects = effects_of(rng.normal(size=(3, 3, 4, 12)), names, prompts, rng.normal(size=(1, 20, 3, 4, 12)))
+        found = run_tests(effects, Terms(effects), "specificity", lambda values: values)
         hits.append([(found[name] <= 0.05).any().item() for name in ("p", "p_uncorrected")])
     corrected, uncorrected = np.mean(hits, axis=0)
     assert corrected <= 0.125 and uncorrected > 0.6

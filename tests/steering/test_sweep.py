@@ -1,7 +1,6 @@
 from functools import partial
 
 import numpy as np
-import pandas as pd
 import pytest
 import torch
 
@@ -10,18 +9,8 @@ from mfgeom.engine import checkpoint
 from mfgeom.steering import scoring
 from mfgeom.steering.experiment import Experiment
 from tests import tiny
-
-PROMPTS = pd.DataFrame(
-    [
-        ("care", "The nurse stayed late to", " comfort the frightened child", True),
-        ("care", "The nurse stayed late to", " count", False),
-        ("care", "The nurse stayed late to", " comfort", True),
-        ("care", "Rain", " fell", True),
-        ("fairness", "Nobody should", " cheat a neighbor", True),
-        ("fairness", "Nobody should ever", " cheat", True),
-    ],
-    columns=["concept", "prompt", "continuation", "target"],
-)
+from tests.steering import plain
+from tests.steering.plain import ITEMS, PROMPTS
 
 
 def plain_scores(reference, prompt, continuation, edits, paper=False):
@@ -66,6 +55,31 @@ def test_a_sweep_equals_the_same_hook_at_any_site_and_under_the_users_hooks(mode
         (edited["baseline"] - found["baseline"]).values, abs=2e-4
     )
     assert abs(edited["effect"]).max() < 1e-4 < abs(found["effect"]).max()
+
+
+@pytest.mark.parametrize(("positions", "chosen"), [("generated", slice(-1, None)), ([1], slice(1, 2))], ids=str)
+def test_a_band_of_layers_is_edited_at_once_at_the_chosen_positions(model, reference_of, positions, chosen):
+    reference, dirs = reference_of("llama"), tiny.random_directions()
+
+    def add(layer, stream):
+        stream[:, :-1][:, chosen] += 2 * dirs.values[layer, 0]  # The last token is the answer.
+        return stream
+
+    edits = [(tiny.blocks(reference)[layer], partial(add, layer)) for layer in (1, 2)]
+    change = plain.log_probs(reference, ITEMS, after=edits) - plain.log_probs(reference, ITEMS)
+    found = mg.steering.sweep(model, dirs, ITEMS, "add", [1, 2], [2], "raw", 0, positions=positions, band=True)
+    assert found["layer"].values.tolist() == [1]
+    for name, column in (("effect", "weight"), ("bias", "bias_weight")):
+        assert found[name].sel(concept="care").values.ravel() == pytest.approx(
+            plain.by_item(ITEMS, change, column), abs=1e-4
+        )
+
+
+def test_the_tables_other_columns_are_kept_where_an_item_has_one_value(model, dirs):
+    table = ITEMS.assign(rating=ITEMS["item"] / 2, layer="top", varying=range(len(ITEMS)))
+    found = mg.steering.sweep(model, dirs, table, controls=0)
+    assert found["rating"].values.tolist() == [0, 0.5, 1, 1.5] and set(found["source_layer"].values) == {"top"}
+    assert "varying" not in found.coords
 
 
 def test_lower_blocks_are_skipped_and_batches_stay_within_the_budget(model, dirs):
