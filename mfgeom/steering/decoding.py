@@ -6,6 +6,7 @@
 4. Finished rows are dropped once there are enough of them to repay the copy.
 """
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -19,7 +20,6 @@ from torch import Tensor
 
 from mfgeom.core.errors import MfgeomError
 from mfgeom.engine import keyed
-from mfgeom.engine.conditions import Hook
 from mfgeom.engine.forward import Pass
 from mfgeom.engine.sites import as_vectors
 from mfgeom.steering.sampling import Sampler
@@ -50,31 +50,30 @@ class Decoder:
         batch, start = run.batch, run.batch.window.stop
         cache = run.info.kind.new_cache(len(batch)) if run.mode.cached else None
         preallocate(cache, start + self.steps)
-        repeats = torch.from_numpy(self.repeats[list(run.rows)]).repeat(len(run.conditions))
-        keys = keyed.mix(keyed.position_keys(batch, self.seed)[:, start - 1], -2 - repeats)
+        keys = self._keys(run)
         tokens = torch.zeros(len(batch), self.steps, dtype=torch.long)
         lengths = torch.full((len(batch),), self.steps)
         concepts = max(map(len, self.monitored.values()), default=0)
         seen = torch.zeros(len(batch), len(self.monitored), concepts, self.steps)
-        live, finished = torch.arange(len(batch)), torch.zeros(len(batch), dtype=torch.bool)
+        stops = torch.tensor(self.stops, dtype=torch.long)
+        live = torch.arange(len(batch))  # Each row's place before any were dropped.
+        finished = torch.zeros(len(batch), dtype=torch.bool)
         # A token is seen in the step after the one that chose it, so monitoring takes one more.
         for step in range(self.steps + bool(self.monitored)):
             stop = start + step
-            projections: list[tuple[int, Tensor]] = []
             run.batch = batch.at(stop - 1 if step and cache is not None else 0, stop)
-            readers = self._readers(projections) if step else []
+            projections: dict[str, Tensor] = {}
+            readers = [(name, partial(self._project, projections, name)) for name in self.monitored if step]
             logits = run.logits(torch.arange(len(live)), torch.full_like(live, stop - 1), readers, cache)
             if projections:
-                seen[live, ..., step - 1] = torch.stack(
-                    [own.cpu() for _, own in sorted(projections, key=lambda p: p[0])], 1
-                )
+                seen[live, ..., step - 1] = torch.stack([projections[name].cpu() for name in self.monitored], 1)
             if step == self.steps:
                 break
             chosen = self.sampler(logits, keyed.mix(keys[live], step)).cpu()
             if not logits.amax(-1).isfinite().all():
                 raise MfgeomError("The model gave non-finite logits under these hooks. Lower the dose, or use float32.")
             tokens[live, step] = batch.known("tokens")[:, stop] = chosen
-            stopping = torch.isin(chosen, torch.tensor(self.stops, dtype=torch.long)) & ~finished
+            stopping = torch.isin(chosen, stops) & ~finished
             lengths[live[stopping]] = step
             finished |= stopping
             if finished.all():
@@ -84,15 +83,19 @@ class Decoder:
                 batch, live, finished = batch.take(kept), live[kept], finished[kept]
                 if cache is not None:
                     run.info.kind.select_rows(cache, kept.to(run.info.device))
-        cells = [(condition, row) for condition in run.conditions for row in run.rows]
-        return {
-            cell: Reply(own[:length].tolist(), along[..., :length].double().numpy() if self.monitored else None)
-            for cell, own, along, length in zip(cells, tokens, seen, lengths.tolist(), strict=True)
-        }
+        replies = {}
+        for place, cell in enumerate(itertools.product(run.conditions, run.rows)):
+            length = int(lengths[place])
+            projection = seen[place, ..., :length].double().numpy() if self.monitored else None
+            replies[cell] = Reply(tokens[place, :length].tolist(), projection)
+        return replies
 
-    def _readers(self, found: list[tuple[int, Tensor]]) -> list[Hook]:
-        def read(place: int, vectors: Tensor, stream: Tensor, hook: Any) -> None:
-            newest = as_vectors(stream)[:, -1].float()
-            found.append((place, einops.einsum(newest, vectors.to(newest), "batch d, concept d -> batch concept")))
+    def _keys(self, run: Pass) -> Int[Tensor, " batch"]:
+        """What decides each row's random numbers: the seed, the prompt, and how often that has come before."""
+        of_prompt = keyed.position_keys(run.batch, self.seed)[:, run.batch.window.stop - 1]
+        repeats = torch.from_numpy(self.repeats[list(run.rows)]).repeat(len(run.conditions))
+        return keyed.mix(of_prompt, -2 - repeats)
 
-        return [(name, partial(read, place, vectors)) for place, (name, vectors) in enumerate(self.monitored.items())]
+    def _project(self, found: dict[str, Tensor], name: str, stream: Tensor, hook: Any) -> None:
+        newest, vectors = as_vectors(stream)[:, -1].float(), self.monitored[name]
+        found[name] = einops.einsum(newest, vectors.to(newest), "batch d, concept d -> batch concept")
