@@ -83,7 +83,7 @@ def test_the_tables_other_columns_are_kept_where_an_item_has_one_value(model, di
 
 
 def test_lower_blocks_are_skipped_and_batches_stay_within_the_budget(model, dirs):
-    sizes = {0: [], 3: []}
+    sizes, dirs = {0: [], 3: []}, dirs.select("care")
     handles = [
         model.blocks[i].attn.register_forward_hook(
             lambda _, __, out, i=i: sizes[i].append((out[0] if isinstance(out, tuple) else out).shape[:2].numel())
