@@ -17,6 +17,7 @@ from mfgeom.studies.study import Study
 from mfgeom.studies.wording import bounded, number, span
 
 TOP, LISTED, MOST_MAPS = 10, 3, 6
+CELL = ["layer", "component"]
 
 
 def analyse(study: Study) -> Section:
@@ -54,7 +55,7 @@ def _how_many(result: xr.Dataset) -> int:
 def _describe(study: Study, section: Section, name: str, whole: str, result: xr.Dataset) -> None:
     """`name` is writers or readers, and `whole` what their shares add up to."""
     concepts, layer = result["concept"].to_numpy().tolist(), result.attrs["at_layer"]
-    passing = (result["p"] <= ALPHA).sum(["layer", "component"])
+    passing = (result["p"] <= ALPHA).sum(CELL)
     section.results[name] = result
     section.summary[name] = {"layer": layer, "concept": concepts, "passing": passing}
     section.findings.append(f"Of the {name}, {span(passing, '.0f')} components a {study.noun} pass their nulls.")
@@ -76,18 +77,30 @@ def _describe(study: Study, section: Section, name: str, whole: str, result: xr.
 
 def _confirmation(section: Section, name: str, whole: str, result: xr.Dataset) -> dict[str, xr.DataArray]:
     """Word what the top components carry exactly, and return the table's columns for it."""
-    count = int(result["exact"].notnull().sum(["layer", "component"]).max())
+    count = int(result["exact"].notnull().sum(CELL).max())
     carried, p, chance = result["carried"], result["carried_p"], result["carried_random"].mean("random_set")
     agreement = xr.corr(result["estimate"], result["exact"])
     section.summary[name] |= {"carried": carried, "carried_p": p, "exact_correlation": agreement}
-    figure = f"The top {count} carry {span(carried, '.0%')} of the {whole}"
-    control = f"As many at random carry {span(chance, '.0%')}"
+    shares = result["share"].where(result["exact"].notnull()).sum(CELL) / result["share"].sum(CELL)
+    figure = (
+        f"The top {count} have {span(shares, '.0%')} of the shares, and taking them out removes "
+        f"{span(carried, '.0%')} of the {whole}"
+    )
+    control = f"As many at random remove {span(chance, '.0%')}"
     verdict = f"They beat every random set for {int((p <= ALPHA).sum())} of {len(p)}"
     section.headlines.append(Headline(f"Are there a few main {name}?", figure, control, verdict))
     section.findings[-1] += (
         f" {figure}. {control}. The top ones' estimates correlate at {number(agreement)} with what each carries "
         "exactly."
     )
+    # Taking a component out also undoes what later ones make of it. A first MLP often acts as the embedding.
+    alone = (result["exact"] / result["exact_effect"]).mean("concept").transpose(*CELL).to_series()
+    if name == "writers" and alone.max() > 0.5:
+        layer, component = alone.idxmax()
+        section.findings[-1] += (
+            f" Taking out layer {layer} {component} alone removes {number(alone.max(), '.0%')}, so the "
+            "others depend on it, and the set's figure says little about them."
+        )
     return {f"top {count} carry": carried, "random sets carry": chance, "p": p}
 
 
