@@ -10,13 +10,14 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import Any
 
+import einops
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Shaped
 from torch import Tensor
 
 ROWS_WORTH_A_COPY = 256
 MOST_THREADS = 8
-"""More would wait on the interpreter lock."""
+"""With more cores than this, `in_threads` uses no threads: they would wait on Python's interpreter lock."""
 
 
 @cache
@@ -26,8 +27,8 @@ def onednn_is_quicker() -> bool:
     return bool(is_amd and features.get("avx512_f") and hasattr(torch.ops.mkldnn, "_linear_pointwise"))
 
 
-def suits_onednn(tensor: Tensor) -> bool:
-    """`torch.backends.mkldnn.enabled = False` turns it off."""
+def suits_onednn(tensor: Shaped[Tensor, "..."]) -> bool:
+    """Whether this tensor's products go to oneDNN. `torch.backends.mkldnn.enabled = False` turns that off."""
     plain = tensor.is_cpu and tensor.dtype == torch.float32
     return bool(plain and torch.backends.mkldnn.enabled and onednn_is_quicker())
 
@@ -42,15 +43,17 @@ def linear(
         return _FrozenLinear.apply(x, weight, bias)
     # On a slice of a larger matrix, such as GPT-2's joint QKV, oneDNN is a thousand times slower than on a copy.
     is_dense = weight.is_contiguous() or weight.T.is_contiguous()
-    if not (suits_onednn(x) and suits_onednn(weight)) or x.shape[:-1].numel() < (1 if is_dense else ROWS_WORTH_A_COPY):
+    fewest_rows = 1 if is_dense else ROWS_WORTH_A_COPY
+    if not (suits_onednn(x) and suits_onednn(weight)) or x.shape[:-1].numel() < fewest_rows:
         return torch.nn.functional.linear(x, weight, bias)
-    weight, bias = weight if is_dense else weight.contiguous(), None if bias is None else bias.contiguous()
+    weight = weight if is_dense else weight.contiguous()
+    bias = None if bias is None else bias.contiguous()
     return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, "none", [], "")
 
 
 def packed_linear(
     weight: Float[Tensor, "d_out d_in"], bias: Float[Tensor, " d_out"] | None, rows: int
-) -> Callable[[Tensor], Tensor]:
+) -> Callable[[Float[Tensor, "*batch d_in"]], Float[Tensor, "*batch d_out"]]:
     """`linear` with a copy of the weight in oneDNN's own layout, which it would otherwise make on every call."""
     packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach().contiguous(), rows)
     bias = None if bias is None else bias.detach().contiguous()
@@ -61,12 +64,19 @@ class _FrozenLinear(torch.autograd.Function):
     """A layer that passes gradients through and takes none, as under LoRA."""
 
     @staticmethod
-    def forward(context: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def forward(
+        context: Any,
+        x: Float[Tensor, "*batch d_in"],
+        weight: Float[Tensor, "d_out d_in"],
+        bias: Float[Tensor, " d_out"] | None,
+    ) -> Float[Tensor, "*batch d_out"]:
         context.save_for_backward(weight)
         return linear(x, weight, bias)
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+    def backward(
+        context: Any, gradient: Float[Tensor, "*batch d_out"]
+    ) -> tuple[Float[Tensor, "*batch d_in"], None, None]:
         return input_gradient(gradient, context.saved_tensors[0]), None, None
 
 
@@ -74,7 +84,7 @@ def input_gradient(
     gradient: Float[Tensor, "*batch d_out"], weight: Float[Tensor, "d_out d_in"]
 ) -> Float[Tensor, "*batch d_in"]:
     """A linear layer's backward pass. The gradient of one head is zero outside its own columns, which are skipped."""
-    flat = gradient.flatten(0, -2) if gradient.ndim > 1 else gradient.unsqueeze(0)
+    flat = einops.rearrange(gradient, "... d_out -> (...) d_out")
     # The last column and the first settle it for a dense gradient. On an accelerator, asking would mean waiting.
     if flat.is_cpu and flat.numel() and not (flat[:, 0].any() and flat[:, -1].any()):
         used = flat.abs().sum(0).nonzero()[:, 0].tolist() or [0]
