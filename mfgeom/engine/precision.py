@@ -59,7 +59,7 @@ def _saved_narrow(slots: list[_Slot]) -> AbstractContextManager[Any]:
     """Autograd would keep every block's float32 copy. It gets the stored weight instead, to widen again later."""
     stored = {id(_at(slot)): _at(slot).data for slot in slots if not _at(slot).is_meta}
 
-    def pack(tensor: Tensor) -> Callable[[], Tensor]:
+    def pack(tensor: Shaped[Tensor, "..."]) -> Callable[[], Shaped[Tensor, "..."]]:
         half = stored.get(id(tensor if tensor._base is None else tensor._base))
         if half is None or half.dtype == tensor.dtype:
             kept = tensor.detach()

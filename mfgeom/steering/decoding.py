@@ -59,7 +59,7 @@ class Decoder:
         live = torch.arange(len(batch))  # Each row's place before any were dropped.
         finished = torch.zeros(len(batch), dtype=torch.bool)
         # A token is seen in the step after the one that chose it, so monitoring takes one more.
-        for step in range(self.steps + bool(self.monitored)):
+        for step in range(self.steps + 1 if self.monitored else self.steps):
             stop = start + step
             run.batch = batch.at(stop - 1 if step and cache is not None else 0, stop)
             projections: dict[str, Tensor] = {}
