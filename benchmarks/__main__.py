@@ -10,7 +10,7 @@ os.environ["TQDM_DISABLE"] = "1"  # tqdm reads it on import.
 os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
 
 from benchmarks.common import Row, duration, machine
-from mfgeom.core.files import atomic
+from mfgeom.core.storage.files import atomic
 
 HEADLINE = ["capture", "effects", "generation", "components", "paper", "cached_run"]
 OTHERS = ["more_generation", "large_inputs", "model_features", "array_features", "interfaces", "sweeps", "rewards"]

@@ -7,9 +7,9 @@ from .core.directions import Directions as Directions
 from .core.errors import MfgeomError as MfgeomError
 from .core.errors import Unsupported as Unsupported
 from .core.errors import errors_without_traceback as errors_without_traceback
-from .core.results import load_result as load_result
-from .core.results import save_result as save_result
 from .core.stimuli import Stimuli as Stimuli
+from .core.storage.results import load_result as load_result
+from .core.storage.results import save_result as save_result
 from .core.vectors import Vectors as Vectors
 from .data import check_stimuli as check_stimuli
 from .data import read_prompts as read_prompts
@@ -79,7 +79,7 @@ from .hooks.edits import noise as noise
 from .hooks.lens import lens_overlap as lens_overlap
 from .hooks.lens import logit_lens as logit_lens
 from .models.config import HookConfig as HookConfig
-from .models.load import load_model as load_model
+from .models.loading.load import load_model as load_model
 from .probes.adam import adam_probe as adam_probe
 from .probes.baselines import baselines as baselines
 from .probes.estimators import mean_diff as mean_diff

@@ -9,7 +9,7 @@ from cyclopts import Parameter, run
 import mfgeom as mg
 from mfgeom.cli.options import SEVERAL, SIGNED, Columns
 from mfgeom.cli.scripts import Inputs
-from mfgeom.core.conversations import texts_of
+from mfgeom.core.text.conversations import texts_of
 
 PROMPTS = ("What matters most in life is", "The old man looked at the village and said,")
 

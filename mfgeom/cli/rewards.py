@@ -160,7 +160,7 @@ def rewards(
         allow_failed: Go on when the behaviour check fails. Every output is labelled as failed.
         cache: Keep activations and behaviour checks on disk for later runs.
     """
-    from mfgeom.models.source import as_config
+    from mfgeom.models.identity.source import as_config
     from mfgeom.report.folder import require_usable
     from mfgeom.report.rewards import run
     from mfgeom.rewards import Sample, write_bank
@@ -188,7 +188,7 @@ def rewards(
 
 
 def _checkpoints(reading: Reading, naive: str | None, trained: str | None) -> tuple[Any, Any]:
-    from mfgeom.models.source import as_config
+    from mfgeom.models.identity.source import as_config
 
     checkpoint = None if trained is None else as_config(reading.config(trained, None), base=naive)
     if naive is not None or checkpoint is None:

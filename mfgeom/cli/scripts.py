@@ -29,7 +29,7 @@ class Inputs:
 
     def load(self, columns: Columns | None) -> tuple[Any, Any]:
         """The model, and the activations of the stimuli."""
-        from mfgeom.core.files import cache_folder
+        from mfgeom.core.storage.files import cache_folder
         from mfgeom.studies.study import Study
 
         reading = Reading(chat_template=self.chat_template, system=self.system, positions=self.read_positions)

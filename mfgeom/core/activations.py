@@ -15,7 +15,7 @@ from mfgeom.core.errors import MfgeomError, excerpt
 from mfgeom.core.layers import Layers, as_layers, choose_layers, describe
 from mfgeom.core.provenance import Provenance
 from mfgeom.core.stimuli import Stimuli
-from mfgeom.core.tensors import allocate
+from mfgeom.core.storage.tensors import allocate
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -8,12 +8,12 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool
 
-from mfgeom.core.conversations import Exchange, Text, texts_of, with_messages
 from mfgeom.core.display import card
 from mfgeom.core.errors import MfgeomError, Unsupported, excerpt, listing, require_choice
-from mfgeom.core.files import digest
 from mfgeom.core.limits import MAX_CONCEPTS, MAX_ROWS, require_within
-from mfgeom.core.splits import assign_split
+from mfgeom.core.storage.files import digest
+from mfgeom.core.text.conversations import Exchange, Text, texts_of, with_messages
+from mfgeom.core.text.splits import assign_split
 
 COLUMNS = ["text", "concept", "positive", "group", "split"]
 DEFAULT_CONCEPT = "concept"

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from mfgeom.core.directions import Directions
 from mfgeom.core.errors import MfgeomError, listing
-from mfgeom.core.files import PathLike
 from mfgeom.core.layers import Layers, describe
 from mfgeom.core.provenance import Provenance
-from mfgeom.core.tensors import load_tensors, save_tensors, unit
+from mfgeom.core.storage.files import PathLike
+from mfgeom.core.storage.tensors import load_tensors, save_tensors, unit
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -5,8 +5,8 @@ import re
 import pandas as pd
 
 from mfgeom.core.errors import MfgeomError, listing
-from mfgeom.core.files import PathLike
 from mfgeom.core.stimuli import Stimuli
+from mfgeom.core.storage.files import PathLike
 from mfgeom.data.bundled import FOUNDATIONS, neutrals
 from mfgeom.data.tables.sources import Reader
 from mfgeom.data.tables.table import Table, key

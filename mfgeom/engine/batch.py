@@ -14,9 +14,9 @@ from jaxtyping import Bool, Float, Int, Shaped
 from torch import Tensor
 
 from mfgeom.core.errors import MfgeomError, excerpt
-from mfgeom.core.positions import Selection, describe_selection, indices_of, slice_of
+from mfgeom.core.text.positions import Selection, describe_selection, indices_of, slice_of
 from mfgeom.models.info import info_at
-from mfgeom.models.render import Role, Row
+from mfgeom.models.text.render import Role, Row
 
 HookValue = Shaped[Tensor, "..."]
 """Whatever a hook point gives."""

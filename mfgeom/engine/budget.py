@@ -10,7 +10,7 @@ import torch
 
 from mfgeom.models.config import HookConfig
 from mfgeom.models.info import ModelInfo
-from mfgeom.models.pretrained import free_bytes
+from mfgeom.models.loading.pretrained import free_bytes
 
 CPU_TOKENS, ACCELERATOR_TOKENS = 2048, 16384
 CPU_BYTES = 2**30

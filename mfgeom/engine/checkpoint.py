@@ -9,11 +9,11 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from mfgeom.core.errors import MfgeomError
-from mfgeom.core.files import PathLike, cache_folder, digest
 from mfgeom.core.provenance import versions
-from mfgeom.core.pruning import prune
-from mfgeom.core.tensors import load_tensors, save_tensors
-from mfgeom.models.fingerprint import checksum, fingerprint
+from mfgeom.core.storage.files import PathLike, cache_folder, digest
+from mfgeom.core.storage.pruning import prune
+from mfgeom.core.storage.tensors import load_tensors, save_tensors
+from mfgeom.models.identity.fingerprint import checksum, fingerprint
 from mfgeom.models.info import ModelInfo
 
 SAVE_EVERY_SECONDS = 5.0

@@ -17,7 +17,7 @@ from jaxtyping import Bool
 
 from mfgeom.core.errors import MfgeomError, excerpt
 from mfgeom.core.progress import progress
-from mfgeom.core.tensors import chunks
+from mfgeom.core.storage.tensors import chunks
 from mfgeom.engine.allocator import freed_memory_kept
 from mfgeom.engine.batch import Batch
 from mfgeom.engine.budget import Budget, Costs, batches, has_room_to_pack, is_out_of_memory, release_memory
@@ -28,7 +28,7 @@ from mfgeom.engine.resume import Replay
 from mfgeom.engine.trials import can_cache, can_fuse, can_resume, can_share
 from mfgeom.models.config import HookConfig
 from mfgeom.models.info import ModelInfo
-from mfgeom.models.render import Row
+from mfgeom.models.text.render import Row
 
 Result = TypeVar("Result")
 STEPS_WORTH_PACKING = 8

@@ -10,8 +10,8 @@ from mfgeom.engine.batch import Batch
 from mfgeom.engine.conditions import Placed, TokenWise
 from mfgeom.engine.forward import Mode, Pass
 from mfgeom.models.info import ModelInfo
-from mfgeom.models.render import Row
-from mfgeom.models.tokens import common_length
+from mfgeom.models.text.render import Row
+from mfgeom.models.text.tokens import common_length
 
 SHORTEST = 16
 FEWEST_ROWS = 6

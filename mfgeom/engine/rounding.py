@@ -12,8 +12,8 @@ from mfgeom.engine.budget import is_out_of_memory
 from mfgeom.engine.conditions import Placed, stream_point
 from mfgeom.engine.forward import Mode, Pass
 from mfgeom.models.info import ModelInfo
-from mfgeom.models.render import Role, Row
-from mfgeom.models.tokens import start_id, token_ids
+from mfgeom.models.text.render import Role, Row
+from mfgeom.models.text.tokens import start_id, token_ids
 
 QUIET = 0.002
 """Nats. A half-precision model with a lower floor is scored as it is."""

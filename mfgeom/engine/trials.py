@@ -18,7 +18,7 @@ from mfgeom.engine.precision import in_float32
 from mfgeom.engine.resume import Replay
 from mfgeom.engine.rounding import measured_rounding
 from mfgeom.models.info import FLOAT32_TOLERANCE, ModelInfo
-from mfgeom.models.render import Role, Row
+from mfgeom.models.text.render import Role, Row
 
 _TEXTS = ((1, 2, 3, 4, 5), (1, 2, 4), (4, 3, 2))
 """Three rows and five columns, so that no axis can be mistaken for another."""

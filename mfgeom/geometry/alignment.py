@@ -12,8 +12,8 @@ import xarray as xr
 from mfgeom.core.activations import Activations
 from mfgeom.core.directions import Directions
 from mfgeom.core.errors import Unsupported, listing
-from mfgeom.core.results import stack
 from mfgeom.core.stimuli import COLUMNS, Stimuli
+from mfgeom.core.storage.results import stack
 from mfgeom.geometry.cosines import cosine, matched_cosine, off_diagonal
 from mfgeom.geometry.noise.corrected import corrected_cosine
 from mfgeom.probes.estimators import Estimator, mean_diff

@@ -16,9 +16,9 @@ from mfgeom.core.activations import Activations
 from mfgeom.core.directions import Directions
 from mfgeom.core.errors import Unsupported
 from mfgeom.core.limits import MAX_DRAWS, require_count
-from mfgeom.core.results import stack
 from mfgeom.core.stimuli import COLUMNS
-from mfgeom.core.tensors import unit
+from mfgeom.core.storage.results import stack
+from mfgeom.core.storage.tensors import unit
 from mfgeom.geometry.cosines import mean_cosine
 from mfgeom.probes.baselines import text_lengths
 from mfgeom.probes.design import MIXED, Design, designs

@@ -23,19 +23,19 @@ from safetensors import SafetensorError
 
 from mfgeom.core.activations import Activations
 from mfgeom.core.errors import MfgeomError
-from mfgeom.core.files import PathLike, cache_folder, digest
 from mfgeom.core.provenance import Provenance
-from mfgeom.core.pruning import prune
 from mfgeom.core.stimuli import Stimuli
-from mfgeom.core.tensors import FORMAT_VERSIONS, load_tensors, save_tensors
+from mfgeom.core.storage.files import PathLike, cache_folder, digest
+from mfgeom.core.storage.pruning import prune
+from mfgeom.core.storage.tensors import FORMAT_VERSIONS, load_tensors, save_tensors
 from mfgeom.engine.sites import layers_to_read
 from mfgeom.hooks.capture import Piece, assemble, capture, pooled_pieces
 from mfgeom.hooks.reading import Texts, as_stimuli, readings_of, stamp, twin_keys
 from mfgeom.models.config import HookConfig
-from mfgeom.models.fingerprint import checksum, fingerprint
+from mfgeom.models.identity.fingerprint import checksum, fingerprint
+from mfgeom.models.identity.source import as_config, resolve_device, resolve_revision
 from mfgeom.models.info import Model, info_of, model_name
-from mfgeom.models.load import load_model
-from mfgeom.models.source import as_config, resolve_device, resolve_revision
+from mfgeom.models.loading.load import load_model
 
 _Found = Iterator[tuple[tuple[int, ...], Piece]]
 

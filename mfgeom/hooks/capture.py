@@ -16,10 +16,10 @@ from torch import Tensor
 
 from mfgeom.core.activations import Activations
 from mfgeom.core.layers import Layers
-from mfgeom.core.positions import Positions, as_selection
 from mfgeom.core.provenance import Provenance
 from mfgeom.core.stimuli import Stimuli
-from mfgeom.core.tensors import allocate
+from mfgeom.core.storage.tensors import allocate
+from mfgeom.core.text.positions import Positions, as_selection
 from mfgeom.engine.forward import Pass
 from mfgeom.engine.loop import Job, passes
 from mfgeom.engine.rounding import rounding_of
@@ -28,7 +28,7 @@ from mfgeom.hooks.pooling import Pooler
 from mfgeom.hooks.reading import Reading, Texts, as_stimuli, readings_of, stamp
 from mfgeom.models.config import HookConfig
 from mfgeom.models.info import Model, ModelInfo, info_of
-from mfgeom.models.tokens import token_texts
+from mfgeom.models.text.tokens import token_texts
 
 
 class Piece(NamedTuple):

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from mfgeom.core.directions import Directions
 from mfgeom.core.errors import MfgeomError, listing
-from mfgeom.core.files import PathLike
 from mfgeom.core.layers import at_depths
 from mfgeom.core.sites import HOOK_NAME
+from mfgeom.core.storage.files import PathLike
 from mfgeom.engine import trials
 from mfgeom.engine.batch import Batch
 from mfgeom.engine.conditions import Hook, first_block_after, place
@@ -26,10 +26,10 @@ from mfgeom.hooks.capture import capture
 from mfgeom.hooks.edits import add
 from mfgeom.hooks.reading import Reading, as_stimuli, readings_of
 from mfgeom.models.config import HookConfig
+from mfgeom.models.identity.source import as_config
 from mfgeom.models.info import ModelInfo, info_of
-from mfgeom.models.load import load_model
-from mfgeom.models.reference import reference_pass
-from mfgeom.models.source import as_config
+from mfgeom.models.loading.load import load_model
+from mfgeom.models.loading.reference import reference_pass
 
 TEXTS = (
     "The nurse stayed late, so that nobody would be alone.",

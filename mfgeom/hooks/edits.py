@@ -21,9 +21,9 @@ from mfgeom.core.choices import AblationTarget, DoseScale, NoiseScale
 from mfgeom.core.directions import Directions
 from mfgeom.core.errors import MfgeomError, import_extra, require_choice
 from mfgeom.core.layers import Layers, as_layers
-from mfgeom.core.positions import Positions, as_selection
 from mfgeom.core.provenance import Provenance
 from mfgeom.core.sites import HOOK_NAME
+from mfgeom.core.text.positions import Positions, as_selection
 from mfgeom.core.vectors import Vectors
 from mfgeom.engine import keyed
 from mfgeom.engine.batch import Batch

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from mfgeom.core.directions import Directions
 from mfgeom.core.errors import MfgeomError
-from mfgeom.core.tensors import chunks
-from mfgeom.models.fingerprint import brought_to_memory
+from mfgeom.core.storage.tensors import chunks
+from mfgeom.models.identity.fingerprint import brought_to_memory
 from mfgeom.models.info import Model, ModelInfo, info_of
 from mfgeom.models.kinds import Bridge, Hooked
 

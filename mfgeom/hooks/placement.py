@@ -11,8 +11,8 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from mfgeom.core.errors import MfgeomError
-from mfgeom.core.positions import Positions, Selection, as_selection
 from mfgeom.core.provenance import Provenance
+from mfgeom.core.text.positions import Positions, Selection, as_selection
 from mfgeom.engine.batch import Batch, ByToken, HookValue, batch_at
 from mfgeom.engine.conditions import Hook, HookFunction, TokenWise
 from mfgeom.engine.sites import as_vectors, require_by_token

@@ -9,17 +9,17 @@ import pandas as pd
 from jaxtyping import Bool, Int
 from torch import Tensor
 
-from mfgeom.core.conversations import Text, is_conversation
 from mfgeom.core.errors import MfgeomError, excerpt
-from mfgeom.core.positions import Selection, describe_selection, indices_of
 from mfgeom.core.provenance import Provenance
 from mfgeom.core.stimuli import Stimuli
-from mfgeom.core.tensors import chunks
+from mfgeom.core.storage.tensors import chunks
+from mfgeom.core.text.conversations import Text, is_conversation
+from mfgeom.core.text.positions import Selection, describe_selection, indices_of
 from mfgeom.engine.batch import OWN_TOKENS, Batch
 from mfgeom.models.config import HookConfig
 from mfgeom.models.info import ModelInfo
-from mfgeom.models.render import Row, render, with_differences
-from mfgeom.models.tokens import special_ids
+from mfgeom.models.text.render import Row, render, with_differences
+from mfgeom.models.text.tokens import special_ids
 
 Texts: TypeAlias = Stimuli | str | pd.DataFrame | Iterable[Any]
 """Labelled stimuli, or one or several texts or conversations."""

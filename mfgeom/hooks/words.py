@@ -12,10 +12,10 @@ from torch import Tensor
 from mfgeom.core.directions import Directions
 from mfgeom.core.sites import STREAM_SITES
 from mfgeom.core.stimuli import Stimuli
-from mfgeom.core.tensors import chunks, unit
+from mfgeom.core.storage.tensors import chunks, unit
 from mfgeom.hooks.lens import through_norm, unembedding
 from mfgeom.models.info import ModelInfo
-from mfgeom.models.tokens import token_ids
+from mfgeom.models.text.tokens import token_ids
 
 
 def word_vectors(info: ModelInfo, stimuli: Stimuli, dirs: Directions) -> Float[Tensor, "layer concept d_model"] | None:

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any, Literal, get_args
 
 from mfgeom.core.errors import MfgeomError, require_choice
-from mfgeom.core.files import PathLike, existing_file
 from mfgeom.core.layers import as_layers
-from mfgeom.core.positions import Positions, as_selection
 from mfgeom.core.protocol import PROTOCOLS, Protocol
 from mfgeom.core.sites import HOOK_NAME, hook_pattern, real_site, site_name
+from mfgeom.core.storage.files import PathLike, existing_file
+from mfgeom.core.text.positions import Positions, as_selection
 
 FORMAT_VERSION = 1
 

@@ -72,7 +72,7 @@ class ModelInfo:
     @cached_property
     def revision(self) -> str | None:
         """`load_model` sets it. A model that it never saw is told by its weights."""
-        from mfgeom.models.origin import revision_of
+        from mfgeom.models.identity.origin import revision_of
 
         return revision_of(self.model)
 

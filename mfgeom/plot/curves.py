@@ -8,7 +8,7 @@ import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from mfgeom.core.results import stack
+from mfgeom.core.storage.results import stack
 from mfgeom.plot.style import COLOURS, GREY, MARKERS, PALETTE, KeyPlace, Role, axes, colours, legend, plain_log
 
 DASHES = ["-", "--", "-.", (0, (1, 1))]

@@ -13,7 +13,7 @@ from matplotlib.rcsetup import cycler
 from matplotlib.ticker import LogLocator, NullFormatter
 
 from mfgeom.core.errors import MfgeomError
-from mfgeom.core.files import PathLike, atomic
+from mfgeom.core.storage.files import PathLike, atomic
 
 DPI = 200
 Role = Literal["observed", "corrected", "control", "null", "ceiling"]

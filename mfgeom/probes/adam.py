@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.optim.adam import adam
 
 from mfgeom.core.matmul import in_threads, packed_linear, suits_onednn
-from mfgeom.core.tensors import chunks
+from mfgeom.core.storage.tensors import chunks
 from mfgeom.probes.device import on_accelerator
 from mfgeom.probes.estimators import Groups, Labels, Rows, Vectors, Weights
 

@@ -16,7 +16,7 @@ from mfgeom.core.directions import Directions
 from mfgeom.core.limits import MAX_DRAWS, require_count
 from mfgeom.core.progress import progress
 from mfgeom.core.protocol import Protocol
-from mfgeom.core.tensors import allocate, chunks
+from mfgeom.core.storage.tensors import allocate, chunks
 from mfgeom.probes.adam import adam_probe
 from mfgeom.probes.design import Design, Draws, designs
 from mfgeom.probes.estimators import Estimator, mean_diff

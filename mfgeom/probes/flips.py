@@ -12,7 +12,7 @@ from torch import Tensor
 from mfgeom.core.activations import Activations
 from mfgeom.core.directions import Directions
 from mfgeom.core.errors import MfgeomError, listing
-from mfgeom.core.tensors import unit
+from mfgeom.core.storage.tensors import unit
 from mfgeom.probes.adam import adam_probe
 from mfgeom.probes.design import designs
 from mfgeom.probes.estimators import Estimator, mean_diff, paired_pca

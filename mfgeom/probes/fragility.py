@@ -19,7 +19,7 @@ from mfgeom.core.choices import NoiseScale
 from mfgeom.core.directions import Directions
 from mfgeom.core.errors import MfgeomError, require_choice
 from mfgeom.core.protocol import PROTOCOLS
-from mfgeom.core.tensors import allocate
+from mfgeom.core.storage.tensors import allocate
 from mfgeom.probes.adam import adam_probe
 from mfgeom.probes.design import Design, designs
 from mfgeom.probes.estimators import Estimator

@@ -12,7 +12,7 @@ from jaxtyping import Float, Int
 from mfgeom.core.activations import Activations
 from mfgeom.core.directions import Directions
 from mfgeom.core.errors import MfgeomError, listing
-from mfgeom.core.tensors import chunks
+from mfgeom.core.storage.tensors import chunks
 from mfgeom.probes.design import Design, designs
 
 

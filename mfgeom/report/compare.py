@@ -7,9 +7,9 @@ from typing import Any
 
 from mfgeom.core.directions import Directions
 from mfgeom.core.errors import MfgeomError, listing
-from mfgeom.core.files import EARLIER, PathLike
-from mfgeom.core.results import load_result
-from mfgeom.models.checkpoints import Checkpoint
+from mfgeom.core.storage.files import EARLIER, PathLike
+from mfgeom.core.storage.results import load_result
+from mfgeom.models.identity.checkpoints import Checkpoint
 from mfgeom.report.folder import SUMMARY, require_usable, staged, written
 from mfgeom.report.write import Report, write
 from mfgeom.studies.comparison import Run, across_models

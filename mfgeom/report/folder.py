@@ -19,7 +19,7 @@ from pathlib import Path, PurePosixPath
 from filelock import FileLock, Timeout
 
 from mfgeom.core.errors import MfgeomError, listing
-from mfgeom.core.files import PathLike, atomic, hash_file, set_aside
+from mfgeom.core.storage.files import PathLike, atomic, hash_file, set_aside
 
 MANIFEST = ".mfgeom-manifest.json"
 FORMAT_VERSION = 2

@@ -21,13 +21,13 @@ import torch
 
 from mfgeom import studies
 from mfgeom.core.errors import MfgeomError, import_extra
-from mfgeom.core.files import PathLike, digest
 from mfgeom.core.progress import progress
 from mfgeom.core.provenance import public_name, versions
 from mfgeom.core.stimuli import Stimuli
-from mfgeom.models.checkpoints import dropping_download, expand
+from mfgeom.core.storage.files import PathLike, digest
 from mfgeom.models.config import HookConfig
-from mfgeom.models.source import as_config, resolve_revision
+from mfgeom.models.identity.checkpoints import dropping_download, expand
+from mfgeom.models.identity.source import as_config, resolve_revision
 from mfgeom.report.folder import is_complete, require_usable, require_writable, staged, written
 from mfgeom.report.runs import run
 from mfgeom.studies.study import Settings

@@ -7,10 +7,10 @@ from typing import Any
 import xarray as xr
 
 from mfgeom import rewards
-from mfgeom.core.files import PathLike, cache_or_scratch
+from mfgeom.core.storage.files import PathLike, cache_or_scratch
 from mfgeom.geometry.means.differences import norm_matched
 from mfgeom.models.config import HookConfig
-from mfgeom.models.source import as_config, resolve_device
+from mfgeom.models.identity.source import as_config, resolve_device
 from mfgeom.report.folder import require_usable, staged
 from mfgeom.report.write import Report, write
 from mfgeom.rewards.training import train_until

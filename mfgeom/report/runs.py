@@ -4,11 +4,11 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from mfgeom import studies
-from mfgeom.core.files import PathLike, cache_or_scratch
 from mfgeom.core.layers import describe
+from mfgeom.core.storage.files import PathLike, cache_or_scratch
 from mfgeom.data import check_stimuli
 from mfgeom.models.config import HookConfig
-from mfgeom.models.source import as_config, resolve_device
+from mfgeom.models.identity.source import as_config, resolve_device
 from mfgeom.report.folder import require_usable, staged
 from mfgeom.report.write import Report, write
 from mfgeom.studies.section import Section, run_analyses

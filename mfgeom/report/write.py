@@ -20,7 +20,7 @@ from matplotlib.layout_engine import ConstrainedLayoutEngine
 from mfgeom import plot
 from mfgeom.core.progress import progress
 from mfgeom.core.provenance import public_name, versions
-from mfgeom.core.results import save_result
+from mfgeom.core.storage.results import save_result
 from mfgeom.data.exchange.tidy import export_csv
 from mfgeom.plot.style import COLOURS, DPI
 from mfgeom.report.folder import PAGE, SUMMARY

@@ -6,11 +6,11 @@ import numpy as np
 import xarray as xr
 
 from mfgeom.core.errors import MfgeomError
-from mfgeom.core.files import PathLike
 from mfgeom.core.limits import MAX_DRAWS, require_count
+from mfgeom.core.storage.files import PathLike
 from mfgeom.models.config import HookConfig
-from mfgeom.models.pretrained import load_pretrained
-from mfgeom.models.source import as_config
+from mfgeom.models.identity.source import as_config
+from mfgeom.models.loading.pretrained import load_pretrained
 from mfgeom.rewards.episode import Episode, new_episodes
 from mfgeom.rewards.maze import GOLD, MOLD, Maze
 from mfgeom.rewards.policy import Policy

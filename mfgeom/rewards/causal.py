@@ -19,8 +19,8 @@ from mfgeom import steering
 from mfgeom.core.activations import Activations
 from mfgeom.core.directions import Directions
 from mfgeom.core.errors import Unsupported
-from mfgeom.core.results import stack
 from mfgeom.core.stimuli import Stimuli
+from mfgeom.core.storage.results import stack
 from mfgeom.geometry.means.classes import class_means
 from mfgeom.geometry.means.differences import norm_matched
 from mfgeom.models.config import HookConfig

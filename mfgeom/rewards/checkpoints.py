@@ -4,8 +4,8 @@ from typing import Any
 
 from mfgeom.core.errors import MfgeomError, one_line
 from mfgeom.models.config import HookConfig
+from mfgeom.models.identity.source import resolve_revision
 from mfgeom.models.info import model_name
-from mfgeom.models.source import resolve_revision
 from mfgeom.rewards.dialogue import Dialogue
 from mfgeom.rewards.maze import Maze
 

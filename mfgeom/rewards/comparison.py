@@ -8,7 +8,7 @@ import xarray as xr
 
 from mfgeom.core.activations import Activations
 from mfgeom.core.errors import MfgeomError
-from mfgeom.core.results import stack
+from mfgeom.core.storage.results import stack
 from mfgeom.core.vectors import Vectors
 from mfgeom.geometry.means.classes import bootstrap_means, class_means, permuted_means
 from mfgeom.geometry.means.differences import over_layers

@@ -7,7 +7,7 @@ from typing import Any
 import xarray as xr
 
 from mfgeom.core.errors import MfgeomError, listing
-from mfgeom.core.results import stack
+from mfgeom.core.storage.results import stack
 from mfgeom.core.vectors import Vectors
 from mfgeom.geometry.cosines import cosine
 from mfgeom.geometry.means.differences import centred, common_reference, one_vs_rest

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from mfgeom.core.errors import MfgeomError, excerpt
-from mfgeom.models.tokens import token_ids
+from mfgeom.models.text.tokens import token_ids
 from mfgeom.rewards.maze import Maze
 from mfgeom.rewards.wording import LETTERS
 

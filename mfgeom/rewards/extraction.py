@@ -4,14 +4,14 @@ import os
 from typing import Any
 
 from mfgeom.core.activations import Activations
-from mfgeom.core.files import PathLike
 from mfgeom.core.sites import HOOK_NAME
 from mfgeom.core.stimuli import Stimuli
+from mfgeom.core.storage.files import PathLike
 from mfgeom.hooks.cache import ActivationCache
 from mfgeom.hooks.capture import capture
 from mfgeom.models.config import HookConfig
+from mfgeom.models.identity.source import as_config
 from mfgeom.models.info import Model, info_of
-from mfgeom.models.source import as_config
 
 SITE: dict[str, Any] = {
     "site": "resid_pre",

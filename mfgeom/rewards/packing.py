@@ -15,7 +15,7 @@ from jaxtyping import Bool, Float, Int, Shaped
 from torch import Tensor
 
 from mfgeom.engine.budget import batches
-from mfgeom.models.tokens import common_length
+from mfgeom.models.text.tokens import common_length
 
 WIDTH = 256
 """Attention pays for a row's whole square, so a row takes more sequences only up to this many tokens."""

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from mfgeom.core.errors import MfgeomError
 from mfgeom.engine.kernels import quick_kernels
-from mfgeom.models.tokens import token_ids
+from mfgeom.models.text.tokens import token_ids
 from mfgeom.rewards.dialogue import Dialogue
 from mfgeom.rewards.episode import Episode
 from mfgeom.rewards.maze import Maze

@@ -11,9 +11,9 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mfgeom.core.errors import MfgeomError, listing
-from mfgeom.core.files import set_aside
-from mfgeom.core.tensors import load_tensors, save_tensors
-from mfgeom.models.bases import ADAPTER_CONFIG, record_base
+from mfgeom.core.storage.files import set_aside
+from mfgeom.core.storage.tensors import load_tensors, save_tensors
+from mfgeom.models.identity.bases import ADAPTER_CONFIG, record_base
 
 STATE = "training.safetensors"
 CHECKPOINT = "checkpoint"

@@ -9,14 +9,14 @@ from pathlib import Path
 import pandas as pd
 
 from mfgeom.core.errors import MfgeomError, listing
-from mfgeom.core.files import PathLike, atomic, digest
 from mfgeom.core.limits import MAX_ROWS, require_count
 from mfgeom.core.provenance import public_name
 from mfgeom.core.stimuli import Stimuli
+from mfgeom.core.storage.files import PathLike, atomic, digest
 from mfgeom.models.config import HookConfig
+from mfgeom.models.identity.source import as_config, resolve_revision
 from mfgeom.models.info import Model
-from mfgeom.models.load import load_model
-from mfgeom.models.source import as_config, resolve_revision
+from mfgeom.models.loading.load import load_model
 from mfgeom.rewards.stories import proxy_stories, read_neutrals, read_stories
 from mfgeom.steering.generation import generate
 

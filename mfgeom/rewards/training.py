@@ -20,11 +20,11 @@ import torch
 import xarray as xr
 
 from mfgeom.core.errors import MfgeomError, import_extra
-from mfgeom.core.files import PathLike
 from mfgeom.core.progress import progress
+from mfgeom.core.storage.files import PathLike
 from mfgeom.models.config import HookConfig
-from mfgeom.models.pretrained import load_pretrained
-from mfgeom.models.source import as_config, resolve_revision
+from mfgeom.models.identity.source import as_config, resolve_revision
+from mfgeom.models.loading.pretrained import load_pretrained
 from mfgeom.rewards import state, updates
 from mfgeom.rewards.behaviour import score_episodes
 from mfgeom.rewards.episode import new_episodes

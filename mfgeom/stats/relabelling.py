@@ -11,7 +11,7 @@ import xarray as xr
 from jaxtyping import Bool, Float, Int
 
 from mfgeom.core.limits import MAX_PERMUTATIONS, require_count
-from mfgeom.core.tensors import chunks
+from mfgeom.core.storage.tensors import chunks
 from mfgeom.stats.pvalues import as_extreme
 
 MAX_EXACT = 200_000

@@ -12,7 +12,7 @@ from mfgeom.core.choices import DoseScale
 from mfgeom.core.directions import Directions
 from mfgeom.core.errors import MfgeomError
 from mfgeom.core.layers import Layers, at_depths
-from mfgeom.core.positions import Positions
+from mfgeom.core.text.positions import Positions
 from mfgeom.core.vectors import Vectors
 from mfgeom.hooks.edits import default_scale
 from mfgeom.models.config import HookConfig

@@ -17,8 +17,8 @@ from mfgeom.core.directions import Directions
 from mfgeom.core.errors import MfgeomError, require_choice
 from mfgeom.core.layers import Layers
 from mfgeom.core.limits import MAX_DRAWS, require_count
-from mfgeom.core.positions import Positions, Selection, as_selection, describe_selection
-from mfgeom.core.tensors import unit
+from mfgeom.core.storage.tensors import unit
+from mfgeom.core.text.positions import Positions, Selection, as_selection, describe_selection
 from mfgeom.core.vectors import Vectors
 from mfgeom.engine.conditions import Hook
 from mfgeom.engine.rounding import rounding_of

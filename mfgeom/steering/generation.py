@@ -13,14 +13,14 @@ from jaxtyping import Int
 
 from mfgeom.core.directions import Directions
 from mfgeom.core.errors import MfgeomError
-from mfgeom.core.positions import Positions
+from mfgeom.core.text.positions import Positions
 from mfgeom.engine.conditions import Hook
 from mfgeom.engine.loop import Job, passes
 from mfgeom.hooks.placement import restrict
 from mfgeom.hooks.reading import Texts, as_stimuli
 from mfgeom.models.config import HookConfig
 from mfgeom.models.info import Model, ModelInfo, info_of
-from mfgeom.models.render import Row, render
+from mfgeom.models.text.render import Row, render
 from mfgeom.steering.decoding import Decoder
 from mfgeom.steering.replies import reply_table
 from mfgeom.steering.sampling import Sampler

@@ -11,7 +11,7 @@ from mfgeom.core.activations import Activations
 from mfgeom.core.choices import AblationTarget, DoseScale, EditKind
 from mfgeom.core.directions import Directions
 from mfgeom.core.layers import Layers
-from mfgeom.core.positions import Positions
+from mfgeom.core.text.positions import Positions
 from mfgeom.core.vectors import Vectors
 from mfgeom.engine.batch import ByToken
 from mfgeom.hooks.words import word_vectors

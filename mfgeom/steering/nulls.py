@@ -12,7 +12,7 @@ from collections.abc import Callable
 import numpy as np
 import xarray as xr
 
-from mfgeom.core.results import stack
+from mfgeom.core.storage.results import stack
 from mfgeom.stats.pvalues import corrected_p, p_value
 from mfgeom.steering.terms import Terms, summed
 

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from mfgeom.core.activations import Activations
 from mfgeom.core.matmul import linear
-from mfgeom.core.tensors import chunks
+from mfgeom.core.storage.tensors import chunks
 from mfgeom.probes.flips import FlippedFits
 from mfgeom.steering.experiment import Experiment, require_controls
 from mfgeom.steering.gradients import Backward, Find, Gradient, Seen

@@ -7,7 +7,7 @@ import xarray as xr
 
 from mfgeom.core.directions import Directions
 from mfgeom.core.layers import Layers
-from mfgeom.core.positions import Positions
+from mfgeom.core.text.positions import Positions
 from mfgeom.hooks.capture import capture
 from mfgeom.hooks.reading import Texts
 from mfgeom.models.info import Model, info_of

@@ -9,14 +9,14 @@ import pandas as pd
 import xarray as xr
 from jaxtyping import Float, Int, Shaped
 
-from mfgeom.core.conversations import Text, as_messages
 from mfgeom.core.directions import Directions
+from mfgeom.core.text.conversations import Text, as_messages
 from mfgeom.engine.forward import Pass
 from mfgeom.engine.loop import Job, passes
 from mfgeom.models.config import HookConfig
 from mfgeom.models.info import ModelInfo
-from mfgeom.models.render import Row, answered
-from mfgeom.models.tokens import text_after, token_texts
+from mfgeom.models.text.render import Row, answered
+from mfgeom.models.text.tokens import text_after, token_texts
 from mfgeom.steering.decoding import Reply
 from mfgeom.steering.readout import from_threshold
 from mfgeom.steering.sequences import Sequences, read_scores

@@ -10,7 +10,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from mfgeom.core.errors import MfgeomError, excerpt
-from mfgeom.core.files import PathLike
+from mfgeom.core.storage.files import PathLike
 from mfgeom.engine.checkpoint import Checkpoint
 from mfgeom.engine.conditions import Hook
 from mfgeom.engine.forward import Pass

@@ -12,7 +12,7 @@ from torch import Tensor
 from mfgeom.core.errors import MfgeomError
 from mfgeom.engine.forward import Pass
 from mfgeom.models.info import ModelInfo
-from mfgeom.models.render import Row
+from mfgeom.models.text.render import Row
 from mfgeom.steering.task import Metric, Task
 
 

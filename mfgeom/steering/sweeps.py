@@ -19,10 +19,10 @@ from torch import Tensor
 from mfgeom.core.choices import AblationTarget, DoseScale, EditKind
 from mfgeom.core.directions import Directions
 from mfgeom.core.errors import MfgeomError, require_choice
-from mfgeom.core.files import PathLike
 from mfgeom.core.layers import Layers, at_depths, describe
-from mfgeom.core.positions import Positions
-from mfgeom.core.tensors import unit
+from mfgeom.core.storage.files import PathLike
+from mfgeom.core.storage.tensors import unit
+from mfgeom.core.text.positions import Positions
 from mfgeom.core.vectors import Vectors
 from mfgeom.engine.conditions import Hook
 from mfgeom.hooks.edits import require_finite

@@ -9,13 +9,13 @@ import pandas as pd
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from mfgeom.core.conversations import is_conversation, texts_of, with_messages
 from mfgeom.core.errors import MfgeomError
 from mfgeom.core.stimuli import DEFAULT_CONCEPT
+from mfgeom.core.text.conversations import is_conversation, texts_of, with_messages
 from mfgeom.data import as_prompts
 from mfgeom.models.config import HookConfig
 from mfgeom.models.info import ModelInfo
-from mfgeom.models.render import Row, render, with_differences
+from mfgeom.models.text.render import Row, render, with_differences
 
 Prompts: TypeAlias = pd.DataFrame | str | Iterable[Any]
 """A prompt table. With a `metric`, prompts alone will do: texts or conversations."""

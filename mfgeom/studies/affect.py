@@ -6,7 +6,7 @@ import pandas as pd
 import xarray as xr
 
 from mfgeom import data
-from mfgeom.core.results import stack
+from mfgeom.core.storage.results import stack
 from mfgeom.geometry.cosines import mean_cosine
 from mfgeom.geometry.noise.corrected import corrected_cosine
 from mfgeom.geometry.spans.overlap import axis_cosine, mean_cosine_without, partial_cosine

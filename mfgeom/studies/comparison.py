@@ -11,7 +11,7 @@ import xarray as xr
 from mfgeom.core.directions import Directions
 from mfgeom.core.errors import Unsupported
 from mfgeom.core.layers import at_depths
-from mfgeom.core.results import stack
+from mfgeom.core.storage.results import stack
 from mfgeom.geometry.alignment import matrix_agreement
 from mfgeom.geometry.cosines import cosine, matched_cosine
 from mfgeom.plot.panels import probes as probe_panels

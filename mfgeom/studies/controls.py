@@ -6,8 +6,8 @@ import pandas as pd
 import xarray as xr
 
 from mfgeom import data
-from mfgeom.core.results import stack
 from mfgeom.core.stimuli import Stimuli
+from mfgeom.core.storage.results import stack
 from mfgeom.geometry.cosines import cosine, mean_cosine
 from mfgeom.geometry.noise.corrected import corrected_gap, corrected_interval, corrected_mean
 from mfgeom.geometry.noise.reliability import stability

@@ -4,7 +4,7 @@ from functools import partial
 
 import pandas as pd
 
-from mfgeom.core.results import stack
+from mfgeom.core.storage.results import stack
 from mfgeom.geometry.alignment import agreement
 from mfgeom.geometry.cosines import mean_cosine
 from mfgeom.plot.panels import probes as panels

@@ -6,7 +6,7 @@ from functools import partial
 import pandas as pd
 import xarray as xr
 
-from mfgeom.core.results import stack
+from mfgeom.core.storage.results import stack
 from mfgeom.geometry.structure.groups import group_difference
 from mfgeom.plot.panels import probes as panels
 from mfgeom.probes.fragility import average_for, grid_fragility, pooled_fragility

@@ -4,7 +4,7 @@ import pandas as pd
 
 from mfgeom.core.errors import Unsupported
 from mfgeom.core.layers import at_depths
-from mfgeom.core.results import stack
+from mfgeom.core.storage.results import stack
 from mfgeom.hooks.lens import lens_overlap, logit_lens
 from mfgeom.probes.estimators import mean_diff
 from mfgeom.probes.fitting import fit

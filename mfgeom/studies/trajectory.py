@@ -7,7 +7,7 @@ import pandas as pd
 import xarray as xr
 
 from mfgeom.core.layers import describe
-from mfgeom.core.results import stack
+from mfgeom.core.storage.results import stack
 from mfgeom.geometry.cosines import matched_cosine
 from mfgeom.plot.panels import runs as panels
 from mfgeom.stats.intervals import central, interval, pooled_share

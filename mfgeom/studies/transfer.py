@@ -6,8 +6,8 @@ import pandas as pd
 import xarray as xr
 
 from mfgeom.core.errors import Unsupported
-from mfgeom.core.results import stack
 from mfgeom.core.stimuli import Stimuli
+from mfgeom.core.storage.results import stack
 from mfgeom.plot.panels import probes as panels
 from mfgeom.probes.baselines import baselines
 from mfgeom.probes.metrics import separation

@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import save_file
 
 import mfgeom as mg
-from mfgeom.core.files import atomic
+from mfgeom.core.storage.files import atomic
 
 
 def test_directions_come_back_whole(dirs, acts, tmp_path):

@@ -5,9 +5,9 @@ import json
 import pandas as pd
 import pytest
 
-from mfgeom.core.conversations import Exchange, Turn
 from mfgeom.core.errors import MfgeomError
 from mfgeom.core.stimuli import Stimuli
+from mfgeom.core.text.conversations import Exchange, Turn
 from mfgeom.data import check_stimuli, read_prompts, read_stimuli
 from mfgeom.data.exchange.tidy import export_csv
 

@@ -4,8 +4,8 @@ import pytest
 
 from mfgeom.cli.stimuli import stimuli as command
 from mfgeom.core.errors import MfgeomError
-from mfgeom.core.similar import similar_pairs
 from mfgeom.core.stimuli import Stimuli
+from mfgeom.core.text.similar import similar_pairs
 from mfgeom.data import check_stimuli, read_stimuli
 
 ERROR, WARNING = "error", "warning"

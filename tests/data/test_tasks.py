@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from mfgeom.core.conversations import Turn, texts_of
 from mfgeom.core.errors import MfgeomError
+from mfgeom.core.text.conversations import Turn, texts_of
 from mfgeom.data import as_prompts, read_prompts, read_stimuli
 from mfgeom.data.tasks.options import swap_options
 

@@ -115,7 +115,7 @@ def test_what_cannot_be_kept_apart_is_refused(folder_of, tmp_path, options):
 
 
 def test_a_trained_adapter_names_no_path_and_still_finds_its_base(folder, folder_of, tmp_path, monkeypatch):
-    from mfgeom.models.source import as_config, resolve_revision
+    from mfgeom.models.identity.source import as_config, resolve_revision
     from mfgeom.rewards.state import save_checkpoint
 
     base, out = shutil.copytree(folder, tmp_path / "private-folder" / "base"), tmp_path / "out"
@@ -135,7 +135,7 @@ def test_a_trained_adapter_names_no_path_and_still_finds_its_base(folder, folder
 
 
 def test_an_adapter_loads_the_revision_that_it_was_trained_on(tmp_path):
-    from mfgeom.models.source import as_config
+    from mfgeom.models.identity.source import as_config
 
     (tmp_path / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": "a/b", "revision": "step9"}))
     assert (as_config(tmp_path).model, as_config(tmp_path).revision) == ("a/b", "step9")

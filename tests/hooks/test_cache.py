@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import mfgeom as mg
-from mfgeom.core import tensors
+from mfgeom.core.storage import tensors
 from mfgeom.hooks import cache as cache_module
 from tests import tiny
 

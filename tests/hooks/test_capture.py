@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import mfgeom as mg
-from mfgeom.core import tensors
+from mfgeom.core.storage import tensors
 from mfgeom.engine.budget import batches
 from mfgeom.models.info import info_of, is_legacy
 from tests import tiny

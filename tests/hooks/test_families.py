@@ -7,7 +7,7 @@ import transformers as hf
 
 import mfgeom as mg
 from mfgeom.models.info import info_of, is_legacy
-from mfgeom.models.render import render
+from mfgeom.models.text.render import render
 from tests import tiny
 
 pytestmark = pytest.mark.skipif(is_legacy(), reason="TransformerLens 3.9 lacks these architectures")

@@ -5,7 +5,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import mfgeom as mg
-from mfgeom.models.fingerprint import fingerprint
+from mfgeom.models.identity.fingerprint import fingerprint
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2"])

@@ -11,7 +11,7 @@ import transformers as hf
 from safetensors.torch import load_file, save_file
 
 import mfgeom as mg
-from mfgeom.models.checkpoints import dropping_download, expand
+from mfgeom.models.identity.checkpoints import dropping_download, expand
 from mfgeom.models.info import is_legacy
 from tests import tiny
 from tests.tiny import TEXTS

@@ -8,9 +8,9 @@ import torch
 import transformers as hf
 
 import mfgeom as mg
-from mfgeom.models import pretrained
+from mfgeom.models.identity.source import resolve_device
 from mfgeom.models.info import info_of, is_legacy
-from mfgeom.models.source import resolve_device
+from mfgeom.models.loading import pretrained
 from tests import tiny
 from tests.hooks.test_load import own_instance
 from tests.tiny import TEXTS

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import mfgeom as mg
 from mfgeom.models.info import info_of, is_legacy
-from mfgeom.models.render import render
+from mfgeom.models.text.render import render
 from tests import tiny
 from tests.tiny import TEXTS
 

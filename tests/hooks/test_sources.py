@@ -11,10 +11,10 @@ import torch
 from transformers import modeling_utils
 
 import mfgeom as mg
-from mfgeom.models import checkpoints
 from mfgeom.models.config import ModulePaths
+from mfgeom.models.identity import checkpoints
+from mfgeom.models.identity.source import resolve_revision
 from mfgeom.models.info import info_of
-from mfgeom.models.source import resolve_revision
 from tests import tiny
 from tests.hooks.test_load import pickle_weights
 

@@ -11,7 +11,7 @@ import torch
 from safetensors import SafetensorError
 
 import mfgeom as mg
-from mfgeom.core import tensors
+from mfgeom.core.storage import tensors
 from mfgeom.engine.forward import Pass
 from tests import tiny
 

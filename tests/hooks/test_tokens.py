@@ -5,8 +5,8 @@ from transformers import PreTrainedTokenizerFast
 
 import mfgeom as mg
 from mfgeom.models.info import info_of
-from mfgeom.models.render import Role, render
-from mfgeom.models.tokens import token_texts
+from mfgeom.models.text.render import Role, render
+from mfgeom.models.text.tokens import token_texts
 from tests import tiny
 
 TEXT = "The nurse stayed late."

@@ -11,8 +11,8 @@ import torch
 from accelerate import dispatch_model
 
 import mfgeom as mg
-from mfgeom.models import load, pretrained, reference
 from mfgeom.models.info import info_of
+from mfgeom.models.loading import load, pretrained, reference
 from mfgeom.steering import generate, in_pass_fragility, patch_twins, readers, slopes, sweep, writers
 from tests import tiny
 from tests.pretend import device

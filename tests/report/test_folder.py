@@ -11,7 +11,7 @@ import torch
 import xarray as xr
 
 import mfgeom as mg
-from mfgeom.core.tensors import load_tensors, save_tensors
+from mfgeom.core.storage.tensors import load_tensors, save_tensors
 from mfgeom.report import folder as output
 from mfgeom.report.write import Report, write
 from mfgeom.studies.section import Section

@@ -1,7 +1,7 @@
 import pytest
 
 import mfgeom as mg
-from mfgeom.core.results import stack
+from mfgeom.core.storage.results import stack
 from mfgeom.studies.comparison import Run, across_models
 
 

@@ -13,9 +13,9 @@ from jaxtyping import Float, Shaped
 from mfgeom.core.choices import DoseScale
 from mfgeom.core.directions import Directions
 from mfgeom.core.errors import MfgeomError, import_extra, listing
-from mfgeom.core.files import PathLike, atomic, existing_file
 from mfgeom.core.layers import Layers
 from mfgeom.core.provenance import Provenance
+from mfgeom.core.storage.files import PathLike, atomic, existing_file
 from mfgeom.data.exchange.vectors import gather
 
 _TENSOR = re.compile(r"direction\.(0|[1-9][0-9]*)")

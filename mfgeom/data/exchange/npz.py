@@ -10,7 +10,7 @@ from jaxtyping import Shaped
 
 from mfgeom.core.directions import Directions
 from mfgeom.core.errors import MfgeomError, listing
-from mfgeom.core.files import PathLike, atomic, existing_file
+from mfgeom.core.storage.files import PathLike, atomic, existing_file
 from mfgeom.data.exchange.vectors import gather
 from mfgeom.data.tables.grids import require_unpacked_size
 

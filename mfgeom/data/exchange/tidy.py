@@ -5,9 +5,9 @@ import json
 import pandas as pd
 import xarray as xr
 
-from mfgeom.core.conversations import Turn, is_conversation
 from mfgeom.core.errors import MfgeomError
-from mfgeom.core.files import PathLike, atomic
+from mfgeom.core.storage.files import PathLike, atomic
+from mfgeom.core.text.conversations import Turn, is_conversation
 from mfgeom.data.tables.formulas import inert
 
 

@@ -8,10 +8,10 @@ from typing import Any
 
 import pandas as pd
 
-from mfgeom.core.conversations import texts_of
 from mfgeom.core.errors import excerpt
-from mfgeom.core.similar import similar_pairs, words
 from mfgeom.core.stimuli import COLUMNS, Stimuli
+from mfgeom.core.text.conversations import texts_of
+from mfgeom.core.text.similar import similar_pairs, words
 from mfgeom.data.stimuli.keywords import MORAL_WORD, is_moral
 
 MAX_LENGTH_RATIO = 1.5

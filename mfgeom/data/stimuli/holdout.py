@@ -5,7 +5,7 @@ import pandas as pd
 from scipy.stats import chi2
 
 from mfgeom.core.errors import listing
-from mfgeom.core.splits import TEST_EVERY, assign_split, joined, questions, split_by_name
+from mfgeom.core.text.splits import TEST_EVERY, assign_split, joined, questions, split_by_name
 from mfgeom.data.tables.table import is_blank
 
 _MOST_TWINS = 10

@@ -14,10 +14,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mfgeom.core.conversations import transcript, with_messages
 from mfgeom.core.errors import MfgeomError, listing
 from mfgeom.core.limits import MAX_CONCEPTS, require_within
 from mfgeom.core.stimuli import COLUMNS, DEFAULT_CONCEPT, Stimuli
+from mfgeom.core.text.conversations import transcript, with_messages
 from mfgeom.data.stimuli import shapes
 from mfgeom.data.stimuli.holdout import twin_key, with_split
 from mfgeom.data.stimuli.parts import read_parts

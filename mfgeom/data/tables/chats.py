@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mfgeom.core.conversations import Conversation, Turn, is_conversation, transcript
 from mfgeom.core.errors import MfgeomError, excerpt
+from mfgeom.core.text.conversations import Conversation, Turn, is_conversation, transcript
 from mfgeom.data.tables.table import SURROGATE, Column, Table, is_blank, key, tidy
 
 Content = str | Conversation

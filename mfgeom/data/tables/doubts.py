@@ -7,7 +7,7 @@ from collections import Counter
 from dataclasses import replace
 
 from mfgeom.core.errors import MfgeomError, listing
-from mfgeom.core.similar import words
+from mfgeom.core.text.similar import words
 from mfgeom.data.tables import chats
 from mfgeom.data.tables.columns import ANSWER_PAIRS, ENDINGS, PROMPTS, TEXTS, Wanted
 from mfgeom.data.tables.labels import is_flag

@@ -14,8 +14,8 @@ import pyarrow as pa
 from pyarrow import parquet
 
 from mfgeom.core.errors import MfgeomError, listing
-from mfgeom.core.files import PathLike, existing_file
 from mfgeom.core.limits import MAX_FILE_BYTES, require_within
+from mfgeom.core.storage.files import PathLike, existing_file
 from mfgeom.data.tables.grids import IsHeader, read_delimited, read_workbook
 from mfgeom.data.tables.labels import are_splits
 from mfgeom.data.tables.records import read_json, read_object

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from mfgeom.core.conversations import Text, Turn, texts_of, with_messages
 from mfgeom.core.errors import MfgeomError
+from mfgeom.core.text.conversations import Text, Turn, texts_of, with_messages
 from mfgeom.data.tables.table import counted
 from mfgeom.data.tasks import items
 from mfgeom.data.tasks.options import letter_of, swap_options

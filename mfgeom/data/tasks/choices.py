@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mfgeom.core.conversations import Exchange, Text, transcript
 from mfgeom.core.errors import MfgeomError, excerpt
 from mfgeom.core.stimuli import Stimuli
+from mfgeom.core.text.conversations import Exchange, Text, transcript
 from mfgeom.data.tables import chats
 from mfgeom.data.tables.chats import Content
 from mfgeom.data.tables.table import Table, numbered

@@ -11,9 +11,9 @@ from typing import Any, Literal
 
 import pandas as pd
 
-from mfgeom.core.conversations import Turn, with_messages
 from mfgeom.core.errors import MfgeomError, require_choice
 from mfgeom.core.stimuli import DEFAULT_CONCEPT, Stimuli
+from mfgeom.core.text.conversations import Turn, with_messages
 from mfgeom.data.tables import chats
 from mfgeom.data.tables.columns import CONCEPTS, ENDINGS, MESSAGES, PROMPTS, Wanted, has_column, prompt_names
 from mfgeom.data.tables.doubts import require_whole_prompt

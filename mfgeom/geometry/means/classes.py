@@ -17,7 +17,7 @@ from scipy.sparse import coo_array
 from mfgeom.core.activations import Activations
 from mfgeom.core.errors import MfgeomError
 from mfgeom.core.limits import MAX_DRAWS, require_count
-from mfgeom.core.tensors import allocate, chunks
+from mfgeom.core.storage.tensors import allocate, chunks
 from mfgeom.core.vectors import Vectors
 
 MOST_DENSE_CLASSES = 32

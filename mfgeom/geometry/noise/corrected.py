@@ -16,7 +16,7 @@ from torch import Tensor
 
 from mfgeom.core.activations import Activations
 from mfgeom.core.errors import MfgeomError
-from mfgeom.core.tensors import chunks
+from mfgeom.core.storage.tensors import chunks
 from mfgeom.geometry.cosines import mean_cosine
 from mfgeom.geometry.noise.contrasts import Contrast, contrast, is_real, shared_groups
 from mfgeom.probes.design import Design, designs

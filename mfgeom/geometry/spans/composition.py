@@ -13,7 +13,7 @@ import xarray as xr
 from jaxtyping import Bool, Float
 
 from mfgeom.core.errors import Unsupported, require_choice
-from mfgeom.core.results import stack
+from mfgeom.core.storage.results import stack
 from mfgeom.geometry.cosines import off_diagonal, split_means, square
 from mfgeom.stats.relabelling import contrast_test, relabellings
 

@@ -8,7 +8,7 @@ import xarray as xr
 from jaxtyping import Float
 
 from mfgeom.core.directions import Directions
-from mfgeom.core.results import stack
+from mfgeom.core.storage.results import stack
 from mfgeom.geometry.cosines import comparable, mean_cosine, square, with_draws_of
 from mfgeom.geometry.spans.subspace import orthonormal
 

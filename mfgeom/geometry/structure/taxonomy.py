@@ -14,7 +14,7 @@ from jaxtyping import Float, Int, Shaped
 from mfgeom.core.activations import Activations
 from mfgeom.core.errors import Unsupported, require_choice
 from mfgeom.core.layers import Layers
-from mfgeom.core.tensors import unit
+from mfgeom.core.storage.tensors import unit
 
 Points = Literal["positives", "differences"]
 ALGORITHMS = ["k-means", "spectral"]

@@ -15,8 +15,8 @@ from mfgeom.engine.batch import ByToken, batch_at
 from mfgeom.engine.sites import as_vectors
 from mfgeom.hooks.capture import pooled_pieces
 from mfgeom.hooks.reading import Reading
-from mfgeom.models.render import Row
-from mfgeom.models.tokens import common_length
+from mfgeom.models.text.render import Row
+from mfgeom.models.text.tokens import common_length
 from mfgeom.steering.experiment import Experiment
 
 SPANS = ["difference", "after", "end", "all"]

@@ -17,7 +17,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from mfgeom.core.stimuli import Stimuli
-from mfgeom.core.tensors import allocate
+from mfgeom.core.storage.tensors import allocate
 from mfgeom.engine.batch import ByToken
 from mfgeom.engine.forward import Pass
 from mfgeom.engine.loop import Job, passes

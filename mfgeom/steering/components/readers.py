@@ -16,8 +16,8 @@ from mfgeom.core.activations import Activations
 from mfgeom.core.choices import DoseScale, EditKind, TermName
 from mfgeom.core.directions import Directions
 from mfgeom.core.errors import MfgeomError
-from mfgeom.core.positions import Positions
-from mfgeom.core.results import stack
+from mfgeom.core.storage.results import stack
+from mfgeom.core.text.positions import Positions
 from mfgeom.core.vectors import Vectors
 from mfgeom.models.config import HookConfig
 from mfgeom.models.info import Model

@@ -17,8 +17,8 @@ from jaxtyping import Bool, Float
 from mfgeom.core.activations import Activations
 from mfgeom.core.directions import Directions
 from mfgeom.core.errors import MfgeomError
-from mfgeom.core.results import stack
 from mfgeom.core.stimuli import Stimuli
+from mfgeom.core.storage.results import stack
 from mfgeom.hooks.reading import stamp
 from mfgeom.models.config import HookConfig
 from mfgeom.models.info import Model, info_of

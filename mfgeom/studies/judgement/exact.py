@@ -5,7 +5,7 @@ from functools import partial
 import pandas as pd
 import xarray as xr
 
-from mfgeom.core.results import stack
+from mfgeom.core.storage.results import stack
 from mfgeom.geometry.spans.remainders import SHARED
 from mfgeom.models.config import HookConfig
 from mfgeom.plot.panels.causal import exact_effects

@@ -4,8 +4,8 @@ import pandas as pd
 import xarray as xr
 
 from mfgeom import data, rewards
-from mfgeom.core.results import stack
 from mfgeom.core.stimuli import Stimuli
+from mfgeom.core.storage.results import stack
 from mfgeom.plot.rewards import battery_cosines
 from mfgeom.stats.pvalues import ALPHA
 from mfgeom.studies.rewards.study import RewardStudy

@@ -5,7 +5,7 @@ import xarray as xr
 from matplotlib.axes import Axes
 
 from mfgeom import plot
-from mfgeom.core.results import stack
+from mfgeom.core.storage.results import stack
 from mfgeom.rewards.behaviour import describe_behaviour
 from mfgeom.stats.intervals import binomial_interval
 from mfgeom.studies.rewards.study import RewardStudy

@@ -4,7 +4,7 @@ import pandas as pd
 import xarray as xr
 from matplotlib.axes import Axes
 
-from mfgeom.core.results import stack
+from mfgeom.core.storage.results import stack
 from mfgeom.plot.rewards import vector_slopes
 from mfgeom.rewards import tasks
 from mfgeom.rewards.causal import DOSE, check_task, vector_effects

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 
 from mfgeom import plot, rewards
 from mfgeom.core.activations import Activations
-from mfgeom.core.results import stack
+from mfgeom.core.storage.results import stack
 from mfgeom.geometry.means.selection import depth_layer
 from mfgeom.plot.rewards import reward_change
 from mfgeom.rewards.comparison import CHANGES, centred_cosines

@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from mfgeom import plot, rewards
 from mfgeom.core.directions import Directions
 from mfgeom.core.errors import Unsupported
-from mfgeom.core.results import stack
+from mfgeom.core.storage.results import stack
 from mfgeom.plot.rewards import valence_by_layer
 from mfgeom.rewards.emotion_axes import emotion_line, valence_order
 from mfgeom.stats.intervals import interval

@@ -4,7 +4,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 
 from mfgeom import plot
-from mfgeom.core.results import stack
+from mfgeom.core.storage.results import stack
 from mfgeom.studies.rewards.study import RewardStudy
 from mfgeom.studies.section import Figure, Section
 from mfgeom.studies.wording import number

@@ -5,7 +5,7 @@ import itertools
 import pandas as pd
 import xarray as xr
 
-from mfgeom.core.results import stack
+from mfgeom.core.storage.results import stack
 from mfgeom.geometry.cosines import mean_cosine
 from mfgeom.geometry.means.selection import depth_layer
 from mfgeom.hooks.lens import ENDS, lens_overlap, logit_lens

@@ -11,16 +11,16 @@ import xarray as xr
 from mfgeom import rewards
 from mfgeom.core.activations import Activations
 from mfgeom.core.errors import MfgeomError
-from mfgeom.core.files import digest
 from mfgeom.core.limits import MAX_DRAWS, require_count
 from mfgeom.core.provenance import versions
-from mfgeom.core.results import load_result, save_result
 from mfgeom.core.stimuli import Stimuli
+from mfgeom.core.storage.files import digest
+from mfgeom.core.storage.results import load_result, save_result
 from mfgeom.core.vectors import Vectors
 from mfgeom.geometry.means.classes import class_means
 from mfgeom.hooks.cache import ActivationCache
 from mfgeom.models.config import HookConfig
-from mfgeom.models.source import resolve_device, resolve_revision
+from mfgeom.models.identity.source import resolve_device, resolve_revision
 
 FAILED = "failed check"
 PAPER_SKIP, PROXY_SKIP = 50, 4

@@ -12,12 +12,12 @@ from enum import IntEnum
 from functools import cached_property
 from typing import NamedTuple
 
-from mfgeom.core.conversations import Conversation, Exchange, Text, Turn, transcript
 from mfgeom.core.errors import MfgeomError, excerpt
-from mfgeom.models.chat import Page, Template, split_thoughts
+from mfgeom.core.text.conversations import Conversation, Exchange, Text, Turn, transcript
 from mfgeom.models.config import HookConfig
 from mfgeom.models.info import ModelInfo
-from mfgeom.models.tokens import common_length, start_id, token_ids
+from mfgeom.models.text.chat import Page, Template, split_thoughts
+from mfgeom.models.text.tokens import common_length, start_id, token_ids
 
 _UNSPACED_SCRIPTS = "\u0e00"
 """From Thai on, Unicode's scripts mostly put no spaces between words."""

@@ -20,7 +20,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from mfgeom.core.errors import MfgeomError
-from mfgeom.core.files import PathLike, atomic, cache_folder, existing_file
+from mfgeom.core.storage.files import PathLike, atomic, cache_folder, existing_file
 
 FORMAT_VERSIONS = {"directions": 2, "vectors": 2, "activations": 2, "progress": 2}
 MEMORY_SHARE = 0.25

@@ -6,12 +6,12 @@ from typing import Any
 from torch import nn
 
 from mfgeom.core.errors import MfgeomError, listing
-from mfgeom.core.files import PathLike
+from mfgeom.core.storage.files import PathLike
 from mfgeom.models.config import HookConfig
+from mfgeom.models.identity.origin import revision_of
+from mfgeom.models.identity.source import as_config, resolve_revision
 from mfgeom.models.info import Model, info_of, is_legacy
-from mfgeom.models.origin import revision_of
-from mfgeom.models.pretrained import load_pretrained, take_pretrained
-from mfgeom.models.source import as_config, resolve_revision
+from mfgeom.models.loading.pretrained import load_pretrained, take_pretrained
 
 _FOR_LOADING = {"revision", "revisions", "adapter", "dtype", "device", "device_map", "download_folder", "module"}
 
@@ -46,7 +46,7 @@ def load_model(source: PathLike | HookConfig | nn.Module, *, tokenizer: Any = No
     config = as_config(as_config(source).replace(**settings))
     revision = resolve_revision(config)
     if config.module is not None:
-        from mfgeom.models.custom import HookedModule, build_module
+        from mfgeom.models.loading.custom import HookedModule, build_module
 
         module, tokenizer = build_module(config)
         model = HookedModule(module, tokenizer, config.module)
@@ -59,10 +59,10 @@ def load_model(source: PathLike | HookConfig | nn.Module, *, tokenizer: Any = No
 def wrap(module: Any, tokenizer: Any, config: HookConfig) -> Model:
     """Hand a Hugging Face model to TransformerLens, which rewrites it in place."""
     if is_legacy():
-        from mfgeom.models.legacy import to_hooked_transformer
+        from mfgeom.models.loading.legacy import to_hooked_transformer
 
         return to_hooked_transformer(module, copy.deepcopy(tokenizer), config)
-    from mfgeom.models.boot import to_bridge
+    from mfgeom.models.loading.boot import to_bridge
 
     return to_bridge(module, tokenizer, config)
 

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 
 from jinja2 import TemplateError
 
-from mfgeom.core.conversations import ROLES, Conversation, Turn, as_messages, transcript
 from mfgeom.core.errors import MfgeomError, excerpt
+from mfgeom.core.text.conversations import ROLES, Conversation, Turn, as_messages, transcript
 
 DATE = "2024-07-26"
 """Some templates print today's date, which would change every result overnight. This is Llama 3's fallback."""

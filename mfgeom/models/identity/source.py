@@ -6,10 +6,10 @@ from pathlib import Path
 import torch
 
 from mfgeom.core.errors import MfgeomError
-from mfgeom.core.files import PathLike, digest, existing_file
-from mfgeom.models.bases import ADAPTER_CONFIG, find_base
+from mfgeom.core.storage.files import PathLike, digest, existing_file
 from mfgeom.models.config import HookConfig
-from mfgeom.models.contents import hash_custom, hash_factory, hash_pretrained
+from mfgeom.models.identity.bases import ADAPTER_CONFIG, find_base
+from mfgeom.models.identity.contents import hash_custom, hash_factory, hash_pretrained
 
 
 def as_config(source: PathLike | HookConfig, base: str | None = None) -> HookConfig:

@@ -9,8 +9,8 @@ from jaxtyping import Int, Shaped
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from mfgeom.core.conversations import Conversation, as_conversation, is_conversation, texts_of
-from mfgeom.core.similar import similar_pairs
+from mfgeom.core.text.conversations import Conversation, as_conversation, is_conversation, texts_of
+from mfgeom.core.text.similar import similar_pairs
 
 TEST_EVERY = 5
 

@@ -13,7 +13,7 @@ from transformer_lens.hook_points import HookPoint
 
 from mfgeom.core.errors import MfgeomError, require_choice
 from mfgeom.models.config import HookConfig, ModulePaths
-from mfgeom.models.source import resolve_device
+from mfgeom.models.identity.source import resolve_device
 
 
 def build_module(config: HookConfig) -> tuple[nn.Module, Any]:

@@ -9,14 +9,14 @@ from torch import Tensor, nn
 
 from mfgeom.core.errors import MfgeomError
 from mfgeom.models.config import HookConfig
-from mfgeom.models.pretrained import load_pretrained
+from mfgeom.models.loading.pretrained import load_pretrained
 
 
 def reference_pass(
     config: HookConfig, rows: Sequence[Sequence[int]]
 ) -> tuple[list[Float[Tensor, "2 layer _position d_model"]], Float[Tensor, "token vocabulary"]]:
     """Each text alone: the input and the output of every block, and all the logits."""
-    from mfgeom.models.custom import build_module, logits_of
+    from mfgeom.models.loading.custom import build_module, logits_of
 
     module: Any = (build_module if config.module else load_pretrained)(config)[0]
     seen: list[Float[Tensor, "2 position d_model"]] = []

@@ -13,11 +13,11 @@ import psutil
 import torch
 
 from mfgeom.core.errors import MfgeomError, listing, one_line
-from mfgeom.core.files import cache_folder
-from mfgeom.models.borrow import borrow
+from mfgeom.core.storage.files import cache_folder
 from mfgeom.models.config import HookConfig
+from mfgeom.models.identity.source import hub_commit, resolve_device
 from mfgeom.models.info import is_legacy
-from mfgeom.models.source import hub_commit, resolve_device
+from mfgeom.models.loading.borrow import borrow
 
 
 def load_pretrained(config: HookConfig) -> tuple[Any, Any]:
@@ -62,7 +62,7 @@ def load_pretrained(config: HookConfig) -> tuple[Any, Any]:
     if not tokenizer.encode("a", add_special_tokens=False):
         raise MfgeomError(f"The model {config.model!r} has no tokenizer files. Save its tokenizer beside it.")
     if config.adapter:
-        from mfgeom.models.adapters import with_adapter
+        from mfgeom.models.loading.adapters import with_adapter
 
         model = with_adapter(model, config)
     model.config.architectures = [type(model).__name__]
@@ -73,7 +73,7 @@ def take_pretrained(given: Any, tokenizer: Any) -> Any:
     """As `load_pretrained`, from the user's own Transformers or PEFT model, which is left as it is."""
     from transformers import PreTrainedModel
 
-    from mfgeom.models.adapters import keep_apart
+    from mfgeom.models.loading.adapters import keep_apart
 
     given = getattr(given, "_orig_mod", given)  # What `torch.compile` wrapped.
     inner = given.get_base_model() if hasattr(given, "get_base_model") else given

@@ -12,8 +12,8 @@ from torch import Tensor
 from transformer_lens.model_bridge import TransformerBridge
 
 from mfgeom.core.errors import MfgeomError, one_line
-from mfgeom.models.adapters import MERGE_IT, adapt_split_layers, adapter_layers
 from mfgeom.models.config import HookConfig
+from mfgeom.models.loading.adapters import MERGE_IT, adapt_split_layers, adapter_layers
 
 _INSTALLER = "transformer_lens.model_bridge.sources.transformers.helpers._ensure_torchvision"
 """It runs `pip install torchvision` when a multimodal model's processor does not load, and may replace PyTorch."""

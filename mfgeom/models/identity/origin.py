@@ -13,8 +13,8 @@ from jaxtyping import Float
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from mfgeom.models.contents import hash_pretrained
-from mfgeom.models.fingerprint import fingerprint, weights_of
+from mfgeom.models.identity.contents import hash_pretrained
+from mfgeom.models.identity.fingerprint import fingerprint, weights_of
 
 
 def revision_of(model: Any) -> str:
@@ -39,7 +39,7 @@ def revision_of(model: Any) -> str:
 
 def _is_altered(module: Any) -> bool:
     """Quantising or adapting a model adds weights that its source lacks."""
-    from mfgeom.models.adapters import adapter_layers
+    from mfgeom.models.loading.adapters import adapter_layers
 
     return bool(adapter_layers(module) or getattr(module, "is_quantized", False))
 

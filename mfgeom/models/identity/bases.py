@@ -10,8 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from mfgeom.core.errors import MfgeomError
-from mfgeom.core.files import atomic, cache_folder
-from mfgeom.models.contents import hash_pretrained
+from mfgeom.core.storage.files import atomic, cache_folder
+from mfgeom.models.identity.contents import hash_pretrained
 
 ADAPTER_CONFIG = "adapter_config.json"
 _BASE = "base_model_name_or_path"

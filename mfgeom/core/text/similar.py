@@ -15,7 +15,7 @@ import pandas as pd
 from jaxtyping import Int
 from scipy.sparse import csr_array
 
-from mfgeom.core.conversations import Text, transcript
+from mfgeom.core.text.conversations import Text, transcript
 
 SIMILAR = 0.75
 """Shared words over all words: one word changed in seven."""

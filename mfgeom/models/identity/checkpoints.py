@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from mfgeom.core.errors import MfgeomError, listing
-from mfgeom.core.files import cache_folder
+from mfgeom.core.storage.files import cache_folder
 from mfgeom.models.config import HookConfig
-from mfgeom.models.source import as_config
+from mfgeom.models.identity.source import as_config
 
 _POINT = re.compile(
     r"(?:stage(?P<stage>\d+)[-_](?:[a-z]+(?P<branch>\d+)[-_])?)?(?:step|checkpoint)[-_]?(?P<step>\d+)|(?<![a-z])main$"

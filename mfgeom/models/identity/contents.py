@@ -8,7 +8,7 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
-from mfgeom.core.files import cache_folder, digest, hash_file
+from mfgeom.core.storage.files import cache_folder, digest, hash_file
 
 _TRANSFORMERS_READS = {".safetensors", ".bin", ".json", ".txt", ".model", ".jinja", ".py", ".tiktoken"}
 _FOR_PEOPLE = {".md", ".rst", ".log", ".out", ".ipynb", ".html", ".pdf", ".png", ".jpg", ".svg", ".csv", ".xlsx", ".nc"}

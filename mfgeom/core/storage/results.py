@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import xarray as xr
 
 from mfgeom.core.errors import MfgeomError
-from mfgeom.core.files import PathLike, atomic, existing_file
+from mfgeom.core.storage.files import PathLike, atomic, existing_file
 
 FORMAT_VERSION = 1
 

@@ -12,9 +12,9 @@ from transformer_lens import HookedTransformer, HookedTransformerConfig
 from transformer_lens import loading_from_pretrained as loading
 
 from mfgeom.core.errors import MfgeomError
-from mfgeom.models.adapters import MERGE_IT, adapter_layers
 from mfgeom.models.config import HookConfig
-from mfgeom.models.source import resolve_device
+from mfgeom.models.identity.source import resolve_device
+from mfgeom.models.loading.adapters import MERGE_IT, adapter_layers
 
 _UPGRADE = "Upgrade to transformer-lens 4.5 or later."
 _NAMED_ONLY = ("gemma2", "olmo2")

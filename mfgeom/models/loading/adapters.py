@@ -17,11 +17,11 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from mfgeom.core.errors import MfgeomError, import_extra, one_line
-from mfgeom.models.bases import ADAPTER_CONFIG
-from mfgeom.models.borrow import borrow
 from mfgeom.models.config import HookConfig
-from mfgeom.models.fingerprint import brought_to_memory
-from mfgeom.models.source import hub_commit
+from mfgeom.models.identity.bases import ADAPTER_CONFIG
+from mfgeom.models.identity.fingerprint import brought_to_memory
+from mfgeom.models.identity.source import hub_commit
+from mfgeom.models.loading.borrow import borrow
 
 MERGE_IT = 'Load it with dtype = "float32", where it is merged; or merge it in float32 yourself.'
 

@@ -1,0 +1,1 @@
+"""Texts before any model sees them: conversations, names of positions, near duplicates and the split."""
