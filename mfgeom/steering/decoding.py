@@ -20,6 +20,7 @@ from torch import Tensor
 
 from mfgeom.core.errors import MfgeomError
 from mfgeom.engine import keyed
+from mfgeom.engine.batch import ByToken
 from mfgeom.engine.forward import Pass
 from mfgeom.engine.sites import as_vectors
 from mfgeom.steering.sampling import Sampler
@@ -62,7 +63,7 @@ class Decoder:
         for step in range(self.steps + 1 if self.monitored else self.steps):
             stop = start + step
             run.batch = batch.at(stop - 1 if step and cache is not None else 0, stop)
-            projections: dict[str, Tensor] = {}
+            projections: dict[str, Float[Tensor, "batch concept"]] = {}
             readers = [(name, partial(self._project, projections, name)) for name in self.monitored if step]
             logits = run.logits(torch.arange(len(live)), torch.full_like(live, stop - 1), readers, cache)
             if projections:
@@ -96,6 +97,6 @@ class Decoder:
         repeats = torch.from_numpy(self.repeats[list(run.rows)]).repeat(len(run.conditions))
         return keyed.mix(of_prompt, -2 - repeats)
 
-    def _project(self, found: dict[str, Tensor], name: str, stream: Tensor, hook: Any) -> None:
+    def _project(self, found: dict[str, Float[Tensor, "batch concept"]], name: str, stream: ByToken, hook: Any) -> None:
         newest, vectors = as_vectors(stream)[:, -1].float(), self.monitored[name]
         found[name] = einops.einsum(newest, vectors.to(newest), "batch d, concept d -> batch concept")
