@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, suppre
 from dataclasses import dataclass, field
 from functools import cached_property
 from importlib.metadata import version
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import torch
 from torch import nn
@@ -216,7 +216,7 @@ def info_of(model: Any) -> ModelInfo:
             "The TransformerBridge of TransformerLens 3 ignores wrong hook names and misreads stop_at_layer. "
             "Use a HookedTransformer, or upgrade to transformer-lens 4.5 or later."
         )
-    info = ModelInfo(model, kind_of(model)(model, Watcher()))
+    info = ModelInfo(cast(Model, model), kind_of(model)(model, Watcher()))
     info.kind.watcher.pad_id = getattr(model.tokenizer, "pad_token_id", None)
     info.kind.watch()
     for owner in (model, *info.points.values()):

@@ -45,6 +45,7 @@ def load_model(source: PathLike | HookConfig | nn.Module, *, tokenizer: Any = No
         return info.model
     config = as_config(as_config(source).replace(**settings))
     revision = resolve_revision(config)
+    model: Model
     if config.module is not None:
         from mfgeom.models.loading.custom import HookedModule, build_module
 
