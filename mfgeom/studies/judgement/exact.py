@@ -63,6 +63,11 @@ def describe_exact(
         f"correlation of {number(predicted['correlation'])}; the exact ones are {number(predicted['ratio'])} times "
         "as large.",
     ]
+    if "bias" in terms and abs(summaries[OWN]["bias"].mean()) > abs(summaries[OWN]["on_target"].mean()):
+        section.findings.append(
+            "The lean is larger than the change in score: both wordings move toward one answer, by different amounts. "
+            "So that change may be an uneven push toward that answer, and no change of mind."
+        )
     section.tables[f"Exact change in score {where}, in nats"] = _table(summaries, terms)
 
     shown = {_title(family, summary): summary for family, summary in summaries.items() if family != SHARED}
