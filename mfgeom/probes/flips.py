@@ -36,7 +36,7 @@ class FlippedFits:
             raise MfgeomError(f"`acts` lacks {listing(lacking)}. Pass the activations that `dirs` was fitted on.")
         acts.stimuli.select(acts.stimuli.of_concepts(*dirs.concepts)).require_both_classes()
         self.acts, self.plans = acts, [plans[name] for name in dirs.concepts]
-        self.estimator = estimator_of(dirs)
+        self.estimator, self.count = estimator_of(dirs), n
         self.draws = [design.flipped(n, seed) for design in self.plans]
         self._mixtures = [torch.from_numpy(draws.signed).float() for draws in self.draws]
         self._refitted: dict[int, Float[Tensor, "draw concept d_model"]] = {}
@@ -68,7 +68,7 @@ class FlippedFits:
         if self.estimator is not None:
             vectors = self.at(layer)
             del self._refitted[layer]
-            return einops.einsum(vectors, pulls, "draw concept d, cell term concept d -> cell draw term concept")
+            return _products(vectors, pulls)
         by_concept = [
             mixture @ (self._rows(layer, place) @ pulls[:, :, place].mT) for place, mixture in enumerate(self._mixtures)
         ]
@@ -80,6 +80,33 @@ class FlippedFits:
         rows = self.acts.values[self.acts.layers.index(layer), design.rows]
         labels, weights = map(torch.from_numpy, design.whole())
         return (rows - rows[0]) / torch.linalg.vector_norm(mean_diff(rows, labels, weights.float()))
+
+
+class CarriedFits:
+    """The few refits that `fit` left in the directions, for when the activations are not at hand."""
+
+    def __init__(self, dirs: Directions, n: int) -> None:
+        carried = dirs.controls
+        if carried is None:
+            carried = dirs.values.new_empty(len(dirs.layers), 0, *dirs.values.shape[1:])
+        elif carried.ndim == 3:  # Controls from a version 1 file serve every concept.
+            carried = einops.repeat(carried, "layer draw d -> layer draw concept d", concept=len(dirs.concepts))
+        self.layers, self.values = dirs.layers, carried[:, :n]
+        self.count = self.values.shape[1]
+
+    def at(self, layer: int) -> Float[Tensor, "draw concept d_model"]:
+        return self.values[self.layers.index(layer)]
+
+    def along(
+        self, layer: int, pulls: Float[Tensor, "cell term concept d_model"]
+    ) -> Float[Tensor, "cell draw term concept"]:
+        return _products(self.at(layer), pulls)
+
+
+def _products(
+    vectors: Float[Tensor, "draw concept d_model"], pulls: Float[Tensor, "cell term concept d_model"]
+) -> Float[Tensor, "cell draw term concept"]:
+    return einops.einsum(vectors, pulls, "draw concept d, cell term concept d -> cell draw term concept")
 
 
 def estimator_of(dirs: Directions) -> Estimator | None:

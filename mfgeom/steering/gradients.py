@@ -36,10 +36,15 @@ class Taps:
     """Hooks that keep a pass's activations, and a handle on the gradient at each."""
 
     def __init__(self, names: Sequence[str]) -> None:
-        self.hooks: list[Hook] = [(name, partial(self._tap, name)) for name in dict.fromkeys(names)]
+        self.names = list(dict.fromkeys(names))
         self.outputs: dict[str, ByToken] = {}
         self.values: dict[str, ByToken] = {}
         self._handles: dict[str, ByToken] = {}
+
+    @property
+    def hooks(self) -> list[Hook]:
+        """Not stored: they refer to this object, and such a cycle would keep every batch's activations alive."""
+        return [(name, partial(self._tap, name)) for name in self.names]
 
     def _tap(self, name: str, stream: ByToken, hook: Any) -> ByToken:
         """The gradient is taken of an added zero, which no later edit in place can disturb."""

@@ -52,7 +52,8 @@ def slopes(
         layers: By default, all that `dirs` holds.
         scale: The unit of a dose, as for `add`.
         positions: The tokens to edit.
-        acts: The activations that `dirs` was fitted on. They add the label test and the word-only baseline.
+        acts: The activations that `dirs` was fitted on. They give the label test all its draws, and add the
+            word-only baseline. Without them that test has only the 20 refits that `fit` left in `dirs`.
         controls: Draws of each null. 0 skips them all.
         metric: A score of your own, as for `score`.
         topics: For a direction whose name is not that of its prompts' concept, the concept whose prompts it owns.

@@ -20,7 +20,7 @@ from torch import Tensor
 from mfgeom.core.activations import Activations
 from mfgeom.core.matmul import linear
 from mfgeom.core.storage.tensors import chunks
-from mfgeom.probes.flips import FlippedFits
+from mfgeom.probes.flips import CarriedFits, FlippedFits
 from mfgeom.steering.experiment import Experiment, require_controls
 from mfgeom.steering.gradients import Backward, Find, Gradient, Seen
 from mfgeom.steering.terms import TERMS
@@ -61,7 +61,7 @@ class Pricing:
         baseline = np.empty(len(self.experiment.task.rows))
         slopes = torch.zeros(cells, kinds, concepts, len(self._backward.sequences.rows))
         pulls = torch.zeros(cells, len(TERMS), concepts, width if self.controls else 0)
-        flipped = torch.zeros(cells, self.controls if self._flips else 0, len(TERMS), concepts)
+        flipped = torch.zeros(cells, self._flips.count if self._flips else 0, len(TERMS), concepts)
         for batch in self._backward.run(self._adding if self.experiment.edit == "add" else self._ablating):
             baseline[batch.rows] = batch.scores
             for cell, priced in enumerate(batch.reduced):
@@ -134,7 +134,10 @@ class Pricing:
             )
             if self._flips and self.experiment.edit == "add":
                 flipped[cells] = self._flips.along(self.experiment.dirs.layers[layer], pulls[cells])
-        nulls = {"random": random, "flipped": flipped} if self._flips else {"random": random}
+        nulls = {"random": random}
+        if self._flips:  # There may be fewer of these.
+            nulls["flipped"] = torch.full_like(random, torch.nan)
+            nulls["flipped"][:, : self._flips.count] = flipped
         axes = ["null", "cell", "control", "term", "concept"]
         return xr.DataArray(torch.stack(list(nulls.values())).numpy(), {"null": list(nulls), "term": TERMS}, axes)
 
@@ -152,10 +155,11 @@ class Pricing:
         return self.experiment.dirs.dose_units(self.experiment.scale)
 
     @cached_property
-    def _flips(self) -> FlippedFits | None:
-        if self.acts is None or not self.controls:
-            return None
-        return FlippedFits(self.acts, self.experiment.dirs, self.controls, self.seed)
+    def _flips(self) -> FlippedFits | CarriedFits | None:
+        if self.acts is not None and self.controls:
+            return FlippedFits(self.acts, self.experiment.dirs, self.controls, self.seed)
+        carried = CarriedFits(self.experiment.dirs, self.controls)
+        return carried if carried.count else None
 
     @cached_property
     def _term_weights(self) -> Float[Tensor, "term concept sequence"]:

@@ -29,6 +29,7 @@ from mfgeom.hooks.edits import require_finite
 from mfgeom.models.config import HookConfig
 from mfgeom.models.info import Model
 from mfgeom.probes.fitting import CONTROLS
+from mfgeom.probes.flips import CarriedFits
 from mfgeom.steering.experiment import Experiment, require_controls
 from mfgeom.steering.scoring import Measured, measure
 from mfgeom.steering.task import Metric, Prompts
@@ -168,14 +169,11 @@ def _doses(edit: EditKind, doses: Any, control_doses: Any) -> tuple[tuple[float,
 
 
 def _flipped(dirs: Directions, controls: int) -> Float[Tensor, "layer control concept d_model"]:
-    """NaN for those that the directions do not carry. Controls from a version 1 file serve every concept."""
+    """NaN for those that the directions do not carry."""
     layers, concepts, width = dirs.values.shape
     flipped = torch.full((layers, controls, concepts, width), torch.nan)
-    if dirs.controls is not None:
-        carried = dirs.controls[:, :controls]
-        if carried.ndim == 3:
-            carried = einops.rearrange(carried, "layer control d -> layer control 1 d")
-        flipped[:, : carried.shape[1]] = carried
+    carried = CarriedFits(dirs, controls)
+    flipped[:, : carried.count] = carried.values
     return flipped
 
 

@@ -79,8 +79,8 @@ def test_the_group_test_equals_brute_force(seed, sizes):
     found = mg.group_test(cosines, {str(g): [f"c{i}" for i in names[label == g]] for g in range(len(sizes))})
     expected = null[0], (null >= null[0] - 1e-12).mean(), (null >= null.max() - 1e-12).mean()
     assert (found["statistic"].item(), found["p"].item(), found["p_floor"].item()) == pytest.approx(expected)
-    splits = np.unique(null.round(12))
-    assert (found["rank"].item(), found.attrs["splits"]) == ((splits >= null[0].round(12)).sum(), len(splits))
+    splits = np.sort(null)[np.diff(np.sort(null), prepend=-np.inf) > 1e-12]
+    assert (found["rank"].item(), found.attrs["splits"]) == ((splits >= null[0] - 1e-12).sum(), len(splits))
     assert (found["lowest"].item(), found["highest"].item()) == pytest.approx((null.min(), null.max()))
 
 

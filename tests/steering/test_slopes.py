@@ -1,3 +1,4 @@
+import gc
 from dataclasses import replace
 from functools import partial
 
@@ -9,6 +10,7 @@ import mfgeom as mg
 from mfgeom.engine import budget, loop
 from mfgeom.probes.design import designs
 from mfgeom.steering.experiment import Experiment
+from mfgeom.steering.gradients import Taps
 from tests import tiny
 from tests.steering import plain
 from tests.steering.plain import ITEMS, PROMPTS
@@ -189,3 +191,21 @@ def test_a_direction_that_is_missing_gives_nan_and_spoils_no_other(model, dirs, 
 def test_positions_that_no_score_depends_on_are_refused(model, dirs):
     with pytest.raises(mg.MfgeomError, match="No score depends"):
         slopes(model, dirs, ITEMS, positions="response")
+
+
+@pytest.mark.parametrize("edit", ["add", "ablate"])
+def test_without_activations_the_label_test_uses_the_refits_that_the_directions_carry(model, acts, dirs, edit):
+    carried = slopes(model, dirs, PROMPTS, edit, controls=30)["null_term"].sel(null="flipped")
+    refitted = slopes(model, dirs, PROMPTS, edit, controls=20, acts=acts.train)["null_term"].sel(null="flipped")
+    assert carried.isel(control=slice(20)).values == pytest.approx(refitted.values, rel=1e-3, abs=1e-4, nan_ok=True)
+    assert carried.isel(control=slice(20, None)).isnull().all() and refitted.notnull().any()
+
+
+def test_a_batchs_activations_are_freed_without_the_garbage_collector(model, dirs):
+    gc.collect()
+    gc.disable()
+    try:
+        slopes(model, dirs, PROMPTS)
+        assert not [thing for thing in gc.get_objects() if type(thing) is Taps]
+    finally:
+        gc.enable()
