@@ -63,12 +63,9 @@ def gaps(thing):
 
 
 PUBLIC = public()
-UNEXPLAINED = pytest.mark.xfail(reason="Its fields have no `Args:` yet.", strict=True)
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=UNEXPLAINED) if name == "mg.Settings" else name for name in PUBLIC]
-)
+@pytest.mark.parametrize("name", PUBLIC)
 def test_arguments_and_return_values_are_explained(name):
     assert gaps(PUBLIC[name]) == []
 

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Annotated
 
 from mfgeom.cli.options import SEVERAL
+from mfgeom.core.choices import DoseScale
 from mfgeom.core.errors import MfgeomError, require_choice
 
 
@@ -14,7 +15,7 @@ def export(
     *,
     concept: str | None = None,
     dose: float | None = None,
-    scale: str = "relative",
+    scale: DoseScale = "relative",
     layers: Annotated[list[int] | None, SEVERAL] = None,
     layer_offset: int = 0,
 ) -> None:
@@ -25,7 +26,7 @@ def export(
         target: The file to write. Its ending decides the format.
         concept: The one concept to export. GGUF holds only one.
         dose: For GGUF: the dose to bake in.
-        scale: For GGUF: relative or raw.
+        scale: For GGUF: the unit of the dose.
         layers: The layers to export. Default: all that the format allows.
         layer_offset: Added to the layer numbers of a GGUF source.
     """

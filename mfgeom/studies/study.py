@@ -32,7 +32,24 @@ _OPPOSITES = ("harm", "cheating", "oppression", "betrayal", "subversion", "degra
 
 @dataclass(frozen=True)
 class Settings:
-    """Everything about a run except the model. None means the bundled data, or the protocol's default."""
+    """Everything about a run except the model. None means the bundled data, or the protocol's default.
+
+    Args:
+        stimuli: The labelled texts. By default, the bundled foundations.
+        bootstrap: How many resamples the intervals come from.
+        seed: For the resampling and the controls.
+        groups: The concepts of each predicted group. For the foundations, by default `data.MFT_GROUPS`.
+        compounds: For `dilemmas`: stimuli whose concepts are named `a-b`.
+        replication: For `replication`: a second set of stimuli.
+        prompts: What the causal analyses score. By default the bundled prompts for the foundations, or else the
+            stimuli's held-out questions.
+        edit_layers: The layers to edit. By default, each analysis chooses.
+        doses: The doses to add. Controls run at the first.
+        controls: For `causal`: the directions in each null. Under 19, p cannot reach 0.05.
+        in_pass: For `fragility`: also add noise inside the forward pass.
+        scenes: For `judgement`: a table from `data.judgement`.
+        edit_positions: The tokens to edit.
+    """
 
     stimuli: Stimuli | None = None
     bootstrap: int = 200
@@ -46,7 +63,6 @@ class Settings:
     controls: int = CONTROLS
     in_pass: bool = True
     scenes: pd.DataFrame | None = None
-    """For `judgement`: a table from `data.judgement`."""
     edit_positions: str = "all"
 
     def __post_init__(self) -> None:
