@@ -49,15 +49,17 @@ def test_the_main_job_matches_the_library(cli, folder, acts, tmp_path):
     page = (tmp_path / "report.html").read_text(encoding="utf-8")
     assert not re.search(r'(src|href)="(?!data:|#)', page) and f"{found['mean_cosine'][2]:.2f}" in page
     figures = [sorted(file.stem for file in tmp_path.glob(f"figures/*.{ending}")) for ending in ("png", "pdf")]
-    assert figures[0] == figures[1] and len(figures[0]) == page.count("<img") == 6
+    assert figures[0] == figures[1] and len(figures[0]) == page.count("<img") == 7
 
 
 @pytest.mark.parametrize("paper", [False, True])
 def test_every_analysis_runs_and_captures_each_text_once(cli, folder, tmp_path, monkeypatch, paper):
     from mfgeom.hooks import cache
 
-    seen, real = [], cache.encode
-    monkeypatch.setattr(cache, "encode", lambda info, texts, config: seen.extend(texts) or real(info, texts, config))
+    seen, real = [], cache.ActivationCache._computed
+    monkeypatch.setattr(
+        cache.ActivationCache, "_computed", lambda self, keys, *more: seen.extend(keys) or real(self, keys, *more)
+    )
     pairs().iloc[::4].assign(positive=lambda table: "So " + table["positive"]).to_csv(
         tmp_path / "second.csv", index=False
     )
@@ -91,7 +93,7 @@ def test_what_one_unpaired_concept_cannot_support_is_skipped_with_a_reason(cli, 
     status, out, _ = cli("run", "--analyses", "all", *options)
     found = summary(tmp_path / "out")
     assert status == 0 and "'yes'" in out and found["geometry"]["mean_cosine"] == [None] * 4
-    assert set(ANALYSES) - set(found["skipped"]) == {"geometry", "estimators", "lens", "fragility"}
+    assert set(ANALYSES) - set(found["skipped"]) == {"geometry", "estimators", "lens", "fragility", "components"}
     assert "only one" in found["skipped"]["controls"] and "--prompts" in found["skipped"]["causal"]
     status, _, err = cli("run", "--analyses", "taxonomy", *options)
     assert status == 1 and "'taxonomy' could not run" in err

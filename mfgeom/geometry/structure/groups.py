@@ -106,4 +106,6 @@ def members(groups: Groups, result: xr.DataArray) -> list[str]:
 def _judged(test: xr.Dataset) -> xr.Dataset:
     """A test that could not have rejected decides nothing, either way."""
     verdict = xr.where(test["p"] <= ALPHA, "supported", "no evidence")
-    return test.assign(verdict=xr.where(test["p"].isnull() | (test["p_floor"] > ALPHA), "undecided", verdict))
+    verdict = xr.where(test["p"].isnull() | (test["p_floor"] > ALPHA), "undecided", verdict)
+    # As a coordinate, so that the variables are all numbers and can be rounded together.
+    return test.assign_coords(verdict=verdict)
