@@ -56,10 +56,13 @@ def test_the_main_job_matches_the_library(cli, folder, acts, tmp_path):
 def test_every_analysis_runs_and_captures_each_text_once(cli, folder, tmp_path, monkeypatch, paper):
     from mfgeom.hooks import cache
 
-    seen, real = [], cache.ActivationCache._computed
-    monkeypatch.setattr(
-        cache.ActivationCache, "_computed", lambda self, keys, *more: seen.extend(keys) or real(self, keys, *more)
-    )
+    seen, real = [], cache.pooled_pieces
+
+    def counted(info, readings, *more):
+        seen.extend(reading.row.ids for reading in readings)
+        return real(info, readings, *more)
+
+    monkeypatch.setattr(cache, "pooled_pieces", counted)
     pairs().iloc[::4].assign(positive=lambda table: "So " + table["positive"]).to_csv(
         tmp_path / "second.csv", index=False
     )
