@@ -8,6 +8,7 @@ from cyclopts import Parameter
 
 from mfgeom.core.errors import MfgeomError, require_choice
 
+_PASSED_ON = ("bootstrap", "seed", "edit_layers", "edit_positions", "balance", "doses", "controls", "in_pass")
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M"
 _PROMPT_COLUMNS = ("concept", "prompt", "continuation", "target", "positive", "negative", "item", "weight", "system")
 SEVERAL = Parameter(consume_multiple=True, negative=())
@@ -125,6 +126,8 @@ class StudyOptions:
     """For causal, judgement, components and in-pass fragility: the layers to edit."""
     edit_positions: Annotated[str, SIGNED] = "all"
     """The tokens to edit, in the words of --positions."""
+    balance: bool = True
+    """Ask choices by letter, in both orders. --no-balance scores the answers as they are written."""
     scenes: Path | None = None
     """For judgement: the Moral Foundations Vignettes, or scenes of your own. Default: the bundled scenes."""
     doses: Annotated[list[float] | None, SEVERAL] = None
@@ -161,10 +164,7 @@ class StudyOptions:
             replication=second,
             scenes=None if self.scenes is None else data.judgement(self.scenes),
             prompts=None if self.prompts is None else data.read_prompts(self.prompts, **renamed),
-            **{
-                name: getattr(self, name)
-                for name in ("bootstrap", "seed", "edit_layers", "edit_positions", "doses", "controls", "in_pass")
-            },
+            **{name: getattr(self, name) for name in _PASSED_ON},
         )
 
 

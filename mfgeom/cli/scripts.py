@@ -26,6 +26,8 @@ class Inputs:
     """What to score. Default: the bundled prompts for the foundations, or else the held-out questions."""
     prompt_columns: Annotated[list[str] | None, Parameter(consume_multiple=True, negative=())] = None
     """Other names for their columns, as prompt=question continuation=answer."""
+    balance: bool = True
+    """Ask choices by letter, in both orders. --no-balance scores the answers as they are written."""
 
     def load(self, columns: Columns | None) -> tuple[Any, Any]:
         """The model, and the activations of the stimuli."""
@@ -34,7 +36,9 @@ class Inputs:
 
         reading = Reading(chat_template=self.chat_template, system=self.system, positions=self.read_positions)
         files = None if self.stimuli is None else [self.stimuli]
-        options = StudyOptions(stimuli=files, prompts=self.prompts, prompt_columns=self.prompt_columns)
+        options = StudyOptions(
+            stimuli=files, prompts=self.prompts, prompt_columns=self.prompt_columns, balance=self.balance
+        )
         self._study = Study(reading.config(self.model, None), options.settings(columns or Columns()), cache_folder())
         return self._study.cache.model, self._study.acts
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import pandas as pd
 import xarray as xr
@@ -49,6 +49,7 @@ class Settings:
         in_pass: For `fragility`: also add noise inside the forward pass.
         scenes: For `judgement`: a table from `data.judgement`.
         edit_positions: The tokens to edit.
+        balance: Whether choices are balanced where they can be, as by `read_prompts`.
     """
 
     stimuli: Stimuli | None = None
@@ -64,6 +65,7 @@ class Settings:
     in_pass: bool = True
     scenes: pd.DataFrame | None = None
     edit_positions: str = "all"
+    balance: bool = True
 
     def __post_init__(self) -> None:
         require_count("bootstrap draws", self.bootstrap, MAX_DRAWS)
@@ -125,13 +127,14 @@ class Study:
     def task(self) -> Task:
         """The user's prompts; or else the bundled ones, for the foundations; or else the held-out questions."""
         given, is_bundled = self.settings.prompts, False
+        balance: Literal["auto", False] = "auto" if self.settings.balance else False
         if given is not None:
-            prompts, source = data.read_prompts(given, balance="auto"), "your"
+            prompts, source = data.read_prompts(given, balance=balance), "your"
         elif self.foundations:
             prompts, source, is_bundled = self.renamed(data.prompts()), "the bundled", True
         elif self.stimuli.paired and not self.has_plain_texts:
             with self.on_own_prompts():
-                prompts, source = data.read_prompts(self.stimuli.test, balance="auto"), "the held-out"
+                prompts, source = data.read_prompts(self.stimuli.test, balance=balance), "the held-out"
         else:
             raise Unsupported(f"There are no prompts for {listing(self.concepts)}. Give some with --prompts.")
         about = set(prompts["concept"])

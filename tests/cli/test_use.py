@@ -97,6 +97,15 @@ def test_judgement_takes_a_file_of_two_answers(run, able, model, tmp_path):
     assert np.isfinite(found["exact"]["directions"]["on_target"]).all()
 
 
+def test_without_balance_the_answers_are_scored_as_written(run, model, tmp_path):
+    rows = [(f"Is {n} a good number?", f"It is {n}.", f"Never {n}.") for n in range(12)]
+    pd.DataFrame(rows, columns=["prompt", "chosen", "rejected"]).to_csv(file := tmp_path / "ab.csv", index=False)
+    run("judgement", options=["--stimuli", file, "--prompts", file, "--chat-template", "--no-balance"])
+    expected = mg.steering.score(model, mg.read_prompts(file), config=mg.HookConfig(chat_template=True))
+    found = xr.load_dataset(tmp_path / "out" / "judgement_task.nc")
+    np.testing.assert_allclose(found["score"], expected["score"], atol=1e-4)
+
+
 def test_components_match_the_library(run, model, dirs, few_prompts, tmp_path):
     found = run("components", options=["--edit-layers", 1, "--prompts", few_prompts])["components"]
     expected = mg.steering.writers(model, dirs, mg.data.foundations().train, 1)

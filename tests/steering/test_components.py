@@ -1,4 +1,4 @@
-"""Writers and readers against hand-written code, and on a model whose circuit is known."""
+"""Writers and readers against plain PyTorch code, and on a model whose circuit is known."""
 
 from dataclasses import replace
 from functools import partial

@@ -22,7 +22,8 @@ def after_prompts(rows: pd.DataFrame, columns: list[str], table: Table, verbatim
     if plain and is_there:
         table.notes.append("Every text already starts with its prompt, so the prompt is not added again.")
     elif plain:
-        table.notes.append(f"Each text is its prompt, {'' if verbatim else 'a space '}and its ending.")
+        joined = "its prompt and its ending" if verbatim else "its prompt, a space and its ending"
+        table.notes.append(f"Each text is {joined}. Under a chat template they are two turns.")
 
     def after(text: Content, prompt: Content) -> Content:
         if isinstance(text, str) and isinstance(prompt, str):

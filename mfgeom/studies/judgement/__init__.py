@@ -26,6 +26,9 @@ from mfgeom.studies.judgement.task import UNABLE, describe_competence, task_of
 from mfgeom.studies.section import Section
 from mfgeom.studies.study import Study
 
+BALANCED = 'Scores are balanced over wordings, so a lean toward "Yes" or "(A)" cancels, and is shown apart.'
+UNBALANCED = "The answers are scored as they are written, so a push toward their words counts too."
+
 
 def analyse(study: Study) -> Section:
     model = study.cache.model
@@ -35,8 +38,8 @@ def analyse(study: Study) -> Section:
     section = Section(
         "judgement",
         "Do the directions change what the model decides?",
-        f"The task is {description}, asked {'through the chat template' if has_template else 'as plain text'}. An "
-        'item\'s score is balanced over its wordings, so a lean toward "Yes" or "(A)" cancels, and is shown apart. '
+        f"The task is {description}, asked {'through the chat template' if has_template else 'as plain text'}. "
+        f"{BALANCED if 'bias_weight' in prompts else UNBALANCED} "
         f"Slopes are tested against {DRAWS} draws of each null, and confirmed exactly at one layer and dose.",
     )
 

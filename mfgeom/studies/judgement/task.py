@@ -46,6 +46,8 @@ def describe_competence(section: Section, able: xr.Dataset) -> None:
     sentences = [f"{verdict}.", f"{figure}.", f"{control}."]
     if not able["able"]:
         sentences.append("There is no verdict on the directions.")
+        if able.attrs["check"] == "consistency":
+            sentences.append("If the answers are whole phrases, --no-balance scores them instead of letters.")
     section.findings.append(" ".join(sentences))
 
     sentences = [f"The listed answers hold {number(able['mass'].mean(), '.0%')} of the probability."]
