@@ -25,7 +25,7 @@ WITH_EXAMPLES = [file for file in sorted(ROOT.glob("mfgeom/**/*.py")) if ">>>" i
 SMALLER = {
     "steps=50": "steps=2",
     "per_class=144": "per_class=16",
-    "mg.data.prompts()": "mg.data.prompts().groupby('concept').head(3)",
+    "mg.data.prompts()": "mg.data.prompts().groupby('concept').head(6)",
     "import SAE": "import StandardSAE, StandardSAEConfig",
     'SAE.from_pretrained("gpt2-small-res-jb", "blocks.8.hook_resid_pre")': "StandardSAE(StandardSAEConfig(32, 64))",
     # A random model's directions are noise, which a power analysis refuses.
