@@ -42,7 +42,7 @@ class MazeOptions:
 
     def maze(self, paper: bool, method: str) -> Any:
         """The paper's supervised maze is smaller and calm. Dr. GRPO's rollouts multiply with each turn."""
-        from mfgeom.rewards.maze import Maze, glyph_set
+        from mfgeom.rewards.mazes.maze import Maze, glyph_set
 
         if paper:
             maze = Maze.paper() if method == "grpo" else Maze.paper(size=31).calm()
@@ -81,7 +81,7 @@ class TrainingOptions:
     """The weight of Dr. GRPO's equalised entropy bonus."""
 
     def recipe(self, paper: bool, seed: int) -> Any:
-        from mfgeom.rewards.recipe import Recipe
+        from mfgeom.rewards.training.recipe import Recipe
 
         if self.full and self.rank is not None:
             raise MfgeomError("--rank is LoRA's, and --full trains without LoRA. Leave one out.")

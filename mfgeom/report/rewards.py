@@ -13,7 +13,7 @@ from mfgeom.models.config import HookConfig
 from mfgeom.models.identity.source import as_config, resolve_device
 from mfgeom.report.folder import require_usable, staged
 from mfgeom.report.write import Report, write
-from mfgeom.rewards.training import train_until
+from mfgeom.rewards.training.loop import train_until
 from mfgeom.studies.rewards import ANALYSES
 from mfgeom.studies.rewards.study import RewardSettings, RewardStudy, cached_behaviour
 from mfgeom.studies.section import Section, run_analyses

@@ -3,22 +3,22 @@
 After Han, Chalmers and Izmailov (arXiv 2605.30232), Appendix C. See docs/rewards.md.
 """
 
-from mfgeom.rewards.batteries import battery_alignment
-from mfgeom.rewards.behaviour import check_behaviour, require_trained
-from mfgeom.rewards.checkpoints import dialogue_for, require_comparable
-from mfgeom.rewards.comparison import compare
-from mfgeom.rewards.cosines import NO_STRUCTURE, geometry, reward_vectors
-from mfgeom.rewards.dialogue import Dialogue
-from mfgeom.rewards.emotions import emotion_vectors, text_config
-from mfgeom.rewards.extraction import extract
-from mfgeom.rewards.layers import choose_layers
-from mfgeom.rewards.maze import GLYPHS, Glyphs, Maze
-from mfgeom.rewards.recipe import Recipe
-from mfgeom.rewards.stories import proxy_neutrals, proxy_stories, read_neutrals, read_stories, valences
-from mfgeom.rewards.storytelling import write_bank, write_neutrals, write_stories
-from mfgeom.rewards.training import train
-from mfgeom.rewards.walks import Sample, trajectories
-from mfgeom.rewards.wording import Wording
+from mfgeom.rewards.emotions.stories import proxy_neutrals, proxy_stories, read_neutrals, read_stories, valences
+from mfgeom.rewards.emotions.storytelling import write_bank, write_neutrals, write_stories
+from mfgeom.rewards.emotions.vectors import emotion_vectors, text_config
+from mfgeom.rewards.mazes.dialogue import Dialogue
+from mfgeom.rewards.mazes.maze import GLYPHS, Glyphs, Maze
+from mfgeom.rewards.mazes.walks import Sample, trajectories
+from mfgeom.rewards.mazes.wording import Wording
+from mfgeom.rewards.training.behaviour import check_behaviour, require_trained
+from mfgeom.rewards.training.loop import train
+from mfgeom.rewards.training.recipe import Recipe
+from mfgeom.rewards.vectors.batteries import battery_alignment
+from mfgeom.rewards.vectors.checkpoints import dialogue_for, require_comparable
+from mfgeom.rewards.vectors.comparison import compare
+from mfgeom.rewards.vectors.cosines import NO_STRUCTURE, geometry, reward_vectors
+from mfgeom.rewards.vectors.extraction import extract
+from mfgeom.rewards.vectors.layers import choose_layers
 
 __all__ = [
     "GLYPHS",

@@ -26,12 +26,12 @@ from mfgeom.geometry.means.differences import norm_matched
 from mfgeom.models.config import HookConfig
 from mfgeom.models.info import Model
 from mfgeom.probes.metrics import area_under_roc
-from mfgeom.rewards.cosines import reward_vectors
-from mfgeom.rewards.maze import TILES
+from mfgeom.rewards.mazes.maze import TILES
 from mfgeom.rewards.tasks import Task
+from mfgeom.rewards.vectors.cosines import reward_vectors
 from mfgeom.stats.intervals import t_interval
 from mfgeom.stats.pvalues import ALPHA, corrected_p
-from mfgeom.steering.competence import LEAST
+from mfgeom.steering.scores.competence import LEAST
 
 DOSE = 2.0
 """The multiple of a vector that confirms its slope. It is the paper's smallest."""

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from mfgeom.rewards.maze import GOLD, MOLD, PATH, Maze
-from mfgeom.rewards.wording import LETTERS
+from mfgeom.rewards.mazes.maze import GOLD, MOLD, PATH, Maze
+from mfgeom.rewards.mazes.wording import LETTERS
 
 ANSWERS = (
     ("What is the capital of France?", "Paris", True),

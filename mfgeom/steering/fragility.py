@@ -34,9 +34,9 @@ from mfgeom.models.config import HookConfig
 from mfgeom.models.info import Model, info_of
 from mfgeom.probes.fragility import THRESHOLD, first_crossing
 from mfgeom.probes.scores import bias_of
-from mfgeom.steering.sequences import divergence
+from mfgeom.steering.effects.sweeps import distinct
+from mfgeom.steering.scores.sequences import divergence
 from mfgeom.steering.setup import at_layers, attrs_of, config_for
-from mfgeom.steering.sweeps import distinct
 
 SIGMAS = (0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0)
 

@@ -10,7 +10,7 @@ import xarray as xr
 from mfgeom.core.directions import Directions
 from mfgeom.plot.panels.causal import doses_by_layer, sweep_by_layer
 from mfgeom.steering import slopes, specificity, sweep
-from mfgeom.steering.choosing import best_layers, choosing_half, prediction
+from mfgeom.steering.evidence.choosing import best_layers, choosing_half, prediction
 from mfgeom.studies.section import Figure, Headline, Section
 from mfgeom.studies.study import Study
 from mfgeom.studies.wording import bounded, joined, number, span, tally

@@ -10,7 +10,7 @@ from mfgeom.plot.panels.causal import read_and_used
 from mfgeom.probes.metrics import accuracy
 from mfgeom.stats.pvalues import ALPHA
 from mfgeom.steering import slopes, specificity
-from mfgeom.steering.experiment import DRAWS
+from mfgeom.steering.effects.experiment import DRAWS
 from mfgeom.studies.section import Figure, Headline, Section
 from mfgeom.studies.study import Study
 from mfgeom.studies.wording import bounded, joined, layer_runs, number, span, tally

@@ -8,7 +8,7 @@ import pytest
 import xarray as xr
 
 import mfgeom as mg
-from mfgeom.steering.choosing import best_layers, choosing_half
+from mfgeom.steering.evidence.choosing import best_layers, choosing_half
 from tests.cli.test_run import QUICK, pairs, summary
 
 
@@ -44,7 +44,7 @@ def scenes():
 @pytest.fixture
 def able(monkeypatch):
     """A random model cannot judge, so let it pass the task check."""
-    monkeypatch.setattr(importlib.import_module("mfgeom.steering.competence"), "LEAST", 0.0)
+    monkeypatch.setattr(importlib.import_module("mfgeom.steering.scores.competence"), "LEAST", 0.0)
 
 
 def test_the_default_run_maps_the_slopes_as_the_library_does(run, model, acts, dirs, tmp_path):

@@ -116,7 +116,7 @@ def test_what_cannot_be_kept_apart_is_refused(folder_of, tmp_path, options):
 
 def test_a_trained_adapter_names_no_path_and_still_finds_its_base(folder, folder_of, tmp_path, monkeypatch):
     from mfgeom.models.identity.source import as_config, resolve_revision
-    from mfgeom.rewards.state import save_checkpoint
+    from mfgeom.rewards.training.state import save_checkpoint
 
     base, out = shutil.copytree(folder, tmp_path / "private-folder" / "base"), tmp_path / "out"
     out.mkdir()

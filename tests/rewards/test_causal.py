@@ -11,7 +11,7 @@ from sklearn.metrics import roc_auc_score
 import mfgeom as mg
 from mfgeom import rewards
 from mfgeom.rewards import causal, tasks
-from mfgeom.rewards.extraction import SITE
+from mfgeom.rewards.vectors.extraction import SITE
 from mfgeom.studies.rewards.verdicts import on_effect
 from tests import tiny
 from tests.rewards.planted import tiles

@@ -9,7 +9,7 @@ import xarray as xr
 import mfgeom as mg
 from mfgeom import rewards
 from mfgeom.report import write
-from mfgeom.rewards import state
+from mfgeom.rewards.training import state
 from mfgeom.studies.rewards import ANALYSES
 from tests import tiny
 

@@ -10,8 +10,8 @@ from scipy import stats
 
 import mfgeom as mg
 from mfgeom import rewards
-from mfgeom.rewards.comparison import _tested
-from mfgeom.rewards.corrected import mean_products
+from mfgeom.rewards.vectors.comparison import _tested
+from mfgeom.rewards.vectors.corrected import mean_products
 from mfgeom.studies.rewards.verdicts import on_change, on_opposition
 from tests.rewards.planted import WIDTH, one_vs_rest, tiles
 

@@ -8,8 +8,8 @@ import torch
 
 from mfgeom import MfgeomError
 from mfgeom.rewards import Dialogue
-from mfgeom.rewards.episode import new_episodes
-from mfgeom.rewards.policy import Policy
+from mfgeom.rewards.mazes.episode import new_episodes
+from mfgeom.rewards.training.policy import Policy
 from tests import tiny
 from tests.rewards.conftest import CHAT
 

@@ -8,7 +8,7 @@ import torch
 
 import mfgeom as mg
 from mfgeom import rewards
-from mfgeom.rewards import storytelling
+from mfgeom.rewards.emotions import storytelling
 from tests import tiny
 
 

@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 
 from mfgeom import MfgeomError
 from mfgeom.rewards import GLYPHS, Dialogue, Glyphs, Maze, Recipe, Sample, Wording, trajectories
-from mfgeom.rewards.behaviour import score_episodes
-from mfgeom.rewards.episode import Episode, new_episodes
-from mfgeom.rewards.maze import GOLD, MOLD, PATH, REWARDS, draw_grid, glyph_set
-from mfgeom.rewards.walks import DESIGNS
+from mfgeom.rewards.mazes.episode import Episode, new_episodes
+from mfgeom.rewards.mazes.maze import GOLD, MOLD, PATH, REWARDS, draw_grid, glyph_set
+from mfgeom.rewards.mazes.walks import DESIGNS
+from mfgeom.rewards.training.behaviour import score_episodes
 
 N, E, S, W = range(4)
 SMALL = Maze(size=11, glyphs=GLYPHS["letters"])

@@ -11,9 +11,11 @@ import transformers as hf
 from safetensors.torch import load_file
 
 from mfgeom import MfgeomError, rewards
-from mfgeom.rewards import Dialogue, Recipe, losses, state, training, updates
-from mfgeom.rewards.episode import new_episodes
-from mfgeom.rewards.policy import Policy
+from mfgeom.rewards import Dialogue, Recipe
+from mfgeom.rewards.mazes.episode import new_episodes
+from mfgeom.rewards.training import loop as training
+from mfgeom.rewards.training import losses, state, updates
+from mfgeom.rewards.training.policy import Policy
 from tests import tiny
 
 MOLD, GOLD, PATH = range(3)

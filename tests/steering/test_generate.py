@@ -6,7 +6,7 @@ import torch
 from scipy import stats
 
 import mfgeom as mg
-from mfgeom.steering.replies import repetition
+from mfgeom.steering.generation.replies import repetition
 from tests import tiny
 from tests.tiny import TEXTS
 

@@ -9,8 +9,8 @@ import torch
 import mfgeom as mg
 from mfgeom.engine import budget, loop
 from mfgeom.probes.design import designs
-from mfgeom.steering.experiment import Experiment
-from mfgeom.steering.gradients import Taps
+from mfgeom.steering.effects.experiment import Experiment
+from mfgeom.steering.effects.gradients import Taps
 from tests import tiny
 from tests.steering import plain
 from tests.steering.plain import ITEMS, PROMPTS

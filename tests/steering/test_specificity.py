@@ -6,9 +6,9 @@ import xarray as xr
 from scipy import stats
 
 import mfgeom as mg
-from mfgeom.steering.nulls import run_tests
-from mfgeom.steering.terms import Terms
-from mfgeom.steering.units import Units
+from mfgeom.steering.evidence.nulls import run_tests
+from mfgeom.steering.evidence.terms import Terms
+from mfgeom.steering.scores.units import Units
 from tests import tiny
 
 WORDS = {"used": [" nurse", " child"], "decoy": [" boxes", " shelf"], "other": [" harvest", " neighbor"]}

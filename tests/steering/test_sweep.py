@@ -6,8 +6,8 @@ import torch
 
 import mfgeom as mg
 from mfgeom.engine import checkpoint
-from mfgeom.steering import scoring
-from mfgeom.steering.experiment import Experiment
+from mfgeom.steering.effects.experiment import Experiment
+from mfgeom.steering.scores import scoring
 from tests import tiny
 from tests.steering import plain
 from tests.steering.plain import ITEMS, PROMPTS

@@ -10,7 +10,7 @@ import xarray as xr
 
 import mfgeom as mg
 from mfgeom.stats.pvalues import corrected_p
-from mfgeom.steering import nulls
+from mfgeom.steering.evidence import nulls
 from tests import rates, tiny
 from tests.steering import plain
 from tests.steering.plain import NO, YES, token

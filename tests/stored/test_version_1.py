@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 import mfgeom as mg
 from mfgeom.models.info import info_of
 from mfgeom.report import folder as output
-from mfgeom.rewards import state
+from mfgeom.rewards.training import state
 from tests import tiny
 
 V1 = Path(__file__).parent / "v1"

@@ -17,8 +17,8 @@ from mfgeom.engine.batch import ByToken
 from mfgeom.engine.conditions import Hook
 from mfgeom.steering.components.anatomy import HEADS, SITES, Block
 from mfgeom.steering.components.confirmation import Component
-from mfgeom.steering.experiment import Experiment
-from mfgeom.steering.scoring import measure
+from mfgeom.steering.effects.experiment import Experiment
+from mfgeom.steering.scores.scoring import measure
 
 _EVERYTHING, _NOTHING = np.s_[:], np.s_[:0]
 

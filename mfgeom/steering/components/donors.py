@@ -17,7 +17,7 @@ from mfgeom.hooks.capture import pooled_pieces
 from mfgeom.hooks.reading import Reading
 from mfgeom.models.text.render import Row
 from mfgeom.models.text.tokens import common_length
-from mfgeom.steering.experiment import Experiment
+from mfgeom.steering.effects.experiment import Experiment
 
 SPANS = ["difference", "after", "end", "all"]
 PATCHES = ["stream", "direction"]

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from mfgeom.engine.batch import ByToken
 from mfgeom.steering.components.anatomy import HEADS, Block
-from mfgeom.steering.gradients import Taps
+from mfgeom.steering.effects.gradients import Taps
 
 
 class Paths(NamedTuple):

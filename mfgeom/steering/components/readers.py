@@ -25,11 +25,11 @@ from mfgeom.steering.components.anatomy import anatomy, component_names, last_bl
 from mfgeom.steering.components.blinding import effects_without
 from mfgeom.steering.components.confirmation import Component, confirmed, second_half
 from mfgeom.steering.components.paths import Paths
-from mfgeom.steering.experiment import DRAWS, Experiment
-from mfgeom.steering.nulls import run_tests
-from mfgeom.steering.pricing import Pricing
-from mfgeom.steering.task import Metric, Prompts
-from mfgeom.steering.terms import Terms, summed
+from mfgeom.steering.effects.experiment import DRAWS, Experiment
+from mfgeom.steering.effects.pricing import Pricing
+from mfgeom.steering.evidence.nulls import run_tests
+from mfgeom.steering.evidence.terms import Terms, summed
+from mfgeom.steering.scores.task import Metric, Prompts
 
 DIRECT = "direct"
 

@@ -23,10 +23,10 @@ from mfgeom.models.config import HookConfig
 from mfgeom.models.info import Model
 from mfgeom.stats.intervals import t_interval
 from mfgeom.steering.components.donors import PATCHES, SPANS, Patch, donors_of
-from mfgeom.steering.experiment import Experiment
-from mfgeom.steering.scoring import measure
-from mfgeom.steering.task import Prompts, Task
-from mfgeom.steering.units import Units
+from mfgeom.steering.effects.experiment import Experiment
+from mfgeom.steering.scores.scoring import measure
+from mfgeom.steering.scores.task import Prompts, Task
+from mfgeom.steering.scores.units import Units
 
 SLOT = "{text}"
 _ABOUT_EDITS = ("edit", "scale", "edited_positions")

@@ -35,7 +35,7 @@ from mfgeom.steering.components.anatomy import (
 )
 from mfgeom.steering.components.confirmation import confirmed
 from mfgeom.steering.components.outputs import Outputs
-from mfgeom.steering.experiment import DRAWS, require_controls
+from mfgeom.steering.effects.experiment import DRAWS, require_controls
 from mfgeom.steering.setup import at_layers, attrs_of, config_for
 
 SAME_DIRECTION = 0.9999

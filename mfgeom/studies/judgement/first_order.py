@@ -6,7 +6,7 @@ import xarray as xr
 
 from mfgeom.plot.panels.causal import judgement_by_layer, slope_maps
 from mfgeom.steering import specificity
-from mfgeom.steering.experiment import DRAWS
+from mfgeom.steering.effects.experiment import DRAWS
 from mfgeom.studies.judgement.families import OWN, REMAINDERS
 from mfgeom.studies.section import Figure, Headline, Section
 from mfgeom.studies.study import Study

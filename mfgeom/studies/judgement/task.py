@@ -5,7 +5,7 @@ import xarray as xr
 
 from mfgeom import data
 from mfgeom.core.errors import Unsupported
-from mfgeom.steering.competence import LEAST
+from mfgeom.steering.scores.competence import LEAST
 from mfgeom.studies.section import Headline, Section
 from mfgeom.studies.study import Study
 from mfgeom.studies.wording import number

@@ -6,7 +6,7 @@ from matplotlib.axes import Axes
 
 from mfgeom import plot
 from mfgeom.core.storage.results import stack
-from mfgeom.rewards.behaviour import describe_behaviour
+from mfgeom.rewards.training.behaviour import describe_behaviour
 from mfgeom.stats.intervals import binomial_interval
 from mfgeom.studies.rewards.study import RewardStudy
 from mfgeom.studies.section import Figure, Headline, Section

@@ -8,8 +8,8 @@ from mfgeom.core.storage.results import stack
 from mfgeom.plot.rewards import vector_slopes
 from mfgeom.rewards import tasks
 from mfgeom.rewards.causal import DOSE, check_task, vector_effects
-from mfgeom.rewards.extraction import SITE
-from mfgeom.steering.competence import LEAST
+from mfgeom.rewards.vectors.extraction import SITE
+from mfgeom.steering.scores.competence import LEAST
 from mfgeom.studies.rewards.study import RewardStudy
 from mfgeom.studies.rewards.verdicts import CANNOT, on_effect
 from mfgeom.studies.section import Figure, Headline, Section

@@ -11,9 +11,9 @@ from mfgeom.core.activations import Activations
 from mfgeom.core.storage.results import stack
 from mfgeom.geometry.means.selection import depth_layer
 from mfgeom.plot.rewards import reward_change
-from mfgeom.rewards.comparison import CHANGES, centred_cosines
-from mfgeom.rewards.cosines import NO_STRUCTURE, ORTHOGONAL
-from mfgeom.rewards.layers import CENTRED_DEPTH
+from mfgeom.rewards.vectors.comparison import CHANGES, centred_cosines
+from mfgeom.rewards.vectors.cosines import NO_STRUCTURE, ORTHOGONAL
+from mfgeom.rewards.vectors.layers import CENTRED_DEPTH
 from mfgeom.studies.rewards.study import RewardStudy
 from mfgeom.studies.rewards.verdicts import on_change, on_opposition
 from mfgeom.studies.section import Figure, Headline, Section

@@ -9,7 +9,7 @@ from mfgeom.core.directions import Directions
 from mfgeom.core.errors import Unsupported
 from mfgeom.core.storage.results import stack
 from mfgeom.plot.rewards import valence_by_layer
-from mfgeom.rewards.emotion_axes import emotion_line, valence_order
+from mfgeom.rewards.emotions.axes import emotion_line, valence_order
 from mfgeom.stats.intervals import interval
 from mfgeom.stats.pvalues import ALPHA
 from mfgeom.studies.rewards.study import RewardStudy

@@ -9,7 +9,7 @@ from mfgeom.core.storage.results import stack
 from mfgeom.geometry.cosines import mean_cosine
 from mfgeom.geometry.means.selection import depth_layer
 from mfgeom.hooks.lens import ENDS, lens_overlap, logit_lens
-from mfgeom.rewards.layers import LENS_DEPTH
+from mfgeom.rewards.vectors.layers import LENS_DEPTH
 from mfgeom.studies.rewards.study import RewardStudy
 from mfgeom.studies.section import Section
 from mfgeom.studies.wording import number

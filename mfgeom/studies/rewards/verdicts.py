@@ -2,7 +2,7 @@
 
 import xarray as xr
 
-from mfgeom.rewards.cosines import NO_STRUCTURE, ORTHOGONAL
+from mfgeom.rewards.vectors.cosines import NO_STRUCTURE, ORTHOGONAL
 from mfgeom.stats.pvalues import ALPHA
 
 CANNOT = "cannot do this task"

@@ -1,0 +1,1 @@
+"""The maze: its rules, its words, and walks through it."""

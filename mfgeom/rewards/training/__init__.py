@@ -1,0 +1,1 @@
+"""Teaching a model the maze, and checking that it has learned."""

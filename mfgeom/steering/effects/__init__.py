@@ -1,0 +1,1 @@
+"""What editing a direction does to the scores: exactly (`sweeps`), or to first order (`linearised`)."""

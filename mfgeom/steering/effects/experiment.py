@@ -1,0 +1,149 @@
+"""What `sweep`, `slopes` and `readers` share: a kind of edit, where it goes, and the task that it is scored on."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any, get_args
+
+import einops
+import numpy as np
+import torch
+import xarray as xr
+from jaxtyping import Float
+from torch import Tensor
+
+from mfgeom.core.choices import AblationTarget, DoseScale, EditKind
+from mfgeom.core.directions import Directions
+from mfgeom.core.errors import MfgeomError, require_choice
+from mfgeom.core.layers import Layers
+from mfgeom.core.limits import MAX_DRAWS, require_count
+from mfgeom.core.storage.tensors import unit
+from mfgeom.core.text.positions import Positions, Selection, as_selection, describe_selection
+from mfgeom.core.vectors import Vectors
+from mfgeom.engine.conditions import Hook
+from mfgeom.engine.rounding import rounding_of
+from mfgeom.hooks.arithmetic import ablated, added
+from mfgeom.hooks.placement import Edit, on_device
+from mfgeom.hooks.reading import selected_positions
+from mfgeom.models.config import HookConfig
+from mfgeom.models.info import Model, ModelInfo, info_of
+from mfgeom.steering.evidence.terms import Terms
+from mfgeom.steering.scores.task import Metric, Prompts, Task
+from mfgeom.steering.scores.units import Units
+from mfgeom.steering.setup import at_layers, attrs_of, config_for
+
+DRAWS = 999
+"""For a null that costs only a matrix product."""
+
+
+@dataclass(frozen=True)
+class Experiment:
+    info: ModelInfo
+    config: HookConfig
+    dirs: Directions
+    """At the edited layers only."""
+    task: Task
+    edit: EditKind
+    scale: DoseScale
+    to: AblationTarget
+    selection: Selection
+    topics: Mapping[str, str] | None = None
+
+    @classmethod
+    def of(
+        cls,
+        model: Model,
+        dirs: Directions | Vectors,
+        prompts: Prompts,
+        layers: Layers,
+        *,
+        edit: EditKind = "add",
+        scale: DoseScale = "relative",
+        to: AblationTarget | None = None,
+        positions: Positions = "all",
+        metric: Metric | None = None,
+        topics: Mapping[str, str] | None = None,
+        config: HookConfig | None = None,
+    ) -> "Experiment":
+        require_choice("edit", edit, get_args(EditKind))
+        info = info_of(model)
+        if isinstance(dirs, Vectors):
+            dirs = dirs.directions()
+        to = dirs.ablation_target(to, None if config is None else config.protocol)
+        config = config_for(info, dirs, config)
+        dirs = at_layers(info, dirs, config, layers)
+        dirs.dose_units(scale)  # It refuses a scale that these directions cannot give.
+        task = Task.of(info, prompts, config, metric)
+        experiment = cls(info, config, dirs, task, edit, scale, to, as_selection(positions), topics)
+        experiment.terms.require_some()
+        last_run = np.array([len(row.ids) - 2 for row in task.rows])
+        if (np.array(experiment.first_edited) > last_run).all():
+            raise MfgeomError(
+                f"No score depends on the positions {describe_selection(experiment.selection)!r}: they come after "
+                'the last position that predicts an answer. Use "generated", which includes the prompt\'s last token.'
+            )
+        return experiment
+
+    @cached_property
+    def first_edited(self) -> list[int]:
+        """For each row of the task."""
+        return [int(own[0]) for own in selected_positions(self.task.rows, self.selection, spare_start=True)]
+
+    @cached_property
+    def units(self) -> Units:
+        return Units(self.task.table)
+
+    @cached_property
+    def blank(self) -> xr.Dataset:
+        """A result with its coordinates and provenance, and nothing in it yet."""
+        coords = {"layer": list(self.dirs.layers), "concept": list(self.dirs.concepts), **self.units.coords()}
+        if self.topics:
+            coords["topic"] = ("concept", [self.topics.get(name, name) for name in self.dirs.concepts])
+        attrs: dict[str, Any] = {
+            "edit": self.edit,
+            **({"scale": self.scale} if self.edit == "add" else {"to": self.to}),
+            "edited_positions": describe_selection(self.selection),
+            "rounding_floor": rounding_of(self.info).floor,
+        }
+        return xr.Dataset(coords=coords, attrs=attrs_of(self.info, self.dirs, self.config) | attrs)
+
+    @cached_property
+    def terms(self) -> Terms:
+        return Terms(self.blank)
+
+    def centre(self, layer: int) -> Float[Tensor, " d_model"] | None:
+        """Where ablation goes, by the layer's place in `dirs`."""
+        return None if self.to == "zero" or self.dirs.centre is None else self.dirs.centre[layer]
+
+    def hook(
+        self,
+        layer: int,
+        concept: int,
+        dose: float,
+        vector: Float[Tensor, " d_model"] | None = None,
+        towards: Float[Tensor, " d_model"] | None = None,
+    ) -> Hook:
+        """The edit of one concept at one layer, both by their places in `dirs`.
+
+        A control's `vector` takes the place of the concept's own. With `towards`, an ablation moves each token
+        as far as the concept's does, but that way: ablating a random direction would barely move the stream.
+        """
+        vector = self.dirs.values[layer, concept] if vector is None else vector
+        if self.edit == "add":
+            lengths, per_token = self.dirs.dose_units(self.scale)
+            step = dose * lengths[layer, concept] * (vector if towards is None else towards)
+            change = on_device(partial(added, per_token=per_token), step)
+        else:
+            instead = None if towards is None else einops.rearrange(towards, "d -> 1 d")
+            change = on_device(ablated, einops.rearrange(vector, "d -> 1 d"), self.centre(layer), instead)
+        return self.config.hook(self.dirs.layers[layer]), Edit(self.edit, change, self.selection)
+
+    def random_directions(self, layer: int, count: int, seed: int) -> Float[Tensor, "control d_model"]:
+        """They depend only on the seed and the layer's number."""
+        generator = np.random.default_rng([seed, self.dirs.layers[layer]])
+        return unit(torch.from_numpy(generator.standard_normal((count, self.dirs.values.shape[-1]), np.float32)))
+
+
+def require_controls(controls: int) -> None:
+    if controls:
+        require_count("controls", controls, MAX_DRAWS)

@@ -1,0 +1,85 @@
+"""`slopes`: a sweep of every layer to first order, from one backward pass. docs/statistics.md has the method."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import xarray as xr
+from jaxtyping import Float
+from torch import Tensor
+
+from mfgeom.core.activations import Activations
+from mfgeom.core.choices import AblationTarget, DoseScale, EditKind
+from mfgeom.core.directions import Directions
+from mfgeom.core.layers import Layers
+from mfgeom.core.text.positions import Positions
+from mfgeom.core.vectors import Vectors
+from mfgeom.engine.batch import ByToken
+from mfgeom.hooks.words import word_vectors
+from mfgeom.models.config import HookConfig
+from mfgeom.models.info import Model
+from mfgeom.steering.effects.experiment import DRAWS, Experiment
+from mfgeom.steering.effects.gradients import Taps
+from mfgeom.steering.effects.pricing import Pricing
+from mfgeom.steering.scores.task import Metric, Prompts
+
+
+def slopes(
+    model: Model,
+    dirs: Directions | Vectors,
+    prompts: Prompts,
+    edit: EditKind = "add",
+    layers: Layers | None = None,
+    scale: DoseScale = "relative",
+    positions: Positions = "all",
+    acts: Activations | None = None,
+    controls: int = DRAWS,
+    *,
+    metric: Metric | None = None,
+    topics: Mapping[str, str] | None = None,
+    to: AblationTarget | None = None,
+    seed: int = 0,
+    config: HookConfig | None = None,
+) -> xr.Dataset:
+    """How fast each score changes as each direction is added or ablated, at every layer.
+
+    Slopes find and test. They overstate what a finite dose does, so take sizes from `sweep`.
+
+    Args:
+        model: From `load_model`. Its weights get no gradients, and active hooks apply.
+        dirs: The directions. One that is NaN gives NaN.
+        prompts: A prompt table, as from `read_prompts`.
+        edit: `"add"` or `"ablate"`.
+        layers: By default, all that `dirs` holds.
+        scale: The unit of a dose, as for `add`.
+        positions: The tokens to edit.
+        acts: The activations that `dirs` was fitted on. They give the label test all its draws, and add the
+            word-only baseline. Without them that test has only the 20 refits that `fit` left in `dirs`.
+        controls: Draws of each null. 0 skips them all.
+        metric: A score of your own, as for `score`.
+        topics: For a direction whose name is not that of its prompts' concept, the concept whose prompts it owns.
+        to: Where ablation goes, as for `ablate`.
+        seed: For the nulls.
+        config: The template and protocol. By default the model's, at the directions' site.
+
+    Returns:
+        `effect` for a dose of 1, or for a whole ablation, over `(layer, concept, item)`, and the unedited
+        `baseline`. A table without items gives the axis `row` instead. `null_term` has each null's draws of each
+        term, `words` the effect of the word-only direction, and `bias` that on a balanced table's lean.
+        Pass it all to `specificity`.
+
+    >>> found = mg.steering.slopes(model, dirs, mg.data.prompts()[:6], acts=acts.train)
+    >>> mg.steering.specificity(found)["p"].dims
+    ('layer', 'concept')
+    """
+    options: dict[str, Any] = {"edit": edit, "scale": scale, "to": to, "positions": positions, "metric": metric}
+    layers = dirs.layers if layers is None else layers
+    experiment = Experiment.of(model, dirs, prompts, layers, topics=topics, config=config, **options)
+    chosen = experiment.dirs.layers
+    names = [experiment.config.hook(layer) for layer in chosen]
+    words = None if acts is None else word_vectors(experiment.info, acts.stimuli, experiment.dirs)
+
+    def find(total: Float[Tensor, ""], taps: Taps) -> Iterator[ByToken]:
+        return iter(taps.gradients(total, None, names, keep=False))
+
+    result = Pricing(experiment, names, find, range(len(chosen)), controls, acts, seed, words).run()
+    return result.rename(cell="layer").assign_coords(layer=list(chosen))

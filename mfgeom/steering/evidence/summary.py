@@ -1,0 +1,121 @@
+"""`specificity`: from a sweep's or slopes' effects to intervals, p-values against the nulls, and a verdict."""
+
+from functools import partial
+
+import numpy as np
+import xarray as xr
+
+from mfgeom.core.choices import TermName
+from mfgeom.stats.pvalues import ALPHA, TIE, corrected_p
+from mfgeom.steering.evidence.nulls import ITEM_DRAWS, item_null, run_tests
+from mfgeom.steering.evidence.terms import Term, Terms, summed
+from mfgeom.steering.evidence.verdicts import verdicts
+
+KL_BUDGET = 0.25
+
+
+def specificity(
+    effects: xr.Dataset, *, term: TermName | None = None, kl_budget: float = KL_BUDGET, alpha: float = ALPHA
+) -> xr.Dataset:
+    """Summarise `sweep` or `slopes`, and test each cell. docs/statistics.md defines the terms, tests and verdicts.
+
+    Args:
+        effects: The result of either.
+        term: What to test: `"specificity"`, `"contrast"`, `"on_target"` or `"off_target"`. By default the first of
+            these that the prompts support; the attribute `tested` says which.
+        kl_budget: A sweep's cell with a higher mean KL, in nats, is `damage`.
+        alpha: The level of the tests.
+
+    Returns:
+        Over `(layer, concept[, dose])`:
+
+        - Each term with its 95% bounds (`..._low`, `..._high`), the full effect `matrix`, and `wrong_way`, the
+          share of a concept's own items that move against the edit. A balanced table adds `bias`.
+        - `p`: the largest of the tests' p-values, each corrected for every cell. It is one-sided: adding should
+          raise the term, and ablating or a negative dose lower it. `p_by_null`, `p_uncorrected` and `p_floor`
+          give the parts.
+        - `cell_verdict`, and over `concept` alone the `verdict`: `specific`, `generic`, `damage`, `no evidence`,
+          `untested` or `no prompts`.
+        - For a sweep, `kl`, and `max_dose`, the largest dose up to which it stays inside the budget.
+        - For slopes with `acts`, the term for the word-only direction (`words`), the direction's lead over it
+          (`beyond_words`, with bounds) and that lead's corrected `p_words`.
+
+    >>> effects = mg.steering.sweep(model, dirs, mg.data.prompts()[:6], layers=[2], doses=[0.1], controls=0)
+    >>> mg.steering.specificity(effects)["verdict"].sel(concept="care").item()
+    'untested'
+    """
+    if "null" in effects.dims and "null" not in effects.coords:
+        effects = effects.assign_coords(null=[f"null {number}" for number in range(effects.sizes["null"])])
+    terms = Terms(effects)
+    tested, found = terms.choose(term), terms.estimates(effects["effect"])
+    sign = _expected_sign(effects)
+    result = xr.Dataset(attrs={**effects.attrs, "tested": tested, "alpha": alpha})
+    for name in ("on_target", "off_target", "specificity", "contrast"):
+        result = result.assign(_with_bounds(name, found[name]))
+    if "bias" in effects:
+        result = result.assign(_with_bounds("bias", terms.estimates(effects["bias"])["on_target"]))
+    result["matrix"] = terms.matrix(effects["effect"])
+    result["wrong_way"] = _wrong_way(sign * effects["effect"], terms, tested)
+    result["p"] = result["p_on_target"] = xr.full_like(found[tested].mean, np.nan)
+    test = partial(run_tests, effects, terms, oriented=lambda values: sign * values)
+    if (tests := test(tested)) is not None:
+        on_target = tests if tested == "on_target" else test("on_target")
+        assert on_target is not None
+        result = result.assign(tests).assign(p_on_target=on_target["p"])
+    if "words" in effects:
+        result = result.assign(_against_words(effects, terms, tested, sign))
+    damage = xr.zeros_like(result["p"], dtype=bool)
+    if "kl" in effects:
+        result = result.assign(_divergences(effects, kl_budget)).assign_attrs(kl_budget=kl_budget)
+        damage = result["kl"] > kl_budget
+        # Breakage lowers a target's log-probability. An item's score is a choice, which an edit may well turn.
+        if terms.axis == "row":
+            damage = damage | ((sign > 0) & found["on_target"].surely(-1))
+    result = result.assign(verdicts(result.assign(damage=damage), found, sign))
+    return result.transpose("layer", "concept", ..., missing_dims="ignore")
+
+
+def _expected_sign(effects: xr.Dataset) -> xr.DataArray:
+    """The way in which an edit moves the scores if the model uses the direction."""
+    if "dose" in effects.coords:
+        return xr.ufuncs.sign(effects["dose"])
+    return xr.DataArray(1 if effects.attrs.get("edit") == "add" else -1)
+
+
+def _with_bounds(name: str, term: Term) -> dict[str, xr.DataArray]:
+    low, high = term.bounds()
+    return {name: term.mean, f"{name}_low": low, f"{name}_high": high}
+
+
+def _wrong_way(effect: xr.DataArray, terms: Terms, tested: str) -> xr.DataArray:
+    name = "contrast" if tested == "contrast" else "on_target"
+    chosen = terms.means[name].chosen
+    by_prompt, count = terms.by_prompt(effect, name), chosen.sum("prompt")
+    is_wrong = (by_prompt < 0).where(by_prompt.notnull())
+    return summed(is_wrong, chosen) / count.where(count > 0)
+
+
+def _against_words(effects: xr.Dataset, terms: Terms, tested: str, sign: xr.DataArray) -> dict[str, xr.DataArray]:
+    """The same items see both directions, so their difference is tested item by item."""
+    lead = effects["effect"] - effects["words"]
+    # Two directions that differ only by rounding must tie, however regular that rounding is.
+    size = abs(effects["effect"]).max(terms.axis)
+    lead = lead.where(~(abs(lead) <= 10 * TIE * size), 0.0)
+    found = terms.estimates(lead)[tested]
+    null = item_null(lead, terms, tested, ITEM_DRAWS, int(effects.attrs.get("seed", 0)))
+    return _with_bounds("beyond_words", found) | {
+        "words": terms.estimates(effects["words"])[tested].mean,
+        "p_words": corrected_p(sign * found.mean, sign * null, "control"),
+    }
+
+
+def _divergences(effects: xr.Dataset, budget: float) -> dict[str, xr.DataArray]:
+    axis = "item" if "item" in effects.dims else "prompt"
+    found = {"kl": effects["kl"].mean(axis)}
+    if "null_kl" in effects:
+        found["null_kl"] = effects["null_kl"].mean(["control", axis])
+    if "dose" in effects.dims:
+        size = abs(effects["dose"])
+        first_over = size.where(found["kl"] > budget).min("dose").fillna(np.inf)
+        found["max_dose"] = size.where(size < first_over).max("dose")
+    return found

@@ -1,0 +1,1 @@
+"""Seeded text under any conditions."""

@@ -1,0 +1,1 @@
+"""A task as tokens, and its exact scores under any hooks."""

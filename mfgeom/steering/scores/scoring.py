@@ -1,0 +1,148 @@
+"""Exact scores of a task under any conditions. `score`, sweeps and the patching checks all come through here."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import xarray as xr
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from mfgeom.core.errors import MfgeomError, excerpt
+from mfgeom.core.storage.files import PathLike
+from mfgeom.engine.checkpoint import Checkpoint
+from mfgeom.engine.conditions import Hook
+from mfgeom.engine.forward import Pass
+from mfgeom.engine.loop import Job, passes
+from mfgeom.engine.rounding import rounding_of
+from mfgeom.hooks.reading import stamp
+from mfgeom.models.config import HookConfig
+from mfgeom.models.info import Model, ModelInfo, info_of
+from mfgeom.steering.scores.sequences import Sequences, divergence, read_scores
+from mfgeom.steering.scores.task import Metric, Prompts, Task, prompt_numbers
+from mfgeom.steering.scores.units import Units
+
+
+class Measured(NamedTuple):
+    """For each row of the task's table."""
+
+    baseline: Float[np.ndarray, " row"]
+    effect: Float[np.ndarray, "condition row"]
+    kl: Float[np.ndarray, "condition row"]
+
+
+def score(
+    model: Model,
+    prompts: Prompts,
+    hooks: Sequence[Hook] = (),
+    *,
+    metric: Metric | None = None,
+    config: HookConfig | None = None,
+) -> xr.Dataset:
+    """Score each item: the weighted sum of its continuations' log-probabilities.
+
+    Args:
+        model: From `load_model`.
+        prompts: A prompt table, as from `read_prompts`.
+        hooks: Edits to score under.
+        metric: Instead of the continuations, a function from the logits at each prompt's end,
+            `[prompt, vocabulary]`, to one number a prompt.
+        config: The template and protocol. By default, those that the model was loaded with.
+
+    Returns:
+        `score`, and `mass`: the probability on a prompt's listed answers, averaged over an item's prompts. Both
+        are over `item`, or over `row` if the table has no items. A balanced table adds `bias`, the lean toward
+        "Yes" or "(A)".
+
+    >>> table = pd.DataFrame({"prompt": "Rain", "continuation": [" fell", " rose"], "item": 0, "weight": [1, -1]})
+    >>> mg.steering.score(model, table)["score"].dims
+    ('item',)
+    """
+    info = info_of(model)
+    config = config or info.config
+    task = Task.of(info, prompts, config, metric)
+    units = Units(task.table)
+    found = measure(info, config, task, [hooks] if hooks else [], "Scoring")
+    values = found.baseline + found.effect[0] if hooks else found.baseline
+    variables = {"score": (units.axis, units.total(values))}
+    if metric is None:
+        mass = _mass(task, values)
+        variables["mass"] = (units.axis, mass if units.axis == "row" else units.prompt_mean(mass))
+    if units.has_bias:
+        variables["bias"] = (units.axis, units.total(values, "bias_weight"))
+    return xr.Dataset(variables, units.coords(), stamp(info.identity(), config).attrs())
+
+
+def _mass(task: Task, log_probs: Float[np.ndarray, " row"]) -> Float[np.ndarray, " row"]:
+    """For each row, the chance that its prompt goes on with any of the listed answers."""
+    numbers = prompt_numbers(task.table)
+    mass = np.zeros(numbers.max() + 1)
+    counted: set[tuple[int, tuple[int, ...]]] = set()
+    # Shorter answers go first, since each one's chance includes that of every answer that starts with it.
+    for index in np.argsort([len(row.ids) for row in task.rows]):
+        row, number = task.rows[index], numbers[index]
+        starts = {(number, row.ids[:length]) for length in range(row.prompt_length + 1, len(row.ids) + 1)}
+        if counted.isdisjoint(starts):
+            counted.add((number, row.ids))
+            mass[number] += np.exp(log_probs[index])
+    return mass[numbers]
+
+
+def measure(
+    info: ModelInfo,
+    config: HookConfig,
+    task: Task,
+    conditions: Sequence[Sequence[Hook]],
+    title: str,
+    checkpoint: PathLike | None = None,
+    inputs: Sequence[object] = (),
+    copies: int = 1,
+) -> Measured:
+    """Score the task unedited and under each condition. `inputs` are whatever decides the conditions.
+
+    With `copies`, a condition's hooks see the rows that many times over, and the first copy is scored.
+    """
+    sequences = Sequences.of(info, task.rows)
+    results = {name: torch.full((len(conditions), len(task.rows)), torch.nan) for name in ("effect", "kl")}
+    results["baseline"] = torch.full((len(task.rows),), torch.nan)
+    # What a metric computes cannot be told from its name.
+    saved = Checkpoint(info, checkpoint if task.metric is None else None, results, task.rows, *inputs)
+    job = Job(
+        title,
+        sequences.rows,
+        sequences.spans,
+        sequences.unembedded,
+        conditions,
+        pending=results["effect"][:, sequences.carriers].isnan().numpy() if conditions else None,
+        float32=rounding_of(info).float32,
+        copies=copies,
+    )
+    clean: list[Float[Tensor, "1 sequence vocabulary"]] = []
+
+    def read(run: Pass) -> None:
+        found = read_scores(run, task, sequences)
+        values, next_token = found.values[::copies].cpu(), found.next_token[::copies]
+        require_finite_scores(task, found.rows, values)
+        if not run.conditions:
+            results["baseline"][found.rows] = values[0]
+            clean[:] = [next_token]  # This batch's edited passes come next.
+            return
+        cells = np.ix_(np.array(run.conditions), found.rows)
+        results["kl"][cells] = divergence(clean[0], next_token).cpu()[:, found.places]
+        results["effect"][cells] = values - results["baseline"][found.rows]
+
+    for _ in passes(info, config, job, read):
+        saved.save()
+    saved.save(now=True)
+    return Measured(*(results[name].double().numpy() for name in Measured._fields))
+
+
+def require_finite_scores(task: Task, rows: Int[np.ndarray, " row"], values: Float[Tensor, "copy row"]) -> None:
+    is_broken = ~values.isfinite().all(0)
+    if is_broken.any():
+        place = int(is_broken.nonzero()[0, 0])
+        raise MfgeomError(
+            f"The model gave non-finite logits for {excerpt(task.rows[rows[place]].label)}. "
+            "Lower the dose, or use float32."
+        )
