@@ -73,8 +73,8 @@ def check_model(source: PathLike | HookConfig) -> pd.DataFrame:
     gc.collect()
     streams, expected = reference_pass(config, [reading.row.ids for reading in readings])
     read = [stream[:, :, reading.positions] for stream, reading in zip(streams, readings, strict=True)]
-    inputs, outputs = torch.cat(read, dim=2)
-    theirs = {"resid_pre": inputs, "resid_post": outputs, "branches": outputs - inputs}
+    inputs, after_branches, outputs = torch.cat(read, dim=2)
+    theirs = {"resid_pre": inputs, "resid_post": outputs, "branches": after_branches - inputs}
     error = max(
         relative_error(found, theirs[kind][layer]) if found.shape == inputs.shape[1:] else float("inf")
         for kind, own_layers, values in ours
@@ -84,7 +84,7 @@ def check_model(source: PathLike | HookConfig) -> pd.DataFrame:
         _within("captures equal a plain forward", error, max(limit, STREAM_TOLERANCE)),
         _within("logits equal a plain forward", relative_error(logits, expected), limit),
     ]
-    return pd.DataFrame([*first, *checks, _outliers(streams[0][1], readings[0], config)])
+    return pd.DataFrame([*first, *checks, _outliers(streams[0][2], readings[0], config)])
 
 
 def _groups(info: ModelInfo, config: HookConfig, layers: Sequence[int]) -> Iterator[tuple[str, list[int]]]:

@@ -10,7 +10,7 @@ from typing import Any, Literal, get_args
 from mfgeom.core.errors import MfgeomError, require_choice
 from mfgeom.core.layers import as_layers
 from mfgeom.core.protocol import PROTOCOLS, Protocol
-from mfgeom.core.sites import HOOK_NAME, hook_pattern, real_site, site_name
+from mfgeom.core.sites import HOOK_NAME, Site, hook_pattern, real_site, site_name
 from mfgeom.core.storage.files import PathLike, existing_file
 from mfgeom.core.text.positions import Positions, as_selection
 
@@ -108,7 +108,7 @@ class HookConfig:
     dtype: Dtype = "float32"
     device: str = "auto"
     device_map: str | Mapping[str, str | int] | None = None
-    site: str = "resid_post"
+    site: Site = "resid_post"
     hook_name: str = HOOK_NAME
     layers: Sequence[int] | None = None
     pooling: Pooling = "mean"

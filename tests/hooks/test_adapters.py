@@ -58,7 +58,7 @@ def test_a_small_update_survives_half_precision(checkpoint, tmp_path, name):
     (tuned := lora(folder, 4e-4)).save_pretrained(tmp_path)
     true_change = logits(tuned) - logits(tiny.plain(folder))
     ours, base = (mg.load_model(source, dtype="bfloat16", device="cpu") for source in (tmp_path, folder))
-    assert share_kept(logits(ours) - logits(base), true_change) == pytest.approx(1, abs=0.15)
+    assert share_kept(logits(ours) - logits(base), true_change) == pytest.approx(1, abs=0.08)
     half = tiny.plain(folder, dtype=torch.bfloat16)
     before = logits(half)
     merged = peft.PeftModel.from_pretrained(half, tmp_path).merge_and_unload()

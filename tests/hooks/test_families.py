@@ -74,6 +74,8 @@ def test_no_context_limit_is_invented(tmp_path, family):
         ("qwen3.5", "attn_out"),
         ("lfm2", "mlp_out"),
         ("gemma4", "resid_post"),
+        ("gemma4", "attn_out"),
+        ("gemma4", "mlp_out"),
         ("mamba", "resid_post"),
         ("bloom", "mlp_out"),
     ],
@@ -81,6 +83,20 @@ def test_no_context_limit_is_invented(tmp_path, family):
 def test_the_check_passes(tmp_path, family, site):
     table = mg.check_model(mg.HookConfig(str(saved(tmp_path, family)), device="cpu", site=site))
     assert table["passed"].dropna().all(), table.to_string()
+
+
+@pytest.mark.parametrize("third_term", [0, 4])
+def test_gemma_4s_branches_are_proved_whatever_follows_them(tmp_path, third_term):
+    sizes = SIZES | GEMMA4 | {"hidden_size_per_layer_input": third_term, "num_kv_shared_layers": 0}
+    tiny.save(tmp_path, (hf.Gemma4TextConfig, sizes))
+    scaled = tiny.plain(tmp_path)
+    for block in scaled.model.layers:
+        block.layer_scalar.fill_(0.5)
+    scaled.save_pretrained(tmp_path)
+    config = mg.HookConfig(str(tmp_path), device="cpu", site="mlp_out")
+    assert mg.check_model(config)["passed"].dropna().all()
+    mistaken = config.replace(hook_name="blocks.{layer}.hook_attn_out")
+    assert not mg.check_model(mistaken)["passed"][0]
 
 
 def test_a_base_model_and_its_chat_model_start_alike(tmp_path):

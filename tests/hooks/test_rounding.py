@@ -29,8 +29,6 @@ def dtypes(model):
     ("architecture", "dtype"), [*((name, "bfloat16") for name in tiny.ARCHITECTURES), ("llama", "float16")]
 )
 def test_effects_are_those_of_the_rounded_weights_in_float32(architecture, dtype, tmp_path):
-    if is_legacy() and architecture == "olmoe":
-        pytest.skip("TransformerLens 3.9 cannot run its experts in half precision")
     tiny.build(architecture).to(getattr(torch, dtype)).save_pretrained(tmp_path)
     tiny.tokenizer().save_pretrained(tmp_path)
     half, full = (mg.load_model(tmp_path, device="cpu", dtype=name) for name in (dtype, "float32"))

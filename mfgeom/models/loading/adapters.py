@@ -39,9 +39,25 @@ class Adapted(nn.Module):
         down, up = (factor.to(x.device, torch.float32) for factor in (self.update_down, self.update_up))
         update = rows.float() @ down.T @ up.T
         matrix = self.weight if isinstance(self, Conv1D) else self.weight.T
+        if self.bias is not None and x.dtype.itemsize < 4:
+            rows, matrix = _with_bias_inside(rows, matrix, self.bias)
+        elif self.bias is not None:
+            update = update + self.bias
         output = torch.addmm(update.to(x.dtype), rows, matrix)
-        output = output if self.bias is None else output + self.bias
         return einops.unpack(output, packing, "* d_out")[0]
+
+
+def _with_bias_inside(
+    rows: Float[Tensor, "row d_in"], matrix: Float[Tensor, "d_in d_out"], bias: Float[Tensor, " d_out"]
+) -> tuple[Float[Tensor, "row wider"], Float[Tensor, "wider d_out"]]:
+    """Factors whose product includes the bias, so that the whole sum is rounded once.
+
+    Added to the update, the bias would swamp it. Added to the rounded product, it would be off by the same amount at
+    every token, and that can be as much as a small update.
+    """
+    extra = 8  # Kernels for half precision are quick only on widths that are multiples of this.
+    first_only = torch.eye(1, extra, dtype=rows.dtype, device=rows.device).expand(len(rows), extra)
+    return torch.cat([rows, first_only], dim=1), torch.cat([matrix, bias.expand(extra, -1)])
 
 
 class AdaptedLinear(Adapted, nn.Linear):  # type: ignore[misc]

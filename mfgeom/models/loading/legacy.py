@@ -39,6 +39,9 @@ def to_hooked_transformer(module: Any, tokenizer: Any, config: HookConfig) -> An
     except (NotImplementedError, ValueError, KeyError, AttributeError, RuntimeError) as error:
         raise MfgeomError(f"HookedTransformer cannot load {config.model!r} ({error}). {_UPGRADE}") from error
     model = HookedTransformer(cfg, move_to_device=False)
+    for part in model.modules():
+        if isinstance(part, torch.nn.Linear):  # Experts are built in float32, whatever the config says.
+            part.to(module.dtype)
     model.load_state_dict(model.fill_missing_keys(weights), strict=False)
     model.tokenizer = tokenizer
     tokenizer.bos_token = tokenizer.bos_token or tokenizer.eos_token

@@ -14,19 +14,26 @@ from mfgeom.models.loading.pretrained import load_pretrained
 
 def reference_pass(
     config: HookConfig, rows: Sequence[Sequence[int]]
-) -> tuple[list[Float[Tensor, "2 layer _position d_model"]], Float[Tensor, "token vocabulary"]]:
-    """Each text alone: the input and the output of every block, and all the logits."""
+) -> tuple[list[Float[Tensor, "3 layer _position d_model"]], Float[Tensor, "token vocabulary"]]:
+    """Each text alone: every block's input, its stream after attention and MLP, and its output; and all the logits."""
     from mfgeom.models.loading.custom import build_module, logits_of
 
     module: Any = (build_module if config.module else load_pretrained)(config)[0]
-    seen: list[Float[Tensor, "2 position d_model"]] = []
+    seen: list[Float[Tensor, "3 position d_model"]] = []
+    before_third_term: list[Float[Tensor, "1 position d_model"]] = []
 
     def record(block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
         stream = args[0] if args else kwargs["hidden_states"]
-        seen.append(torch.cat([stream.cpu(), (output[0] if isinstance(output, tuple) else output).cpu()]).float())
+        output = output[0] if isinstance(output, tuple) else output
+        # After its MLP, a block of Gemma 4 may add a third term, and then scales the stream.
+        after_mlp = before_third_term.pop() if before_third_term else output / getattr(block, "layer_scalar", 1)
+        seen.append(torch.cat([stream.cpu(), after_mlp.cpu(), output.cpu()]).float())
 
     for block in module.get_submodule(config.module.blocks) if config.module else _blocks(module):
         block.register_forward_hook(record, with_kwargs=True)
+        if hasattr(block, "per_layer_input_gate"):
+            gate = block.get_submodule("per_layer_input_gate")
+            gate.register_forward_pre_hook(lambda _, args: before_third_term.append(args[0]))
     streams, logits, first = [], [], next(module.parameters())
     device = "cpu" if first.is_meta else first.device  # An offloaded layer moves its input itself.
     for ids in rows:
