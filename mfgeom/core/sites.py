@@ -1,9 +1,13 @@
 """Sites: the places in a block where activations are read and edited, and their hook names."""
 
+from typing import Literal, TypeAlias, get_args
+
 HOOK_NAME = "blocks.{layer}.hook_{site}"
-STREAM_SITES = ("resid_post", "resid_pre", "attn_out", "mlp_out")
+StreamSite = Literal["resid_post", "resid_pre", "attn_out", "mlp_out"]
 """The sites whose vectors live in the residual stream. Any other is named by its path, such as `attn.hook_z`."""
 
+STREAM_SITES = get_args(StreamSite)
+Site: TypeAlias = StreamSite | str
 _SHORT_NAMES = {
     "hook_in": "resid_pre",
     "hook_out": "resid_post",

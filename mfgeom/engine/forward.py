@@ -153,9 +153,10 @@ class Pass:
             info.kind.select_rows(cache, torch.zeros(len(batch), dtype=torch.long, device=info.device))
         info.batch = batch
         with ExitStack() as stack:
-            if mode.share and self._repays_sharing() and self._can_share(edits, readers):
-                wanted = None if any(map(self._sees_whole_output, edits)) else read_at_end
-                stack.enter_context(shared_positions(info, batch, edits, wanted, mode.gradients))
+            if mode.share and self._repays_sharing():
+                wanted = None if any(map(self._sees_last_mlp, edits)) else read_at_end
+                only_linear = mode.gradients or self._looks_inside(edits, readers)
+                stack.enter_context(shared_positions(info, batch, edits, wanted, only_linear))
             if mode.fuse and not any(".attn." in point.name for point in points):
                 stack.enter_context(fused_attention(info))
             return info.kind.forward(tokens.to(info.device), real.to(info.device), cache)
@@ -166,15 +167,16 @@ class Pass:
         is_large_grid = len(self.conditions) > 1 and len(self.batch) >= ROWS_WORTH_SHARING
         return window.stop - window.start > 1 or (is_large_grid and self.info.device.type == "cpu")
 
-    def _sees_whole_output(self, hook: Placed) -> bool:
-        """Whether a hook may look at any position after the last block, and not only at those that give logits."""
-        is_last = first_block_after(self.info, hook.point) == len(self.info.layers)
-        return is_last and not isinstance(hook.function, TokenWise)
+    def _sees_last_mlp(self, hook: Placed) -> bool:
+        """Whether a hook may look at the last MLP's work at any position, and not only at those that give logits."""
+        info, block = self.info, first_block_after(self.info, hook.point)
+        is_in_last = block == info.layers[-1] and not is_between_blocks(info, hook.point)
+        return (is_in_last or block == len(info.layers)) and not isinstance(hook.function, TokenWise)
 
-    def _can_share(self, edits: list[Placed], readers: list[Placed]) -> bool:
-        """A hook inside an MLP would see only the distinct positions, unless linear layers alone are shared."""
-        inside_mlp = any(".mlp." in hook.point.name for hook in readers) and not self.mode.gradients
-        return not inside_mlp and all(is_between_blocks(self.info, hook.point) for hook in edits)
+    def _looks_inside(self, edits: list[Placed], readers: list[Placed]) -> bool:
+        """A hook inside a shared MLP would see only the distinct positions. None is inside a linear layer."""
+        reads_mlp = any(".mlp." in hook.point.name for hook in readers)
+        return reads_mlp or not all(is_between_blocks(self.info, hook.point) for hook in edits)
 
 
 @contextmanager

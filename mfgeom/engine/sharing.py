@@ -7,7 +7,8 @@ MLPs and projections treat every position alone and are nearly all of the work.
 2. Feed MLPs and projections one position for each key, and spread their outputs back.
 3. Attention still sees the plain batch.
 
-Gradients cannot be shared, since each row needs its own. With them, only linear layers' forward products are.
+Gradients cannot be shared, since each row needs its own. With them, or with hooks inside a block, only linear layers'
+forward products are.
 """
 
 from collections.abc import Iterator, Sequence
@@ -53,7 +54,7 @@ def shared_positions(
     batch: Batch,
     hooks: Sequence[Placed],
     read_at_end: Bool[Tensor, "batch new"] | None,
-    gradients: bool = False,
+    only_linear: bool = False,
 ) -> Iterator[None]:
     """Nothing attends to the last block's MLP, so that runs only for the positions that are `read_at_end`."""
     real = batch.known("real")[:, batch.window]
@@ -62,7 +63,7 @@ def shared_positions(
     for number, hook in enumerate(hooks):
         edits.setdefault(first_block_after(info, hook.point), []).append((number, hook))
     with ExitStack() as stack:
-        for index, parts in enumerate(_position_wise(info, gradients)):
+        for index, parts in enumerate(_position_wise(info, only_linear)):
             for number, hook in edits.get(index, []):
                 _mark_edited(keys, batch, hook, number)
             if plan is None or index in edits:
@@ -72,7 +73,7 @@ def shared_positions(
                 if is_mlp and index == info.layers[-1] and read_at_end is not None:
                     own = _plan(keys[:, batch.window], read_at_end, info.device)
                 if len(own.sources) <= WORTHWHILE * real.numel():
-                    shared = partial(_linear, own, module) if gradients else partial(_forward, own, module.forward)
+                    shared = partial(_linear, own, module) if only_linear else partial(_forward, own, module.forward)
                     stack.enter_context(forward_replaced(module, shared))
         yield
 

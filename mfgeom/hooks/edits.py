@@ -22,7 +22,7 @@ from mfgeom.core.directions import Directions
 from mfgeom.core.errors import MfgeomError, import_extra, require_choice
 from mfgeom.core.layers import Layers, as_layers
 from mfgeom.core.provenance import Provenance
-from mfgeom.core.sites import HOOK_NAME
+from mfgeom.core.sites import HOOK_NAME, Site
 from mfgeom.core.text.positions import Positions, as_selection
 from mfgeom.core.vectors import Vectors
 from mfgeom.engine import keyed
@@ -44,7 +44,7 @@ def add(
     *,
     scale: DoseScale | None = None,
     from_layer: int | None = None,
-    site: str | None = None,
+    site: Site | None = None,
     positions: Positions = "all",
     spare_start: bool = True,
 ) -> list[Hook]:
@@ -89,7 +89,7 @@ def ablate(
     *,
     to: AblationTarget | None = None,
     from_layer: int | None = None,
-    site: str | None = None,
+    site: Site | None = None,
     positions: Positions = "all",
     spare_start: bool = True,
 ) -> list[Hook]:
@@ -170,7 +170,7 @@ def noise(
     *,
     scale: NoiseScale = "raw",
     mirrored: bool = False,
-    site: str | HookConfig = "resid_post",
+    site: Site | HookConfig = "resid_post",
     positions: Positions = "all",
     spare_start: bool = True,
 ) -> list[Hook]:

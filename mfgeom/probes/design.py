@@ -67,15 +67,19 @@ class Design:
         flips[:, plain] = self.kinds[plain][shuffles] != self.kinds[plain]
         return self._balanced(self.labels ^ flips[:, self.groups], np.ones(flips.shape))
 
-    def halved(self, n: int, seed: int) -> Draws:
-        """`n` random halves of the groups, followed by the `n` other halves."""
+    def halved(self, n: int, seed: int, most: int | None = None) -> Draws:
+        """`n` random halves of the groups, followed by the `n` other halves.
+
+        With `most`, the other halves hold no more groups of a kind than that, and the first ones take the rest.
+        """
         if self.fewest_groups < 2:
             raise Unsupported(f"Concept {self.concept!r} needs two groups a class to be split in half.")
         first = np.empty((n, len(self.kinds)), dtype=bool)
         for members in self.strata():
             ranks = self._rng(seed, members).random((n, len(members))).argsort(-1)
             # An odd pair goes to one half and odd lone rows to the other, so both halves get both classes.
-            first[:, members] = ranks < (len(members) + (self.kinds[members[0]] == MIXED)) // 2
+            size = (len(members) + (self.kinds[members[0]] == MIXED)) // 2
+            first[:, members] = ranks < (size if most is None else max(size, len(members) - most))
         return self._balanced(np.tile(self.labels, (2 * n, 1)), np.concatenate([first, ~first]).astype(float))
 
     def twins(self) -> Int[np.ndarray, " row"]:

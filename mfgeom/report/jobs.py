@@ -53,7 +53,7 @@ class Job:
 def run_many(
     sources: Iterable[PathLike | HookConfig],
     out: PathLike,
-    analyses: Iterable[str] = studies.DEFAULT_ANALYSES,
+    analyses: studies.Analyses = studies.DEFAULT_ANALYSES,
     settings: Settings | None = None,
     *,
     scheduler: str | None = None,

@@ -1,6 +1,5 @@
 """One model through a list of analyses, into a folder."""
 
-from collections.abc import Iterable
 from pathlib import Path
 
 from mfgeom import studies
@@ -20,7 +19,7 @@ MOST_GATE_NOTES = 6
 def run(
     source: PathLike | HookConfig,
     out: PathLike,
-    analyses: Iterable[str] = studies.DEFAULT_ANALYSES,
+    analyses: studies.Analyses = studies.DEFAULT_ANALYSES,
     settings: Settings | None = None,
     *,
     cache: bool = True,
@@ -37,7 +36,7 @@ def run(
     Returns:
         The report that was written. Its `summary()` is what summary.json holds.
     """
-    names = studies.choose([analyses] if isinstance(analyses, str) else analyses)
+    names = studies.choose(analyses)
     require_usable(out)
     with cache_or_scratch(cache) as folder:
         study = Study(as_config(source), settings or Settings(), folder)

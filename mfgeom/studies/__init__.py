@@ -1,41 +1,29 @@
 """The analyses of `mfgeom run`, one module each. Each takes a `Study` and returns a `Section`."""
 
 from collections.abc import Callable, Iterable
+from importlib import import_module
+from typing import Literal, TypeAlias, get_args
 
 from mfgeom.core.errors import require_choice
-from mfgeom.studies import (
-    affect,
-    causal,
-    components,
-    controls,
-    corrected,
-    dilemmas,
-    estimators,
-    fragility,
-    geometry,
-    judgement,
-    lens,
-    power,
-    replication,
-    slopes,
-    taxonomy,
-    transfer,
-)
 from mfgeom.studies.section import Section
 from mfgeom.studies.study import Study
 
+Analysis = Literal[
+    "geometry", "slopes", "corrected", "power", "controls", "affect", "estimators", "transfer", "taxonomy", "dilemmas",
+    "replication", "lens", "fragility", "causal", "judgement", "components",
+]  # fmt: skip
+"""Each is the name of a module here, in the report's order."""
+Analyses: TypeAlias = Iterable[Analysis | Literal["all"] | str]
+"""A string may also hold several names, with commas between them."""
 ANALYSES: dict[str, Callable[[Study], Section]] = {
-    module.__name__.rpartition(".")[2]: module.analyse
-    for module in (
-        geometry, slopes, corrected, power, controls, affect, estimators, transfer, taxonomy, dilemmas, replication,
-        lens, fragility, causal, judgement, components,
-    )
-}  # fmt: skip
+    name: import_module(f"{__name__}.{name}").analyse for name in get_args(Analysis)
+}
 DEFAULT_ANALYSES = ("geometry", "slopes")
 
 
-def choose(names: Iterable[str]) -> list[str]:
+def choose(names: Analyses) -> list[str]:
     """The named analyses in the report's order. `all` is every one."""
+    names = [names] if isinstance(names, str) else names
     wanted = {part.strip().lower() for name in names for part in name.split(",")}
     for name in wanted:
         require_choice("analysis", name, [*ANALYSES, "all"])

@@ -2,16 +2,18 @@
 
 import math
 from functools import partial
+from typing import Any
 
 import pandas as pd
 import xarray as xr
 
-from mfgeom.core.errors import Unsupported
 from mfgeom.geometry.cosines import mean_cosine
+from mfgeom.models.info import info_of
 from mfgeom.plot.panels.causal import head_maps
 from mfgeom.stats.pvalues import ALPHA
 from mfgeom.steering import patch_twins, readers, shared_heads, writers
-from mfgeom.steering.components.confirmation import RANDOM_SETS
+from mfgeom.steering.components.anatomy import Block, removable, split_at
+from mfgeom.steering.components.confirmation import MOST_TESTED, RANDOM_SETS
 from mfgeom.studies.section import Figure, Headline, Section
 from mfgeom.studies.study import Study
 from mfgeom.studies.wording import bounded, number, span
@@ -22,23 +24,22 @@ CELL = ["layer", "component"]
 
 def analyse(study: Study) -> Section:
     model, layer = study.cache.model, (study.settings.edit_layers or [study.layer])[0]
-    if study.config.real_site not in ("resid_post", "resid_pre"):
-        raise Unsupported(f"Heads and MLPs share the residual stream, not {study.config.real_site}.")
+    below, above = split_at(info_of(model), study.config, layer)
     section = Section(
         "components",
         "Which heads and MLPs write and read each direction",
         f"At layer {layer}, the classes' gap along each mean-difference direction is split exactly among the "
-        "components below, and the slope of adding it among the components above. The top ones are chosen on half of "
-        f"the pairs or items. On the other half they are taken out exactly, beside {RANDOM_SETS} random sets: writers "
-        "by mean ablation, and readers by hiding the edit from their input.",
+        "components below, and the slope of adding it among the components above. Half of the pairs or items, and "
+        f"at most {MOST_TESTED}, are held back. The top components are chosen on the rest, and then taken out exactly, "
+        f"beside {RANDOM_SETS} random sets: writers by mean ablation, and readers by hiding the edit from their input.",
         directions={"steering": study.steering},
     )
-    written = partial(writers, model, study.steering, study.stimuli.train, layer, seed=study.seed, config=study.config)
-    _describe(study, section, "writers", "gap", written(confirm=_how_many(written(controls=0))))
+    options: dict[str, Any] = {"confirm": _how_many(below), "seed": study.seed, "config": study.config}
+    _describe(study, section, "writers", "gap", writers(model, study.steering, study.stimuli.train, layer, **options))
     with section.part("Readers"):
         dirs, dose = study.steering.select(study.task.concepts), (study.settings.doses or study.rules.doses)[0]
-        read = partial(readers, model, dirs, study.task.prompts, layer, dose=dose, **study.edit_options)
-        _describe(study, section, "readers", "effect", read(acts=study.train, confirm=_how_many(read(controls=0))))
+        options = {"acts": study.train, "confirm": _how_many(above), "dose": dose, **study.edit_options}
+        _describe(study, section, "readers", "effect", readers(model, dirs, study.task.prompts, layer, **options))
     asks_questions = study.settings.prompts is not None and "item" in study.settings.prompts
     if study.has_plain_texts and not asks_questions:
         with section.part("Patching between twins"):
@@ -46,10 +47,9 @@ def analyse(study: Study) -> Section:
     return section
 
 
-def _how_many(result: xr.Dataset) -> int:
+def _how_many(blocks: list[Block]) -> int:
     """At most a quarter of the components, so that a random set is not much the same."""
-    real = result["share"].drop_sel(component=["embedding", "biases", "direct", "block"], errors="ignore")
-    return min(TOP, int((real != 0).any("concept").sum()) // 4)
+    return min(TOP, len(removable(blocks)) // 4)
 
 
 def _describe(study: Study, section: Section, name: str, whole: str, result: xr.Dataset) -> None:

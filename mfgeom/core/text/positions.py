@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from typing import Literal, TypeAlias, get_args
 
 import numpy as np
 import torch
@@ -10,9 +11,10 @@ from torch import Tensor
 
 from mfgeom.core.errors import MfgeomError, unknown
 
-NAMES = ("all", "prompt", "generated", "system", "user", "response", "prompt_end", "first_difference")
+PositionName = Literal["all", "prompt", "generated", "system", "user", "response", "prompt_end", "first_difference"]
+NAMES = get_args(PositionName)
 
-Positions = str | int | np.integer | slice | Sequence | np.ndarray | Tensor
+Positions: TypeAlias = PositionName | str | int | np.integer | slice | Sequence | np.ndarray | Tensor
 """A name, indices, a slice or a boolean mask. Indices and slices may be written out, as in `"1,-1"` and `"2:"`."""
 
 Selection = str | Bool[Tensor, "text position"]

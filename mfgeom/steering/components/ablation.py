@@ -21,8 +21,7 @@ from mfgeom.hooks.pooling import Pooler
 from mfgeom.hooks.reading import readings_of
 from mfgeom.models.config import HookConfig
 from mfgeom.models.info import ModelInfo
-from mfgeom.steering.components.anatomy import HEADS, SITES, Block
-from mfgeom.steering.components.confirmation import Component
+from mfgeom.steering.components.anatomy import HEADS, SITES, Block, Component
 
 
 def gaps_without(

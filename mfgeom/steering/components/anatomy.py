@@ -15,7 +15,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mfgeom.core.errors import MfgeomError
+from mfgeom.core.errors import Unsupported
 from mfgeom.core.sites import hook_pattern
 from mfgeom.engine.batch import HookValue
 from mfgeom.engine.conditions import attached, place
@@ -28,6 +28,8 @@ from mfgeom.models.info import ModelInfo
 HEADS = "attn.hook_z"
 SITES = {"attention": "attn_out", "mlp": "mlp_out"}
 """Where a sublayer that is not split has its output."""
+Component = tuple[int, str]
+"""A layer and a name."""
 
 
 @dataclass(frozen=True)
@@ -61,11 +63,17 @@ def component_names(blocks: Sequence[Block]) -> list[str]:
     return [*map(head_name, range(heads)), *(name for name in (*SITES, "block") if name in found)]
 
 
-def last_block_below(config: HookConfig, layer: int) -> int:
-    """The last block that has written to the stream at the directions' site."""
+def removable(blocks: Sequence[Block]) -> list[Component]:
+    """The heads and sublayers that can be taken out one by one."""
+    return [(block.layer, name) for block in blocks for name in block.components if name != "block"]
+
+
+def split_at(info: ModelInfo, config: HookConfig, layer: int) -> tuple[list[Block], list[Block]]:
+    """The blocks that have written to the stream at the directions' site, and those that read it."""
     if config.real_site not in ("resid_post", "resid_pre"):
-        raise MfgeomError(f"Heads and MLPs share the residual stream, not {config.real_site}. Fit at resid_post.")
-    return layer - (config.real_site == "resid_pre")
+        raise Unsupported(f"Heads and MLPs share the residual stream, not {config.real_site}. Fit at resid_post.")
+    blocks, first_reader = anatomy(info), layer + (config.real_site == "resid_post")
+    return blocks[:first_reader], blocks[first_reader:]
 
 
 def anatomy(info: ModelInfo) -> list[Block]:

@@ -4,19 +4,19 @@ Each text runs twice in one batch. At a block with such components, the second c
 less the edit, and hands over those components' outputs. Everything else, their indirect input included, stays.
 """
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float
+from torch import Tensor
 
-from mfgeom.engine.batch import ByToken
-from mfgeom.engine.conditions import Hook
-from mfgeom.steering.components.anatomy import HEADS, SITES, Block
-from mfgeom.steering.components.confirmation import Component
+from mfgeom.engine.batch import Batch, ByToken
+from mfgeom.engine.conditions import Hook, HookFunction, TokenWise
+from mfgeom.steering.components.anatomy import HEADS, SITES, Block, Component
 from mfgeom.steering.effects.experiment import Experiment
 from mfgeom.steering.scores.scoring import measure
 
@@ -39,12 +39,35 @@ def effects_without(
     return found.effect @ weights[kept] / (dose if experiment.edit == "add" else 1)
 
 
+@dataclass(eq=False)
+class _OnCopies(TokenWise):
+    """A hook function for both copies. It tells the engine which tokens it changes, so that the rest are shared."""
+
+    function: HookFunction
+    changes: Callable[[Batch], Bool[Tensor, "batch position"]] = lambda batch: batch.known("real")
+
+    def selected(self, batch: Batch) -> Bool[Tensor, "batch position"]:
+        return self.changes(batch)
+
+    def __call__(self, stream: ByToken, hook: Any = None) -> ByToken:
+        result = self.function(stream, hook=hook)
+        assert result is not None
+        return result
+
+
+def _second_copy(batch: Batch) -> Bool[Tensor, "batch position"]:
+    chosen = batch.known("real").clone()
+    chosen[: len(batch) // 2] = False
+    return chosen
+
+
 def _blinded(edit: Hook, blocks: Sequence[Block], cells: Sequence[Component]) -> list[Hook]:
+    edited_at, change = edit
+    assert isinstance(change, TokenWise)
     moved: list[ByToken] = []
 
     def edited(stream: ByToken, hook: Any) -> ByToken:
-        result = edit[1](stream, hook=hook)
-        assert result is not None
+        result = change(stream, hook=hook)
         moved[:] = [(result - stream).chunk(2)[0]]
         return result
 
@@ -52,20 +75,26 @@ def _blinded(edit: Hook, blocks: Sequence[Block], cells: Sequence[Component]) ->
         first = stream.chunk(2)[0]
         return torch.cat([first, first - moved[0].to(first.device)])
 
-    hooks: list[Hook] = [(edit[0], edited)]
+    hooks: list[Hook] = [(edited_at, _OnCopies(edited, change.selected))]
     for block in blocks:
         if not (names := [name for layer, name in cells if layer == block.layer]):
             continue
-        hooks.append((block.hook("resid_pre"), hidden))
-        if block.heads:
-            heads = [block.components.index(name) for name in names if name not in SITES]
-            hooks.append((block.hook(HEADS), partial(_handed_over, np.s_[:, :, heads])))
-        elif "attention" in block.sublayers:
-            part = _EVERYTHING if "attention" in names else _NOTHING
-            hooks.append((block.hook("attn_out"), partial(_handed_over, part)))
-        if "mlp" in names:
-            hooks.append((block.hook("mlp_out"), partial(_handed_over, _EVERYTHING)))
+        hooks.append((block.hook("resid_pre"), _OnCopies(hidden, _second_copy)))
+        for site, part in _parts(block, names).items():
+            hooks.append((block.hook(site), _OnCopies(partial(_handed_over, part))))
     return hooks
+
+
+def _parts(block: Block, names: list[str]) -> dict[str, Any]:
+    """For each site, the part of its output that belongs to these components."""
+    parts: dict[str, Any] = {}
+    if block.heads:
+        parts[HEADS] = np.s_[:, :, [block.components.index(name) for name in names if name not in SITES]]
+    elif "attention" in block.sublayers:
+        parts["attn_out"] = _EVERYTHING if "attention" in names else _NOTHING
+    if "mlp" in names:
+        parts["mlp_out"] = _EVERYTHING
+    return parts
 
 
 def _handed_over(part: Any, stream: ByToken, hook: Any) -> ByToken:

@@ -1,7 +1,7 @@
 """Exact confirmation of an attribution, since gradients miss saturated attention and paths that cancel.
 
-1. Choose the top components on one half of the items.
-2. On the other half, take them out together, take out each alone, and take out as many at random.
+1. Hold back half of the items, or fewer if they are many, and choose the top components on the rest.
+2. On those held back, take them out together, take out each alone, and take out as many at random.
 3. Report the share of the effect that goes with them.
 """
 
@@ -9,22 +9,17 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 import xarray as xr
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 
 from mfgeom.core.errors import MfgeomError, Unsupported
 from mfgeom.stats.pvalues import p_value
+from mfgeom.steering.components.anatomy import Component
 
 RANDOM_SETS = 19
 """The fewest with which p can reach 0.05."""
 
-Component = tuple[int, str]
-"""A layer and a name."""
-
-
-def second_half(count: int, seed: int) -> Bool[np.ndarray, " item"]:
-    if count < 2:
-        raise MfgeomError("Confirming needs at least two items a concept: one to choose on, one to test on.")
-    return np.random.default_rng([seed, 2]).permutation(count) % 2 == 1
+MOST_TESTED = 32
+"""By default, the items a concept that confirmation runs on. Each costs about 30 passes."""
 
 
 def confirmed(
@@ -35,7 +30,7 @@ def confirmed(
     without: Callable[[list[list[Component]]], Float[np.ndarray, " set"]],
     seed: int,
 ) -> xr.Dataset:
-    """From one concept's shares on each half. `without` gives the exact effect without each set of components."""
+    """From one concept's shares on the two parts. `without` gives the exact effect without each set of components."""
     if len(candidates) < 2:
         raise Unsupported("Confirming needs at least two heads or MLPs to choose from. Choose another layer.")
     if not 0 < count < len(candidates):

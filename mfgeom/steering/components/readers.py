@@ -16,17 +16,24 @@ from mfgeom.core.activations import Activations
 from mfgeom.core.choices import DoseScale, EditKind, TermName
 from mfgeom.core.directions import Directions
 from mfgeom.core.errors import MfgeomError
+from mfgeom.core.limits import MAX_ROWS, require_count
 from mfgeom.core.storage.results import stack
 from mfgeom.core.text.positions import Positions
 from mfgeom.core.vectors import Vectors
 from mfgeom.models.config import HookConfig
 from mfgeom.models.info import Model
-from mfgeom.steering.components.anatomy import anatomy, component_names, last_block_below
+from mfgeom.steering.components.anatomy import (
+    Component,
+    component_names,
+    removable,
+    split_at,
+)
 from mfgeom.steering.components.blinding import effects_without
-from mfgeom.steering.components.confirmation import Component, confirmed, second_half
+from mfgeom.steering.components.confirmation import MOST_TESTED, confirmed
 from mfgeom.steering.components.paths import Paths
 from mfgeom.steering.effects.experiment import DRAWS, Experiment
 from mfgeom.steering.effects.pricing import Pricing
+from mfgeom.steering.evidence.choosing import held_back
 from mfgeom.steering.evidence.nulls import run_tests
 from mfgeom.steering.evidence.terms import Terms, summed
 from mfgeom.steering.scores.task import Metric, Prompts
@@ -42,11 +49,12 @@ def readers(
     *,
     term: TermName = "on_target",
     edit: EditKind = "add",
-    scale: DoseScale = "relative",
+    scale: DoseScale | None = None,
     positions: Positions = "all",
     acts: Activations | None = None,
     controls: int = DRAWS,
     confirm: int = 0,
+    confirm_on: int = MOST_TESTED,
     dose: float = 0.1,
     metric: Metric | None = None,
     seed: int = 0,
@@ -61,11 +69,12 @@ def readers(
         layer: Where the direction is edited.
         term: Whose slope to split, as for `specificity`. By default, the mean over a concept's own items.
         edit: `"add"` or `"ablate"`.
-        scale: The unit of a dose, as for `add`.
+        scale: The unit of a dose, as for `add`: by default `relative`, and for `Vectors` `fitted`.
         positions: The tokens to edit.
         acts: The activations that `dirs` was fitted on, for the label test.
         controls: Draws of each null. 0 skips them all.
         confirm: Hide the edit from this many top components, exactly, on items that did not choose them.
+        confirm_on: The most items a concept that this is done on. It is never more than half of them.
         dose: For that confirmation.
         metric: A score of your own, as for `score`.
         seed: For the nulls and the halves.
@@ -83,6 +92,7 @@ def readers(
     >>> found["component"].values[-2:].tolist()
     ['mlp', 'direct']
     """
+    require_count("items to confirm on", confirm_on, MAX_ROWS)
     if confirm and edit == "add" and not 0 < abs(dose) < np.inf:
         raise MfgeomError(f"Confirming needs a finite dose other than 0, not {dose}.")
     options: dict[str, Any] = {"edit": edit, "scale": scale, "positions": positions, "metric": metric}
@@ -90,7 +100,7 @@ def readers(
     info, terms = experiment.info, experiment.terms
     terms.choose(term)
     (layer,) = experiment.dirs.layers
-    blocks = anatomy(info)[last_block_below(experiment.config, layer) + 1 :]
+    _, blocks = split_at(info, experiment.config, layer)
     cells = [(block.layer, name) for block in blocks for name in block.components] + [(info.layers[-1], DIRECT)]
     paths = Paths(experiment.config.hook(layer), blocks)
     effects = Pricing(experiment, paths.tapped, paths.find, [0] * len(cells), controls, acts, seed).run()
@@ -102,11 +112,11 @@ def readers(
         result["p"] = on_grid(tests["p"])
     result["slope"] = result["share"].sum(["layer", "component"], skipna=False)
     if confirm:
-        candidates = [cell for cell in cells if cell[1] not in (DIRECT, "block")]
+        candidates = removable(blocks)
         units, parts = experiment.units, {}
         for concept in np.flatnonzero(result["slope"].notnull()).tolist():
             effect = effects["effect"].isel(concept=concept, drop=True).reset_coords(drop=True)
-            halves = _halved_weights(terms, term, concept, seed)
+            halves = _halved_weights(terms, term, concept, confirm_on, seed)
             choosing, testing = on_grid(summed(effect, halves, terms.axis), 0.0).transpose("half", ...)
             row_weights = halves.to_numpy()[1, units.of_row] * units.weights()
             without = partial(effects_without, experiment, concept, dose, row_weights, blocks)
@@ -122,8 +132,8 @@ def _on_grid(cells: list[Component], names: list[str], values: xr.DataArray, fil
     return labelled.unstack("cell", fill_value=fill).sel(component=names).assign_coords(component=names)
 
 
-def _halved_weights(terms: Terms, term: str, concept: int, seed: int) -> xr.DataArray:
-    """The term's weights on each of two halves of the prompts, over `(half, unit)`."""
+def _halved_weights(terms: Terms, term: str, concept: int, most: int, seed: int) -> xr.DataArray:
+    """The term's weights on the prompts that choose and on those that test, over `(half, unit)`."""
     weights = terms.weights().sel(term=term).isel(concept=concept).to_numpy()
     is_own = terms.own.isel(concept=concept).to_numpy()[terms.of_prompt]
     halves = np.zeros((2, len(weights)))
@@ -133,7 +143,9 @@ def _halved_weights(terms: Terms, term: str, concept: int, seed: int) -> xr.Data
         if not counted.any():
             continue
         prompts = np.unique(terms.of_prompt[counted])
-        is_second = np.isin(terms.of_prompt, prompts[second_half(len(prompts), seed)])
+        if len(prompts) < 2:
+            raise MfgeomError("Confirming needs at least two items a concept: one to choose on, one to test on.")
+        is_second = np.isin(terms.of_prompt, prompts[held_back(np.zeros(len(prompts)), seed, most)])
         for half, members in zip(halves, (counted & ~is_second, counted & is_second), strict=True):
             half[members] = weights[members] * abs(weights[counted]).sum() / abs(weights[members]).sum()
     return xr.DataArray(halves, dims=["half", terms.axis])

@@ -17,6 +17,7 @@ from jaxtyping import Bool, Float
 from mfgeom.core.activations import Activations
 from mfgeom.core.directions import Directions
 from mfgeom.core.errors import MfgeomError
+from mfgeom.core.limits import MAX_ROWS, require_count
 from mfgeom.core.stimuli import Stimuli
 from mfgeom.core.storage.results import stack
 from mfgeom.hooks.reading import stamp
@@ -30,10 +31,10 @@ from mfgeom.stats.intervals import interval
 from mfgeom.stats.pvalues import TIE, corrected_p
 from mfgeom.steering.components.ablation import gaps_without
 from mfgeom.steering.components.anatomy import (
-    anatomy,
-    last_block_below,
+    removable,
+    split_at,
 )
-from mfgeom.steering.components.confirmation import confirmed
+from mfgeom.steering.components.confirmation import MOST_TESTED, confirmed
 from mfgeom.steering.components.outputs import Outputs
 from mfgeom.steering.effects.experiment import DRAWS, require_controls
 from mfgeom.steering.setup import at_layers, attrs_of, config_for
@@ -50,6 +51,7 @@ def writers(
     *,
     controls: int = DRAWS,
     confirm: int = 0,
+    confirm_on: int = MOST_TESTED,
     seed: int = 0,
     config: HookConfig | None = None,
 ) -> xr.Dataset:
@@ -63,6 +65,7 @@ def writers(
         layer: Where the gap is measured.
         controls: Draws for the intervals and the label null. 0 skips both.
         confirm: Mean-ablate this many top components, on pairs that did not choose them.
+        confirm_on: The most pairs a concept that this is done on. It is never more than half of them.
         seed: For the draws.
         config: How to read the texts. By default, as the directions' own were read.
 
@@ -79,6 +82,7 @@ def writers(
     True
     """
     require_controls(controls)
+    require_count("pairs to confirm on", confirm_on, MAX_ROWS)
     info = info_of(model)
     config = config_for(info, dirs, config, as_fitted=True)
     if config.pooling == "none":
@@ -89,7 +93,8 @@ def writers(
     (layer,) = dirs.layers
     used = stimuli.select(stimuli.of_concepts(*dirs.concepts))
     used.require_both_classes()
-    outputs = Outputs.of(info, config, used, anatomy(info)[: last_block_below(config, layer) + 1], layer)
+    blocks, _ = split_at(info, config, layer)
+    outputs = Outputs.of(info, config, used, blocks, layer)
     one_layer = einops.rearrange(outputs.stream, "row d -> 1 row d")
     acts = Activations(one_layer, used, dirs.layers, stamp(info.identity(), config))
     plans = {design.concept: design for design in designs(acts)}
@@ -110,7 +115,7 @@ def writers(
             varies = by_row.std("draw") > TIE * abs(by_row).max("draw")
             part["tested"], part["null"] = tested.where(varies, 0), null.where(varies, 0)
         if confirm:
-            part.update(_confirmed(outputs, config, own, used, design, by_row, confirm, seed))
+            part.update(_confirmed(outputs, config, own, used, design, by_row, confirm, confirm_on, seed))
     result = stack("concept", parts)
     if controls:
         result["p"] = corrected_p(abs(result["tested"]), abs(result["null"]))
@@ -173,12 +178,12 @@ def _confirmed(
     design: Design,
     by_row: xr.DataArray,
     count: int,
+    most: int,
     seed: int,
 ) -> xr.Dataset:
-    halves = design.halved(1, seed).signed
+    halves = design.halved(1, seed, most).signed
     choosing, testing = _mixed(by_row, halves)
     tested = halves[1] != 0
     held_out = Stimuli(stimuli.frame.iloc[design.rows[tested]])
-    candidates = [(block.layer, name) for block in outputs.blocks for name in block.components if name != "block"]
     without = partial(gaps_without, outputs.info, config, dirs, held_out, halves[1][tested], outputs.blocks)
-    return confirmed(choosing, testing, candidates, count, without, seed)
+    return confirmed(choosing, testing, removable(outputs.blocks), count, without, seed)

@@ -14,7 +14,6 @@ from mfgeom.core.errors import MfgeomError
 from mfgeom.core.layers import Layers, at_depths
 from mfgeom.core.text.positions import Positions
 from mfgeom.core.vectors import Vectors
-from mfgeom.hooks.edits import default_scale
 from mfgeom.models.config import HookConfig
 from mfgeom.models.info import Model
 from mfgeom.steering.effects.experiment import Experiment
@@ -64,7 +63,6 @@ def dose_for(
     if isinstance(prompts, pd.DataFrame):  # Every prompt counts, whatever it is about.
         prompts = prompts.drop(columns=["concept", "item"], errors="ignore")
     layers = at_depths(dirs.layers, 0.5) if layers is None else layers
-    scale = scale or default_scale(dirs)
     # With a metric, the prompts need no continuations. Its values are not used.
     options: dict[str, Any] = {"scale": scale, "positions": positions, "metric": lambda logits: logits[:, 0]}
     experiment = Experiment.of(model, dirs, prompts, layers, config=config, **options)
@@ -77,7 +75,7 @@ def dose_for(
 
     sizes, reached = _search(kl_at, kl, tuple(experiment.dirs.values.shape[:2]))
     doses = experiment.dirs.label(sign * sizes, "dose")
-    return doses.assign_coords(kl=(doses.dims, reached)).assign_attrs(scale=scale)
+    return doses.assign_coords(kl=(doses.dims, reached)).assign_attrs(scale=experiment.scale)
 
 
 def _search(

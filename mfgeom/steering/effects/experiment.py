@@ -23,6 +23,7 @@ from mfgeom.core.vectors import Vectors
 from mfgeom.engine.conditions import Hook
 from mfgeom.engine.rounding import rounding_of
 from mfgeom.hooks.arithmetic import ablated, added
+from mfgeom.hooks.edits import default_scale
 from mfgeom.hooks.placement import Edit, on_device
 from mfgeom.hooks.reading import selected_positions
 from mfgeom.models.config import HookConfig
@@ -58,7 +59,7 @@ class Experiment:
         layers: Layers,
         *,
         edit: EditKind = "add",
-        scale: DoseScale = "relative",
+        scale: DoseScale | None = None,
         to: AblationTarget | None = None,
         positions: Positions = "all",
         metric: Metric | None = None,
@@ -67,6 +68,7 @@ class Experiment:
     ) -> "Experiment":
         require_choice("edit", edit, get_args(EditKind))
         info = info_of(model)
+        scale = scale or default_scale(dirs)
         if isinstance(dirs, Vectors):
             dirs = dirs.directions()
         to = dirs.ablation_target(to, None if config is None else config.protocol)

@@ -29,7 +29,7 @@ def slopes(
     prompts: Prompts,
     edit: EditKind = "add",
     layers: Layers | None = None,
-    scale: DoseScale = "relative",
+    scale: DoseScale | None = None,
     positions: Positions = "all",
     acts: Activations | None = None,
     controls: int = DRAWS,
@@ -50,7 +50,7 @@ def slopes(
         prompts: A prompt table, as from `read_prompts`.
         edit: `"add"` or `"ablate"`.
         layers: By default, all that `dirs` holds.
-        scale: The unit of a dose, as for `add`.
+        scale: The unit of a dose, as for `add`: by default `relative`, and for `Vectors` `fitted`.
         positions: The tokens to edit.
         acts: The activations that `dirs` was fitted on. They give the label test all its draws, and add the
             word-only baseline. Without them that test has only the 20 refits that `fit` left in `dirs`.

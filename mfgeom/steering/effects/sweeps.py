@@ -49,7 +49,7 @@ def sweep(
     edit: EditKind = "add",
     layers: Layers | None = None,
     doses: Any = None,
-    scale: DoseScale = "relative",
+    scale: DoseScale | None = None,
     controls: int = CONTROLS,
     config: HookConfig | None = None,
     *,
@@ -71,7 +71,7 @@ def sweep(
         edit: `"add"` or `"ablate"`.
         layers: By default, the middle one.
         doses: For adding. By default 0.1 and 0.2.
-        scale: The unit of a dose, as for `add`.
+        scale: The unit of a dose, as for `add`: by default `relative`, and for `Vectors` `fitted`.
         controls: Draws of each null: random directions, and each concept refitted on flipped labels. They are
             most of the cost; 0 skips them.
         config: The template and protocol. By default the model's, at the directions' site.
@@ -105,7 +105,7 @@ def sweep(
     bands = [places] if band else [[place] for place in places]
     flipped = _flipped(dirs, controls)
     cells, conditions = zip(*_conditions(experiment, bands, chosen, tested, flipped, seed), strict=True)
-    vectors = dirs.layers, dirs.values, dirs.dose_units(scale)[0], dirs.centre, flipped
+    vectors = dirs.layers, dirs.values, dirs.dose_units(experiment.scale)[0], dirs.centre, flipped
     inputs = experiment.blank.attrs, bands, *vectors, chosen, tested, seed
     title = f"Sweep ({edit})"
     found = measure(experiment.info, experiment.config, experiment.task, conditions, title, checkpoint, inputs)

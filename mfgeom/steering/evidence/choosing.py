@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 import xarray as xr
-from jaxtyping import Bool
+from jaxtyping import Bool, Shaped
 
 from mfgeom.steering.evidence.terms import Terms
 from mfgeom.steering.scores.task import prompt_numbers
@@ -15,11 +15,18 @@ LEAST_GAP = 0.15
 """Between chosen layers, as a share of the depth. Neighbours would say the same twice."""
 
 
+def held_back(kinds: Shaped[np.ndarray, " unit"], seed: int, most: int | None = None) -> Bool[np.ndarray, " unit"]:
+    """A random half of the units of each kind, but no more than `most`. An odd one out is held back too."""
+    draws = pd.Series(np.random.default_rng([seed, 4]).random(len(kinds)))
+    rank = draws.groupby(kinds).rank().to_numpy()
+    return (rank % 2 == 1) & (rank < 2 * (most or len(kinds)))
+
+
 def choosing_half(table: pd.DataFrame, seed: int) -> Bool[np.ndarray, " row"]:
-    """A random half of each concept's items, or of its prompts."""
+    """The rows of a random half of each concept's items, or of its prompts."""
     units = Units(table).of_row if "item" in table else prompt_numbers(table)
-    draws = pd.Series(np.random.default_rng([seed, 4]).random(units.max() + 1)[units])
-    return (draws.groupby(table["concept"].to_numpy()).rank(method="dense") % 2 == 0).to_numpy()
+    concepts = table["concept"].groupby(units).first().to_numpy()
+    return ~held_back(concepts, seed)[units]
 
 
 def best_layers(slopes: xr.Dataset, count: int, term: str | None = None) -> list[int]:
