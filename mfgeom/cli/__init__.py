@@ -28,7 +28,7 @@ for order, command in enumerate(COMMANDS):
 def main(argv: Sequence[str] | None = None) -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     if argv is None:  # The process is ours. Sweeping the libraries' objects as they load and at exit takes a second.
-        gc.set_threshold(100_000)
+        gc.set_threshold(100_000, 100)
         atexit.register(gc.freeze)
     with errors_without_traceback():
         app(argv)

@@ -1,10 +1,14 @@
-"""A key-value cache that is allocated once. Transformers' own copies all its keys at every step."""
+"""Key-value caches that copy less. Transformers' own keeps a copy of all its keys for every row, anew at each step."""
 
+import copy
 from typing import Any
 
+import torch
 from jaxtyping import Float
 from torch import Tensor
 from transformers.cache_utils import DynamicLayer
+
+from mfgeom.models.info import ModelInfo
 
 
 def preallocate(cache: Any, capacity: int) -> None:
@@ -12,6 +16,18 @@ def preallocate(cache: Any, capacity: int) -> None:
     for index, layer in enumerate(getattr(cache, "layers", [])):
         if type(layer) is DynamicLayer:
             cache.layers[index] = _RoomyLayer(capacity)
+
+
+def for_every_row(info: ModelInfo, prefix: Any, rows: int) -> Any:
+    """From the cache of one row's opening, a cache for one pass of many rows that all open so."""
+    layers = getattr(prefix, "layers", [])
+    if layers and all(type(layer) is DynamicLayer for layer in layers):
+        cache = copy.copy(prefix)
+        cache.layers = [_SharedLayer(layer) for layer in layers]
+        return cache
+    cache = copy.deepcopy(prefix)
+    info.kind.select_rows(cache, torch.zeros(rows, dtype=torch.long, device=info.device))
+    return cache
 
 
 Cached = Float[Tensor, "batch head _position _d_head"]
@@ -36,3 +52,17 @@ class _RoomyLayer(DynamicLayer):
         self.values: Cached = self._rooms[1][:, :, :stop]
         self._shown = self.keys
         return self.keys, self.values
+
+
+class _SharedLayer(DynamicLayer):
+    """Puts one row's keys and values before every row's own. It keeps nothing, since no pass follows."""
+
+    def __init__(self, opening: DynamicLayer) -> None:
+        self.__dict__.update(opening.__dict__)
+
+    def update(self, keys: Cached, values: Cached, *args: Any, **kwargs: Any) -> tuple[Cached, Cached]:
+        return _after(self.keys, keys), _after(self.values, values)
+
+
+def _after(opening: Float[Tensor, "1 head _opening d_head"], own: Cached) -> Cached:
+    return torch.cat([opening.expand(len(own), -1, -1, -1), own], dim=2)

@@ -1,6 +1,5 @@
 """One forward pass, the same way on every kind of model, with whichever fast paths it is told to take."""
 
-import copy
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
@@ -27,7 +26,7 @@ from mfgeom.engine.conditions import (
     require_fired,
     users_hooks,
 )
-from mfgeom.engine.kernels import quick_kernels
+from mfgeom.engine.kernels import Packed, quick_kernels
 from mfgeom.engine.precision import in_float32
 from mfgeom.engine.sharing import shared_positions
 from mfgeom.engine.swap import forward_replaced
@@ -54,8 +53,8 @@ class Mode:
     """Keep only each block's input for the backward pass."""
     cached: bool = False
     """Generate with a key-value cache."""
-    packed_for: int = 0
-    """The rows that weights are laid out for, if many small passes follow."""
+    packed: Packed | None = None
+    """Quicker copies of the weights, which the passes of a long job fill in and share."""
 
 
 @dataclass(eq=False)
@@ -92,7 +91,7 @@ class Pass:
             stack.enter_context(torch.set_grad_enabled(mode.gradients))
             if mode.gradients:
                 stack.enter_context(_frozen(info.kind.root))
-            stack.enter_context(quick_kernels(info.modules, mode.float32, mode.packed_for))
+            stack.enter_context(quick_kernels(info.modules, mode.float32, mode.packed))
             if mode.float32:
                 stack.enter_context(in_float32(info, mode.gradients and not mode.recompute))
             for block in info.model.blocks if mode.recompute else ():
@@ -149,14 +148,15 @@ class Pass:
         points = [hook.point for hook in (*edits, *readers)]
         tokens, real = batch.known("tokens")[:, batch.window], batch.known("real")[:, : batch.window.stop]
         if cache is None and self.prefix is not None:
-            cache = copy.deepcopy(self.prefix)
-            info.kind.select_rows(cache, torch.zeros(len(batch), dtype=torch.long, device=info.device))
+            from mfgeom.engine.cache import for_every_row
+
+            cache = for_every_row(info, self.prefix, len(batch))
         info.batch = batch
         with ExitStack() as stack:
             if mode.share and self._repays_sharing():
                 wanted = None if any(map(self._sees_last_mlp, edits)) else read_at_end
                 only_linear = mode.gradients or self._looks_inside(edits, readers)
-                stack.enter_context(shared_positions(info, batch, edits, wanted, only_linear))
+                stack.enter_context(shared_positions(info, batch, edits, wanted, only_linear, mode.gradients))
             if mode.fuse and not any(".attn." in point.name for point in points):
                 stack.enter_context(fused_attention(info))
             return info.kind.forward(tokens.to(info.device), real.to(info.device), cache)

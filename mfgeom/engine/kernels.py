@@ -1,6 +1,6 @@
 """Quicker kernels for the same functions, in place for the length of one pass."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -13,22 +13,24 @@ from mfgeom.engine.swap import forward_replaced
 
 _SPELLED_OUT_GELU = ("transformers.activations", "NewGELUActivation")
 """GPT-2's activation, which takes eight passes over its input."""
+PACKED_FOR_ROWS = 1024
+"""oneDNN asks how many rows to expect. Its layout is as quick for any other number."""
+Packed = dict[nn.Module, Callable[..., Tensor]]
 
 
 @contextmanager
-def quick_kernels(modules: Iterable[Any], every_linear: bool = False, packed_for: int = 0) -> Iterator[None]:
+def quick_kernels(modules: Iterable[Any], every_linear: bool = False, packed: Packed | None = None) -> Iterator[None]:
     """A module with a `forward` of its own, as offloaded ones have, is left alone.
 
     Args:
         modules: The model's modules.
         every_linear: Replace linear layers even where that is no quicker.
-        packed_for: Keep a second copy of each weight, laid out for many small products of this many rows.
+        packed: Where to keep a second copy of each weight that is used, in oneDNN's own layout.
     """
     with ExitStack() as stack:
         for module in (leaf for leaf in modules if "forward" not in vars(leaf)):
-            if is_linear(module) and packed_for and suits_onednn(module.weight):
-                packed = packed_linear(weight_of(module), module.bias, packed_for)
-                stack.enter_context(forward_replaced(module, packed))
+            if is_linear(module) and packed is not None and suits_onednn(module.weight):
+                stack.enter_context(forward_replaced(module, partial(_packed_linear, packed, module)))
             elif is_linear(module) and (every_linear or suits_onednn(module.weight)):
                 stack.enter_context(forward_replaced(module, partial(_linear, module)))
             elif _kind(module) == _SPELLED_OUT_GELU:
@@ -52,3 +54,11 @@ def _kind(module: nn.Module) -> tuple[str, str]:
 
 def _linear(layer: Any, x: Float[Tensor, "*batch d_in"]) -> Float[Tensor, "*batch d_out"]:
     return linear(x, weight_of(layer), layer.bias)
+
+
+def _packed_linear(packed: Packed, layer: Any, x: Float[Tensor, "*batch d_in"]) -> Float[Tensor, "*batch d_out"]:
+    if not x.numel():  # An expert may be given no token.
+        return _linear(layer, x)
+    if layer not in packed:
+        packed[layer] = packed_linear(weight_of(layer), layer.bias, PACKED_FOR_ROWS)
+    return packed[layer](x)

@@ -25,13 +25,14 @@ from mfgeom.engine.conditions import Hook, Placed, TokenWise, first_block_after,
 from mfgeom.engine.forward import Mode, Pass
 from mfgeom.engine.prefixes import families, prefix_length, run_prefix
 from mfgeom.engine.resume import Replay
-from mfgeom.engine.trials import can_cache, can_fuse, can_resume, can_share
+from mfgeom.engine.trials import can_cache, can_fuse, can_resume, can_share, can_share_prefix
 from mfgeom.models.config import HookConfig
 from mfgeom.models.info import ModelInfo
 from mfgeom.models.text.render import Row
 
 Result = TypeVar("Result")
-STEPS_WORTH_PACKING = 8
+STEPS_WORTH_PACKING, TOKENS_WORTH_PACKING = 8, 8192
+"""Packing the weights takes as long as 300 tokens do, and then saves 10% to 30%."""
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,8 @@ class _Loop(Generic[Result]):
         self.first_blocks = [self._first_block(hooks) for hooks in self.placed]
         everything = np.ones((max(1, len(job.conditions)), len(job.rows)), dtype=bool)
         self.pending = everything if job.pending is None else job.pending.copy()
+        if self._repays_packing() and has_room_to_pack(info):
+            self.mode = replace(self.mode, packed={})
         self.last = (1, 1, 0)
         """The rows, tokens and first row of the latest pass."""
 
@@ -99,6 +102,13 @@ class _Loop(Generic[Result]):
                     return
                 release_memory(self.info.device)
 
+    def _repays_packing(self) -> bool:
+        job = self.job
+        if job.new_tokens:  # A single row is quicker on the weights as they are.
+            return job.new_tokens >= STEPS_WORTH_PACKING and self.pending.size > 1
+        tokens = self.pending.sum(0) @ np.array([stop for _, stop in job.spans])
+        return not job.gradients and int(tokens) >= TOKENS_WORTH_PACKING
+
     def _first_block(self, hooks: list[Placed]) -> int:
         """The unedited pass runs the last MLP only where logits are read, so an unknown hook needs it run again."""
         latest = len(self.info.layers) - any(not isinstance(hook.function, TokenWise) for hook in hooks)
@@ -106,7 +116,9 @@ class _Loop(Generic[Result]):
 
     def _shrink(self, error: BaseException) -> None:
         rows, tokens, first = self.last
-        if rows > 1:
+        if self.mode.packed:
+            self.mode = replace(self.mode, packed=None)
+        elif rows > 1:
             self.budget = self.budget._replace(tokens=max(1, tokens // 2))
         elif self.job.gradients and not self.mode.recompute:
             self.mode = replace(self.mode, recompute=True)
@@ -172,10 +184,6 @@ class _Loop(Generic[Result]):
                     for hook in self.placed[index]
                 ]
                 edited = replace(clean, batch=clean.batch.repeat(len(conditions)), hooks=hooks, conditions=conditions)
-                # A single row is quicker on the weights as they are.
-                repays_packing = job.new_tokens >= STEPS_WORTH_PACKING and len(edited.batch) > 1
-                if edited.mode.cached and repays_packing and has_room_to_pack(info):
-                    edited.mode = replace(edited.mode, packed_for=len(edited.batch))
                 yield self._read(edited, replay.from_block(start, len(conditions)))
 
     def _read(self, run: Pass, replay: AbstractContextManager[None]) -> Result:
@@ -209,4 +217,4 @@ class _Loop(Generic[Result]):
             return 0
         hooks = [*users_hooks(info), *itertools.chain(*self.placed)]
         length = prefix_length([job.rows[i] for i in indices], min(job.spans[i][0] for i in indices), hooks)
-        return length if length and can_cache(info) else 0
+        return length if length and can_share_prefix(info) else 0

@@ -54,7 +54,8 @@ def shared_positions(
     batch: Batch,
     hooks: Sequence[Placed],
     read_at_end: Bool[Tensor, "batch new"] | None,
-    only_linear: bool = False,
+    only_linear: bool,
+    gradients: bool,
 ) -> Iterator[None]:
     """Nothing attends to the last block's MLP, so that runs only for the positions that are `read_at_end`."""
     real = batch.known("real")[:, batch.window]
@@ -73,7 +74,7 @@ def shared_positions(
                 if is_mlp and index == info.layers[-1] and read_at_end is not None:
                     own = _plan(keys[:, batch.window], read_at_end, info.device)
                 if len(own.sources) <= WORTHWHILE * real.numel():
-                    shared = partial(_linear, own, module) if only_linear else partial(_forward, own, module.forward)
+                    shared = partial(_linear, own, module) if gradients else partial(_forward, own, module.forward)
                     stack.enter_context(forward_replaced(module, shared))
         yield
 
@@ -118,13 +119,15 @@ def _plan(keys: Int[Tensor, "batch new"], wanted: Bool[Tensor, "batch new"], dev
     return _Plan(sources.to(device), spread.to(device))
 
 
-def _forward(plan: _Plan, forward: Any, stream: Float[Tensor, "batch position d_in"], *args: Any, **kwargs: Any) -> Any:
+def _forward(plan: _Plan, forward: Any, stream: Float[Tensor, "*token d_in"], *args: Any, **kwargs: Any) -> Any:
+    if stream.shape[:-1] != plan.spread.shape:  # An expert sees only the tokens that were routed to it.
+        return forward(stream, *args, **kwargs)
     output = forward(plan.gather(stream), *args, **kwargs)
     return (plan.scatter(output[0]), *output[1:]) if isinstance(output, tuple) else plan.scatter(output)
 
 
 def _linear(plan: _Plan, layer: Any, stream: Float[Tensor, "*token d_in"]) -> Float[Tensor, "*token d_out"]:
-    if stream.shape[:-1] != plan.spread.shape:  # An expert sees only the tokens that were routed to it.
+    if stream.shape[:-1] != plan.spread.shape:
         return linear(stream, weight_of(layer), layer.bias)
     return _SharedLinear.apply(stream, plan, layer)
 

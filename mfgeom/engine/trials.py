@@ -15,6 +15,7 @@ from mfgeom.engine.attention import has_fused_attention
 from mfgeom.engine.batch import Batch
 from mfgeom.engine.forward import Mode, Pass
 from mfgeom.engine.precision import in_float32
+from mfgeom.engine.prefixes import run_prefix
 from mfgeom.engine.resume import Replay
 from mfgeom.engine.rounding import measured_rounding
 from mfgeom.models.info import FLOAT32_TOLERANCE, ModelInfo
@@ -25,7 +26,11 @@ _TEXTS = ((1, 2, 3, 4, 5), (1, 2, 4), (4, 3, 2))
 
 
 def trial_batch(texts: Sequence[tuple[int, ...]] = _TEXTS, left: bool = False) -> Batch:
-    return Batch.pad([Row(ids, (Role.USER,) * len(ids), len(ids), len(ids), False) for ids in texts], left)
+    return Batch.pad(list(map(_row, texts)), left)
+
+
+def _row(ids: tuple[int, ...]) -> Row:
+    return Row(ids, (Role.USER,) * len(ids), len(ids), len(ids), False)
 
 
 def relative_error(found: Float[Tensor, "..."], expected: Float[Tensor, "..."]) -> float:
@@ -52,6 +57,10 @@ def can_resume(info: ModelInfo, block: int) -> bool:
 
 def can_cache(info: ModelInfo) -> bool:
     return _trusts(info, "cache", _cache_error)
+
+
+def can_share_prefix(info: ModelInfo) -> bool:
+    return _trusts(info, "prefix", _prefix_error)
 
 
 def _trusts(info: ModelInfo, shortcut: str, error: Callable[[ModelInfo], float]) -> bool:
@@ -98,3 +107,12 @@ def _cache_error(info: ModelInfo) -> float:
         run.batch = batch.take(kept).at(width - 2, width)
         found = run.logits(torch.arange(2), torch.full((2,), width - 1), cache=cache)
     return relative_error(found, _last_logits(info, Mode())[kept])
+
+
+def _prefix_error(info: ModelInfo) -> float:
+    """The first two texts open with the same two tokens."""
+    batch, mode = trial_batch(_TEXTS[:2]), Mode(fuse=can_fuse(info))
+    prefix = run_prefix(info, _row(_TEXTS[0]), 2, mode)
+    with Pass(info, batch.at(2, batch.window.stop), mode=mode, prefix=prefix).running() as run:
+        found = run.logits(torch.arange(2), batch.known("prompt_length") - 1)
+    return relative_error(found, _last_logits(info, Mode())[:2])

@@ -25,7 +25,9 @@ def cosine(a: Directions, b: Directions | None = None) -> xr.DataArray:
     1.0
     """
     a, b = (a, a) if b is None else comparable(a, b)
-    values = (a.values.double() @ b.values.double().mT).clamp(-1, 1)
+    first = a.values.double()
+    second = first if b is a else b.values.double()
+    values = (first @ second.mT).clamp(-1, 1)
     return with_draws_of(a, b).label(values, "cosine", other=b.concepts)
 
 

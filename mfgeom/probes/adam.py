@@ -24,7 +24,7 @@ from mfgeom.probes.estimators import Groups, Labels, Rows, Vectors, Weights
 ADAM_DEFAULTS = {"beta1": 0.9, "beta2": 0.999, "weight_decay": 0.0, "eps": 1e-8, "amsgrad": False, "maximize": False}
 CHUNK_PARAMETERS = 250_000
 ACCELERATOR_PARAMETERS = 16_000_000
-ONEDNN_PRODUCT = 1_000_000
+ONEDNN_PRODUCT = 2_500_000
 """Under this many multiplications a step, training slices one at a time with oneDNN costs more than it saves."""
 SATURATED_LOGIT = 40.0
 """Logits are kept above minus this. Lower ones give denormal numbers, which are slow, and gradients under 1e-17,

@@ -16,7 +16,7 @@ from mfgeom.core.directions import Directions
 from mfgeom.core.limits import MAX_DRAWS, require_count
 from mfgeom.core.progress import progress
 from mfgeom.core.protocol import Protocol
-from mfgeom.core.storage.tensors import allocate, chunks
+from mfgeom.core.storage.tensors import allocate
 from mfgeom.probes.adam import adam_probe
 from mfgeom.probes.design import Design, Draws, designs
 from mfgeom.probes.estimators import Estimator, mean_diff
@@ -173,8 +173,7 @@ def _fit_concept(
     # Flips of pairs all have the same weights, and so the same midpoint between the classes.
     midway = weights[:1] if (weights == weights[0]).all() else weights
     biases = torch.empty(out.shape[:-1])
-    budget = min(CHUNK_VALUES, THREAD_VALUES * torch.get_num_threads())
-    for layers in chunks(len(acts.layers), (len(rows) + len(labels)) * out.shape[-1], budget):
+    for layers in _layer_chunks(len(acts.layers), (len(rows) + len(labels)) * out.shape[-1]):
         x = acts.values[layers].index_select(1, rows)
         result = estimator(x, labels, weights, groups)
         vectors, bias = result if isinstance(result, tuple) else (result, -torch.linalg.vecdot(midway @ x, result))
@@ -186,6 +185,15 @@ def _fit_concept(
         torch.div(vectors, einops.rearrange(length, "layer draw -> layer draw 1"), out=target)
         biases[:, layers] = (bias / length).T
     return biases
+
+
+def _layer_chunks(count: int, cost: int) -> list[slice]:
+    """Each holds the same number of layers for every thread, if that many fit, so that no thread waits."""
+    threads = torch.get_num_threads()
+    size = max(1, min(CHUNK_VALUES, THREAD_VALUES * threads) // cost)
+    if size > threads:
+        size -= size % threads
+    return [slice(first, first + size) for first in range(0, count, size)]
 
 
 def _as_tensors(draws: Draws) -> tuple[Bool[Tensor, "draw row"], Float[Tensor, "draw row"]]:

@@ -1,7 +1,7 @@
 """One model, one set of stimuli, and the intermediate results that analyses share."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -18,6 +18,9 @@ from mfgeom.core.errors import MfgeomError, Unsupported, listing, require_choice
 from mfgeom.core.layers import at_depths
 from mfgeom.core.limits import MAX_DRAWS, require_count
 from mfgeom.core.stimuli import DEFAULT_CONCEPT, Stimuli
+from mfgeom.core.storage.results import Result
+from mfgeom.core.storage.tensors import chunks
+from mfgeom.geometry.cosines import cosine
 from mfgeom.geometry.noise.corrected import corrected_interval
 from mfgeom.geometry.noise.reliability import stability
 from mfgeom.geometry.structure.groups import Groups
@@ -173,6 +176,12 @@ class Study:
     @cached_property
     def draws(self) -> Directions:
         return self.bootstrap(self.train)
+
+    def on_draws(self, statistic: Callable[[xr.DataArray], Result]) -> Result:
+        """A statistic of every draw's cosines. With many concepts, those are formed a few layers at a time."""
+        layers, cost = self.draws.layers, self.n * len(self.concepts) * max(self.draws.values.shape[-2:])
+        parts = [self.draws.select(layers=layers[part]) for part in chunks(len(layers), cost, 8_000_000)]
+        return xr.concat([statistic(cosine(part)) for part in parts], "layer")
 
     @cached_property
     def stability(self) -> xr.DataArray:

@@ -8,6 +8,7 @@ import torch
 
 import mfgeom as mg
 from mfgeom.core import matmul
+from mfgeom.engine import kernels, loop
 from mfgeom.models.info import is_legacy
 from mfgeom.probes import adam
 from tests import tiny
@@ -79,3 +80,18 @@ def test_gradients_are_the_plain_ones(monkeypatch, frozen):
     assert used == [False, frozen]
     for found in results:
         torch.testing.assert_close(found, torch.autograd.grad((x @ weight.T + bias).square().sum(), learning))
+
+
+@pytest.mark.skipif(is_legacy(), reason="HookedTransformer has no linear layers")
+@pytest.mark.parametrize("architecture", ["gpt2", "llama", "olmoe"])
+def test_a_long_job_packs_each_weight_once(model_of, monkeypatch, architecture):
+    model, packed = model_of(architecture), []
+    options = {"layers": [0, 2], "doses": [0.5, 1], "controls": 0}
+    sweep = partial(mg.steering.sweep, model, tiny.random_directions(), mg.data.prompts()[:9], **options)
+    monkeypatch.setattr(matmul, "onednn_is_quicker", lambda: True)
+    monkeypatch.setattr(kernels, "packed_linear", lambda *args: packed.append(args[0]) or matmul.packed_linear(*args))
+    expected = sweep()["effect"].values
+    assert not packed
+    monkeypatch.setattr(loop, "TOKENS_WORTH_PACKING", 1)
+    assert sweep()["effect"].values == pytest.approx(expected, abs=1e-4)
+    assert len({weight.data_ptr() for weight in packed}) == len(packed) > 0

@@ -5,12 +5,14 @@ import platform
 import subprocess
 import sys
 
+import pandas as pd
 import pytest
 import torch
 
 import mfgeom as mg
 from mfgeom.core.matmul import input_gradient
-from mfgeom.engine import sharing
+from mfgeom.engine import loop, sharing
+from mfgeom.models.info import is_legacy
 from tests import tiny
 
 
@@ -64,3 +66,39 @@ def test_freed_memory_is_kept_only_while_passes_run():
     plain = {name: value for name, value in os.environ.items() if not name.startswith(("MALLOC_", "GLIBC_"))}
     kept, after = map(int, subprocess.check_output([sys.executable, "-c", _FAULTS], env=plain).split())
     assert 10 * kept < after
+
+
+@pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
+def test_a_long_opening_runs_once_and_changes_nothing(architecture, model_of, folder_of, monkeypatch):
+    openings, run_prefix = [], loop.run_prefix
+    monkeypatch.setattr(loop, "run_prefix", lambda *args: openings.append(args[2]) or run_prefix(*args))
+    opening = f"{tiny.TEXTS[2]} {tiny.TEXTS[4]}"
+    texts = [f"{opening} {' '.join(text.split()[: 2 + n])}" for n, text in enumerate(tiny.TEXTS[0:5:2] * 2)]
+    found = mg.capture(model_of(architecture), texts, positions=-1).values
+    reference = tiny.plain(folder_of(architecture))
+    expected = torch.stack([tiny.forward(reference, tiny.ids(text))[1][:, -1] for text in texts], dim=1)
+    torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-3)
+    assert openings == [len(tiny.ids(opening))]
+
+
+@pytest.mark.skipif(is_legacy(), reason="HookedTransformer has no linear layers")
+@pytest.mark.parametrize("layer", [1, 3])
+@pytest.mark.parametrize("site", ["attn.hook_z", "attn.hook_pattern", "hook_attn_out", "mlp.hook_post", "hook_mlp_out"])
+def test_positions_are_shared_under_a_hook_inside_a_block(model, monkeypatch, site, layer):
+    table = pd.DataFrame({"prompt": tiny.TEXTS, "continuation": " the"})
+    shared, gather = [], sharing._Plan.gather
+
+    def mixing(stream, hook):
+        """It reads an earlier position, which no logits are wanted for."""
+        return stream + (stream[:, :, :1] if site.endswith("pattern") else stream[:, :1])
+
+    hooks = [(f"blocks.{layer}.{site}", mixing)]
+    monkeypatch.setattr(sharing._Plan, "gather", lambda plan, x: shared.append(x.shape) or gather(plan, x))
+    with model.hooks(fwd_hooks=hooks):
+        expected = [model(torch.tensor([tiny.ids(text)]))[0, -1].log_softmax(-1) for text in tiny.TEXTS]
+        expected = torch.stack(expected)[:, tiny.ids(" the")[1]].detach().numpy()
+        assert mg.steering.score(model, table)["score"].values == pytest.approx(expected, abs=1e-4)
+        shared.clear()  # The first call also ran the trials.
+        mg.steering.score(model, table)
+    assert shared
+    assert mg.steering.score(model, table, hooks)["score"].values == pytest.approx(expected, abs=1e-4)

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 import xarray as xr
 from scipy import linalg, stats
 
@@ -65,10 +66,14 @@ def test_the_rotation_test_equals_sampled_rotations(count):
     root = linalg.sqrtm(vectors @ vectors.T)
     rotations = stats.uniform_direction(count).rvs(40_000, random_state=rng)
     expected = (((rotations @ root) * rotations).sum(-1) >= root[0, 0]).mean()
-    assert rotation_p(vectors @ vectors.T) == pytest.approx(expected, abs=4 * (expected / 40_000) ** 0.5 + 1e-5)
+    assert rotation_p(torch.tensor(vectors @ vectors.T)).item() == pytest.approx(
+        expected, abs=4 * (expected / 40_000) ** 0.5 + 1e-5
+    )
 
 
 def test_the_sign_flip_test_equals_scipys_on_one_axis():
     sample = np.random.default_rng(0).normal(0.5, 1, 11)
     theirs = stats.permutation_test((sample,), np.mean, permutation_type="samples")
-    assert sign_flip_p(np.array([np.outer(sample, sample)])).item() == pytest.approx(theirs.pvalue)
+    assert sign_flip_p(torch.tensor(np.outer(sample, sample)).double().unsqueeze(0)).item() == pytest.approx(
+        theirs.pvalue
+    )

@@ -7,9 +7,10 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+import xarray as xr
 
 import mfgeom as mg
-from mfgeom.engine import budget
+from mfgeom.engine import budget, loop
 from mfgeom.steering import readers, writers
 from tests import rates, tiny
 from tests.steering import plain
@@ -244,3 +245,30 @@ def test_what_cannot_be_split_is_named(model):
         readers(model, DIRS, ITEMS, 3, controls=0, confirm=1)
     with pytest.raises(mg.MfgeomError, match="other than 0"):
         readers(model, DIRS, ITEMS, 1, confirm=1, dose=0)
+
+
+def test_confirmation_runs_on_no_more_items_than_it_is_given(circuit, monkeypatch):
+    model, acts, prompts = circuit
+    dirs, sizes, passes = mg.fit(acts.train, mg.mean_diff), {}, loop._Loop.run
+    monkeypatch.setattr(loop._Loop, "run", lambda own: sizes.update({own.job.title: len(own.job.rows)}) or passes(own))
+    for most, pairs, items in ((3, 3, 3), (100, 8, 6)):
+        write = writers(model, dirs, acts.train.stimuli, 2, controls=0, confirm=1, confirm_on=most)
+        read = readers(model, dirs, prompts, 2, controls=0, confirm=1, confirm_on=most)
+        assert 0 < sizes["Ablating"] <= 2 * pairs and sizes["Patching"] == items
+        assert write["carried"] > 0.8 and read["carried"] > 0.9
+    assert sizes["Ablating"] > 6
+
+
+def test_heads_count_as_shared_only_beyond_their_layers():
+    def p(shares):
+        coords = {"concept": list("abc"), "layer": range(6), "component": [f"head {head}" for head in range(8)]}
+        return mg.steering.shared_heads(xr.Dataset({"share": xr.DataArray(shares, coords)}), n=99)
+
+    rng = np.random.default_rng(0)
+    same_heads = rng.normal(size=(6, 8)) + 0.5 * rng.normal(size=(3, 6, 8))
+    found = p(same_heads)
+    expected = np.corrcoef(same_heads.reshape(3, -1))[np.triu_indices(3, 1)].mean()
+    assert found["p"] == 0.01 and found["overlap"] == pytest.approx(expected)
+    same_layers = [p(5 * rng.normal(size=(6, 1)) + rng.normal(size=(3, 6, 8))) for _ in range(60)]
+    assert np.median([own["overlap"] for own in same_layers]) > 0.8
+    assert rates.at_most([bool(own["p"] <= 0.05) for own in same_layers], 0.05)

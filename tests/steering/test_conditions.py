@@ -155,3 +155,24 @@ def test_the_dose_for_a_kl_gives_that_kl_when_it_is_added(model, dirs, reference
 def test_a_kl_that_is_out_of_reach_has_no_dose(model, dirs):
     doses = mg.steering.dose_for(model, dirs.select("care"), plain.ITEMS, kl=500)
     assert doses.isnull().all() and 0 < doses["kl"].item() < 500
+
+
+def test_a_dose_of_vectors_means_the_same_in_every_function(model):
+    vectors, steering = mg.Vectors(5 * DIRS.values, DIRS.concepts, DIRS.layers).select("care"), mg.steering
+    table = plain.ITEMS[plain.ITEMS["concept"] == "care"]
+    dose = steering.dose_for(model, vectors, table, 0.05, [1]).item()
+    swept = steering.sweep(model, vectors, table, layers=[1], doses=[dose, 1e-3], controls=0).squeeze()
+    added = steering.score(model, table, mg.add(vectors, "care", dose, [1]))["score"] - swept["baseline"]
+    assert swept["kl"][0].mean() == pytest.approx(0.05, rel=0.011)
+    assert swept["effect"][0].values == pytest.approx(added.values, abs=1e-4)
+    slope = steering.slopes(model, vectors, table, layers=[1], controls=0)["effect"].values.ravel()
+    assert slope == pytest.approx(swept["effect"][1].values / 1e-3, rel=0.03, abs=3e-3)
+    assert steering.readers(model, vectors, table, 1, controls=0)["slope"] == pytest.approx(slope.mean(), abs=1e-4)
+
+
+def test_topics_say_whose_items_are_a_directions_own(model):
+    topics = {"care": "fairness", "fairness": "concept"}
+    effects = mg.steering.slopes(model, DIRS, plain.ITEMS, layers=[1], controls=0, topics=topics)
+    care, fairness = effects["effect"].values[0]
+    found = mg.steering.specificity(effects)["on_target"].values[0]
+    assert found == pytest.approx([care[2:].mean(), fairness.mean()])

@@ -66,16 +66,19 @@ def _long(dataset: xr.Dataset) -> pd.DataFrame:
 def _inert(column: pd.Series) -> pd.Series:
     if pd.api.types.is_numeric_dtype(column):
         return column
-    return pd.Series([_plain(cell) for cell in column], column.index, dtype=object)
+    cells = [cell if isinstance(cell, float | int) else _plain(cell) for cell in column.tolist()]
+    return pd.Series(cells, column.index, dtype=object)
 
 
 def _plain(cell: object) -> object:
+    if isinstance(cell, str):
+        return inert(cell)
     if is_conversation(cell):
         messages = [turn._asdict() if isinstance(turn, Turn) else dict(turn) for turn in cell]  # type: ignore[attr-defined]
         return json.dumps(messages, ensure_ascii=False, default=_listed)
     if isinstance(cell, dict):
         return json.dumps(cell, ensure_ascii=False, default=_listed)
-    return inert(cell) if isinstance(cell, str) else cell
+    return cell
 
 
 def _listed(value: object) -> object:

@@ -29,15 +29,8 @@ MOST_NOISE_SAMPLES = 127
 class Contrast(NamedTuple):
     vector: Float[Tensor, "layer d_model"]
     residuals: Float[Tensor, "layer group d_model"]
-
-    @property
-    def noise(self) -> Float[Tensor, " layer"]:
-        return self.residuals.square().sum((-2, -1))
-
-    @property
-    def signal(self) -> Float[Tensor, " layer"]:
-        """An unbiased estimate of the true vector's squared length."""
-        return self.vector.square().sum(-1) - self.noise
+    signal: Float[Tensor, " layer"]
+    """An unbiased estimate of the true vector's squared length."""
 
 
 def contrast(values: Float[Tensor, "layer row d_model"], design: Design) -> Contrast:
@@ -50,7 +43,9 @@ def contrast(values: Float[Tensor, "layer row d_model"], design: Design) -> Cont
     peers = np.bincount(design.kinds)[design.kinds]
     # Bessel's correction, since each group was centred on the mean of its peers.
     correction = torch.from_numpy(np.sqrt(peers / (peers - 1).clip(1)))
-    return Contrast(positive - negative, residuals * einops.rearrange(correction, "group -> group 1"))
+    residuals *= einops.rearrange(correction, "group -> group 1")
+    vector, noise = positive - negative, torch.linalg.vector_norm(residuals, dim=(1, 2)).square()
+    return Contrast(vector, residuals, vector.square().sum(-1) - noise)
 
 
 def is_real(estimate: Contrast, design: Design) -> Bool[Tensor, " layer"]:
@@ -59,13 +54,13 @@ def is_real(estimate: Contrast, design: Design) -> Bool[Tensor, " layer"]:
         return torch.zeros(len(estimate.vector), dtype=torch.bool)
     samples = torch.from_numpy(_noise_mixtures(design)) @ estimate.residuals
     vectors, _ = einops.pack([estimate.vector, samples], "layer * d")
-    real = (rotation_p((vectors @ vectors.mT).numpy()) <= SIGNAL_LEVEL) & (estimate.signal > 0).numpy()
+    real = (rotation_p(vectors @ vectors.mT) <= SIGNAL_LEVEL) & (estimate.signal > 0)
     count = len(design.kinds)
     if (design.kinds == MIXED).all() and FEWEST_FLIPPED <= count <= MOST_FLIPPED and real.any():
         share = einops.rearrange(estimate.vector[real] / count, "layer d -> layer 1 d")
         pairs = share + estimate.residuals[real] * np.sqrt((count - 1) / count)
-        real[np.flatnonzero(real)] = sign_flip_p((pairs @ pairs.mT).numpy()) <= SIGNAL_LEVEL
-    return torch.from_numpy(real)
+        real[real.clone()] = sign_flip_p(pairs @ pairs.mT) <= SIGNAL_LEVEL
+    return real
 
 
 def _noise_mixtures(design: Design) -> Float[np.ndarray, "sample group"]:
@@ -78,7 +73,7 @@ def _noise_mixtures(design: Design) -> Float[np.ndarray, "sample group"]:
     for members in design.strata():
         if own := min(count, len(members) - 1):
             draws = rng.normal(size=(len(members), own))
-            contrasts = np.linalg.qr(draws - draws.mean(0)).Q.T
+            contrasts = torch.linalg.qr(torch.from_numpy(draws - draws.mean(0))).Q.T.numpy()
             weights[:own, members] = contrasts * np.sqrt((len(members) - 1) * count / own)
     return weights
 

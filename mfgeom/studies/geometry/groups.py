@@ -2,8 +2,6 @@
 
 from functools import partial
 
-import xarray as xr
-
 from mfgeom.core.errors import Unsupported
 from mfgeom.geometry.cosines import cosine
 from mfgeom.geometry.structure.groups import group_gap, group_test
@@ -17,8 +15,7 @@ from mfgeom.studies.wording import estimate, joined, number, share_of_layers
 def add_group_test(study: Study, section: Section) -> None:
     groups = study.groups
     result = group_test(cosine(study.dirs), groups, seed=study.seed)
-    by_layer = [group_gap(cosine(study.draws.select(layers=layer)), groups) for layer in study.dirs.layers]
-    bounds = interval(result["statistic"], xr.concat(by_layer, "layer"), study.stability)
+    bounds = interval(result["statistic"], study.on_draws(partial(group_gap, groups=groups)), study.stability)
     section.results["group_test"] = result = result.merge(bounds[["low", "high"]])
     section.summary |= {f"group_{name}": result[name] for name in ("statistic", "p", "rank", "verdict")}
     section.summary["group_p_floor"] = result["p_floor"][0]

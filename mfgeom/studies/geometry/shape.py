@@ -2,8 +2,6 @@
 
 from functools import partial
 
-import xarray as xr
-
 from mfgeom.geometry.cosines import cosine, off_diagonal
 from mfgeom.geometry.structure.spectrum import spectrum
 from mfgeom.geometry.structure.tree import clade_names, dendrogram
@@ -17,8 +15,7 @@ from mfgeom.studies.wording import joined, number, span
 def add_dimensions(study: Study, section: Section) -> None:
     section.results["spectrum"] = result = spectrum(cosine(study.dirs))
     section.summary |= {str(name): values for name, values in result.items()}
-    resampled = xr.concat([spectrum(cosine(study.draws.select(layers=layer))) for layer in study.dirs.layers], "layer")
-    section.results["geometry_draws"] = resampled.merge(section.results["geometry_draws"])
+    section.results["geometry_draws"] = study.on_draws(spectrum).merge(section.results["geometry_draws"])
     here = result.sel(layer=study.layer)
     section.findings.append(
         f"The {len(study.concepts)} directions have a participation ratio of "

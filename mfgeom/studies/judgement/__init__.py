@@ -15,10 +15,9 @@ from mfgeom import data
 from mfgeom.models.info import info_of
 from mfgeom.probes.estimators import mean_diff
 from mfgeom.probes.fitting import fit
-from mfgeom.steering import slopes, sweep
+from mfgeom.steering import competence, slopes, sweep
 from mfgeom.steering.effects.experiment import DRAWS
 from mfgeom.steering.evidence.choosing import best_layers, choosing_half, prediction
-from mfgeom.steering.scores import competence
 from mfgeom.steering.scores.units import Units
 from mfgeom.studies.judgement.exact import asked_for, describe_exact
 from mfgeom.studies.judgement.families import EMOTIONS, OWN, REMAINDERS, families_of
