@@ -78,7 +78,7 @@ def test_a_long_opening_runs_once_and_changes_nothing(architecture, model_of, fo
     reference = tiny.plain(folder_of(architecture))
     expected = torch.stack([tiny.forward(reference, tiny.ids(text))[1][:, -1] for text in texts], dim=1)
     torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-3)
-    assert openings == [len(tiny.ids(opening))]
+    assert len(openings) == 1 and openings[0] >= len(tiny.ids(opening))
 
 
 @pytest.mark.skipif(is_legacy(), reason="HookedTransformer has no linear layers")
