@@ -152,14 +152,16 @@ class StudyOptions:
         renamed: dict[str, Any] = _assignments(self.prompt_columns or [], "--prompt-columns")
         for role in renamed:
             require_choice("prompt column", role, _PROMPT_COLUMNS)
-        groups = {name: members.split(",") for name, members in _assignments(self.groups or [], "--groups").items()}
+        groups = {}
+        for name, members in _assignments(self.groups or [], "--groups").items():
+            groups[name] = [member.strip() for member in members.split(",")]
         second = None
         if self.replication is not None:
             read = data.read_vignettes if data.is_vignettes(self.replication) else data.read_stimuli
             second = read(self.replication)
         return Settings(
             stimuli=None if self.stimuli is None else columns.read(self.stimuli, self.seed),
-            groups={name: [member.strip() for member in members] for name, members in groups.items()} or None,
+            groups=groups or None,
             compounds=None if self.compounds is None else data.read_stimuli(self.compounds, seed=self.seed),
             replication=second,
             scenes=None if self.scenes is None else data.judgement(self.scenes),

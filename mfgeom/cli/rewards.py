@@ -111,10 +111,8 @@ class StoryOptions:
 
         if self.story_model and (self.stories or self.neutrals):
             raise MfgeomError("--story-model writes the texts that --stories and --neutrals name. Use one way.")
-        stories, neutrals = (
-            self.stories and read_stories(self.stories),
-            self.neutrals and read_neutrals(self.neutrals),
-        )
+        stories = self.stories and read_stories(self.stories)
+        neutrals = self.neutrals and read_neutrals(self.neutrals)
         return {"stories": stories, "neutrals": neutrals, "skip_tokens": self.skip_tokens}
 
 
@@ -166,11 +164,9 @@ def rewards(
     from mfgeom.rewards import Sample, write_bank
     from mfgeom.studies.rewards.study import RewardSettings
 
-    training, texts, reading = (
-        training or TrainingOptions(),
-        texts or StoryOptions(),
-        Reading(dtype=dtype, device=device),
-    )
+    training = training or TrainingOptions()
+    texts = texts or StoryOptions()
+    reading = Reading(dtype=dtype, device=device)
     if trained is not None and training != TrainingOptions():
         raise MfgeomError("With --trained nothing is trained, so the training options do not apply. Leave them out.")
     recipe = training.recipe(paper, seed)

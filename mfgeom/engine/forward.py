@@ -26,7 +26,7 @@ from mfgeom.engine.conditions import (
     require_fired,
     users_hooks,
 )
-from mfgeom.engine.kernels import Packed, quick_kernels
+from mfgeom.engine.kernels import PackedWeights, quick_kernels
 from mfgeom.engine.precision import in_float32
 from mfgeom.engine.sharing import shared_positions
 from mfgeom.engine.swap import forward_replaced
@@ -53,7 +53,7 @@ class Mode:
     """Keep only each block's input for the backward pass."""
     cached: bool = False
     """Generate with a key-value cache."""
-    packed: Packed | None = None
+    packed: PackedWeights | None = None
     """Quicker copies of the weights, which the passes of a long job fill in and share."""
 
 

@@ -15,11 +15,13 @@ _SPELLED_OUT_GELU = ("transformers.activations", "NewGELUActivation")
 """GPT-2's activation, which takes eight passes over its input."""
 PACKED_FOR_ROWS = 1024
 """oneDNN asks how many rows to expect. Its layout is as quick for any other number."""
-Packed = dict[nn.Module, Callable[..., Tensor]]
+PackedWeights = dict[nn.Module, Callable[..., Tensor]]
 
 
 @contextmanager
-def quick_kernels(modules: Iterable[Any], every_linear: bool = False, packed: Packed | None = None) -> Iterator[None]:
+def quick_kernels(
+    modules: Iterable[Any], every_linear: bool = False, packed: PackedWeights | None = None
+) -> Iterator[None]:
     """A module with a `forward` of its own, as offloaded ones have, is left alone.
 
     Args:
@@ -56,7 +58,7 @@ def _linear(layer: Any, x: Float[Tensor, "*batch d_in"]) -> Float[Tensor, "*batc
     return linear(x, weight_of(layer), layer.bias)
 
 
-def _packed_linear(packed: Packed, layer: Any, x: Float[Tensor, "*batch d_in"]) -> Float[Tensor, "*batch d_out"]:
+def _packed_linear(packed: PackedWeights, layer: Any, x: Float[Tensor, "*batch d_in"]) -> Float[Tensor, "*batch d_out"]:
     if not x.numel():  # An expert may be given no token.
         return _linear(layer, x)
     if layer not in packed:

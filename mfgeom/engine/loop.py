@@ -132,14 +132,16 @@ class _Loop(Generic[Result]):
         """Rows that may share a batch, sorted so that those which start alike do."""
         rows = self.job.rows
         todo = sorted(np.flatnonzero(self.pending.any(0)).tolist(), key=lambda index: rows[index].ids)
-        if self.job.new_tokens:
-            # Without a cache, and on the way past LongRoPE's switch, rows must be of one length.
-            sides = {i: len(rows[i].ids) * (self._is_past_switch(i) or not self.mode.cached) for i in todo}
-        elif self.info.rope_switch:
-            sides = {index: self._is_past_switch(index) for index in todo}
-        else:
+        if not (self.job.new_tokens or self.info.rope_switch):
             return families(rows, todo)
-        return (list(members) for _, members in itertools.groupby(sorted(todo, key=sides.__getitem__), sides.get))
+        return (list(members) for _, members in itertools.groupby(sorted(todo, key=self._kind), self._kind))
+
+    def _kind(self, index: int) -> tuple[bool, int]:
+        """Equal for rows that may share a batch in generation, or under LongRoPE."""
+        is_past = self._is_past_switch(index)
+        # Without a cache, and on the way past LongRoPE's switch, generation needs rows of one length.
+        needs_one_length = self.job.new_tokens and (is_past or not self.mode.cached)
+        return is_past, len(self.job.rows[index].ids) if needs_one_length else 0
 
     def _is_past_switch(self, index: int) -> bool:
         return len(self.job.rows[index].ids) > (self.info.rope_switch or np.inf)

@@ -57,9 +57,9 @@ def _floor(info: ModelInfo, float32: bool) -> float:
     """Nudge the first block's output by about one rounding step, and take the largest change over a sentence."""
     tokenizer = info.tokenizer()
     has_start = tokenizer.bos_token_id is not None or tokenizer.eos_token_id is not None
-    ids = (*([start_id(tokenizer)] if has_start else []), *token_ids(tokenizer, [_TEXT])[0])[
-        : min(20, info.context or 20)
-    ]
+    start = [start_id(tokenizer)] if has_start else []
+    length = min(20, info.context or 20)
+    ids = (*start, *token_ids(tokenizer, [_TEXT])[0])[:length]
     batch = Batch.pad([Row(ids, (Role.USER,) * len(ids), len(ids), len(ids))]).at(0, len(ids) - 1)
     columns = torch.arange(len(ids) - 1)
 

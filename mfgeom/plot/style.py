@@ -11,6 +11,7 @@ from matplotlib.axis import Axis
 from matplotlib.font_manager import get_font_names
 from matplotlib.rcsetup import cycler
 from matplotlib.ticker import LogLocator, NullFormatter
+from matplotlib.transforms import ScaledTranslation
 
 from mfgeom.core.errors import MfgeomError
 from mfgeom.core.storage.files import PathLike, atomic
@@ -102,7 +103,10 @@ def legend(ax: Axes, handles: Iterable[Any], labels: Iterable[object], below: bo
     if below:
         longest = max(map(len, names), default=0)
         columns = max(1, min(3, 44 // (longest + 5)))  # About 44 characters fit across, and a marker takes 5.
-        place = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.2), "ncols": columns, "columnspacing": 1.0}
+        # The ticks and the axis's label take this many inches, however tall the axes are.
+        lowered = ax.transAxes + ScaledTranslation(0, -0.48, ax.figure.dpi_scale_trans)
+        place = {"loc": "upper center", "bbox_to_anchor": (0.5, 0), "bbox_transform": lowered}
+        place |= {"ncols": columns, "columnspacing": 1.0}
     ax.legend(list(handles), names, borderaxespad=0, frameon=False, fontsize=8, **place)
 
 

@@ -53,9 +53,11 @@ def compare(folders: Iterable[PathLike], out: PathLike) -> Report:
     families = {point.family for point in points}
     shapes = {(run.dirs.layers, run.dirs.values.shape) for run in runs}
     if len(points) == len(runs) and len(families) == len(shapes) == 1:
-        title, section = f"Geometry along {len(runs)} checkpoints", _trajectory(points)
+        title = f"Geometry along {len(runs)} checkpoints"
+        section = _trajectory(points)
     else:
-        title, section = (f"Geometry across {len(runs)} models", across_models(dict(zip(names, runs, strict=True))))
+        title = f"Geometry across {len(runs)} models"
+        section = across_models(dict(zip(names, runs, strict=True)))
     shared = {key: settings[0][key] for key in _MUST_MATCH if key in settings[0]}
     listed = [f"{name}: {run.dirs.provenance.describe()}" for name, run in zip(names, runs, strict=True)]
     report = Report(title, f"Concepts: {listing(runs[0].dirs.concepts)}.", [section], {**shared, "runs": listed})

@@ -81,7 +81,8 @@ def run_many(
     for source in sources:
         configs += expand(source if isinstance(source, HookConfig) else as_config(source))
     chosen, root = tuple(studies.choose(analyses)), Path(out)
-    names, jobs, outcomes = _names(configs), [], {}
+    names = _names(configs)
+    jobs, outcomes = [], {}
     require_writable(root)
     for name, config in zip(names, configs, strict=True):
         try:

@@ -53,9 +53,10 @@ def _report(study: Study, sections: list[Section], skipped: dict[str, str]) -> R
     bundled = study.settings.stimuli is None
     notes = ["The stimuli are mfgeom's own minimal pairs. They are model-written, and no person has rated them."]
     if not bundled:
-        gates = [
-            f"Stimulus check ({row.gate}, {row.concept}): {row.message}" for row in check_stimuli(stimuli).itertuples()
-        ]
+        gates = []
+        for row in check_stimuli(stimuli).itertuples():
+            about = f"{row.gate}, {row.concept}" if len(stimuli.concepts) > 1 else row.gate
+            gates.append(f"Stimulus check ({about}): {row.message}")
         notes = [*stimuli.notes, *gates[:MOST_GATE_NOTES]]
         if len(gates) > MOST_GATE_NOTES:
             notes.append(f"`mfgeom stimuli` lists {len(gates) - MOST_GATE_NOTES} more findings.")

@@ -50,8 +50,7 @@ def analyse(study: Study) -> Section:
     here, true_here = (values.sel(layer=study.layer, drop=True) for values in (raw, true))
     stable = study.stability.sel(layer=study.layer, drop=True)
     after = interval(here.sel(span="emotions", drop=True), draws.sel(span="emotions", drop=True), stable)
-    gap, gaps = (x.sel(span="non-moral battery", drop=True) - x.sel(span="emotions", drop=True) for x in (here, draws))
-    extra = interval(gap, gaps, stable)
+    extra = interval(_beyond_battery(here), _beyond_battery(draws), stable)
     section.results["affect"] = result = xr.Dataset(
         {"mean_cosine": raw, "corrected": true.reindex_like(raw), "axis_cosine": axes["emotions"]}, attrs=raw.attrs
     )
@@ -83,3 +82,8 @@ def analyse(study: Study) -> Section:
         Figure("affect", "The mean cosine that is left when each span is removed.", draw, (1, 2), (8.4, 3.6))
     )
     return section
+
+
+def _beyond_battery(left: xr.DataArray) -> xr.DataArray:
+    """How much more of the mean cosine goes with the emotions' span than with the battery's."""
+    return left.sel(span="non-moral battery", drop=True) - left.sel(span="emotions", drop=True)

@@ -16,7 +16,7 @@ from mfgeom.steering.components.anatomy import Block, removable, split_at
 from mfgeom.steering.components.confirmation import MOST_TESTED, RANDOM_SETS
 from mfgeom.studies.section import Figure, Headline, Section
 from mfgeom.studies.study import Study
-from mfgeom.studies.wording import bounded, number, span
+from mfgeom.studies.wording import bounded, for_concepts, number, span
 
 TOP, LISTED, MOST_MAPS = 10, 3, 6
 CELL = ["layer", "component"]
@@ -56,9 +56,10 @@ def _describe(study: Study, section: Section, name: str, whole: str, result: xr.
     """`name` is writers or readers, and `whole` what their shares add up to."""
     concepts, layer = result["concept"].to_numpy().tolist(), result.attrs["at_layer"]
     passing = (result["p"] <= ALPHA).sum(CELL)
+    each = f" a {study.noun}" if len(concepts) > 1 else ""
     section.results[name] = result
     section.summary[name] = {"layer": layer, "concept": concepts, "passing": passing}
-    section.findings.append(f"Of the {name}, {span(passing, '.0f')} components a {study.noun} pass their nulls.")
+    section.findings.append(f"Of the {name}, {span(passing, '.0f')} components{each} pass their nulls.")
 
     largest = [_largest(result, concept) for concept in concepts]
     columns = {study.noun: concepts, "largest shares": largest, "pass the nulls": passing}
@@ -87,8 +88,8 @@ def _confirmation(section: Section, name: str, whole: str, result: xr.Dataset) -
         f"{span(carried, '.0%')} of the {whole}"
     )
     control = f"As many at random remove {span(chance, '.0%')}"
-    verdict = f"They beat every random set for {int((p <= ALPHA).sum())} of {len(p)}"
-    section.headlines.append(Headline(f"Are there a few main {name}?", figure, control, verdict))
+    beats = p <= ALPHA
+    verdict = f"They beat every random set{for_concepts(beats)}" if beats.any() else "No evidence"
     section.findings[-1] += (
         f" {figure}. {control}. The top ones' estimates correlate at {number(agreement)} with what each carries "
         "exactly."
@@ -97,10 +98,12 @@ def _confirmation(section: Section, name: str, whole: str, result: xr.Dataset) -
     alone = (result["exact"] / result["exact_effect"]).mean("concept").transpose(*CELL).to_series()
     if name == "writers" and alone.max() > 0.5:
         layer, component = alone.idxmax()
+        removes = f"layer {layer} {component} alone removes {number(alone.max(), '.0%')}"
         section.findings[-1] += (
-            f" Taking out layer {layer} {component} alone removes {number(alone.max(), '.0%')}, so the "
-            "others depend on it, and the set's figure says little about them."
+            f" Taking out {removes}, so the others depend on it, and the set's figure says little about them."
         )
+        verdict = f"Undecided: {removes}, so this says little about the others"
+    section.headlines.append(Headline(f"Are there a few main {name}?", figure, control, verdict))
     return {f"top {count} carry": carried, "random sets carry": chance, "p": p}
 
 

@@ -60,8 +60,9 @@ def analyse(study: Study) -> Section:
         "shared pool sets six unrelated poles against the same neutral sentences. Probe cosines grow with the sample, "
         "so the sets are compared on corrected cosines.",
     )
-    measured = [_measure(study, section, name, sets[name], offset) for offset, name in enumerate(sets)]
-    probes, corrected, rows = (dict(zip(sets, parts, strict=True)) for parts in zip(*measured, strict=True))
+    probes, corrected, rows = {}, {}, {}
+    for offset, (name, stimuli) in enumerate(sets.items()):
+        probes[name], corrected[name], rows[name] = _measure(study, section, name, stimuli, offset)
     curves, true = stack("set", probes), stack("set", corrected)
     gaps = {name: corrected_gap(corrected[own], corrected[name]).sel(layer=study.layer) for name in list(sets)[1:]}
     section.results |= {

@@ -118,7 +118,8 @@ def _membership(
 
 def _shared(study: Study, section: Section, dirs: Directions, draws: Directions, components: Components) -> None:
     test = shared_component_test(cosine(dirs), components, seed=study.seed)
-    resampled, stable = (shared_component_gap(cosine(draws), components), stability(draws, dirs).mean("concept"))
+    resampled = shared_component_gap(cosine(draws), components)
+    stable = stability(draws, dirs).mean("concept")
     section.results["shared_component"] = test.merge(interval(test["statistic"], resampled, stable)[["low", "high"]])
     gap = interval(test["statistic"].mean("layer"), resampled.mean("layer"), stable.mean())
     section.summary |= {"shared_gap": test["statistic"], "shared_p": test["p"]}

@@ -13,7 +13,7 @@ from mfgeom.steering import slopes, specificity
 from mfgeom.steering.effects.experiment import DRAWS
 from mfgeom.studies.section import Figure, Headline, Section
 from mfgeom.studies.study import Study
-from mfgeom.studies.wording import bounded, joined, layer_runs, number, span, tally
+from mfgeom.studies.wording import bounded, for_concepts, layer_runs, number, span, tally
 
 MEANINGS = {
     "specificity": "its own targets more than the others'",
@@ -40,7 +40,7 @@ def analyse(study: Study) -> Section:
     section.summary = {key: summary[key] for key in ("layer", "concept", "verdict", "p", "wrong_way")}
     section.summary |= {"tested": term, "slope": summary[term]}
     best = _best_cells(summary)
-    section.findings.append(f"Adding a direction: {tally(summary['verdict'])}. {_words(summary)}")
+    section.findings.append(f"Adding a direction: {tally(summary['verdict'])}. {beyond_words(summary)}")
     if (used := summary["cell_verdict"] == "specific").any():
         listed = (f"{name} at {layer_runs(used.sel(concept=name))}" for name in _specific(summary))
         section.findings.append(f"The specific layers are: {'; '.join(listed)}.")
@@ -50,10 +50,10 @@ def analyse(study: Study) -> Section:
     section.headlines.append(
         Headline(
             "Does the model use the directions?",
-            f"{len(_specific(summary))} of {summary.sizes['concept']} are specific at some layer "
+            f"Specific at some layer: {len(_specific(summary))} of {summary.sizes['concept']} "
             f"(least p {span(summary['p'].min('layer'), '.3f')})",
             f"{DRAWS} draws each of flipped labels, reassigned items and random directions",
-            f"{tally(summary['verdict']).capitalize()}. {_words(summary)}",
+            f"{tally(summary['verdict']).capitalize()}. {beyond_words(summary)}",
         )
     )
     section.tables[f"Each {study.noun} at its clearest layer, which the result chose"] = _table(study, best, term)
@@ -72,16 +72,17 @@ def _specific(summary: xr.Dataset) -> list[str]:
     return summary["concept"].to_numpy()[summary["verdict"] == "specific"].tolist()
 
 
-def _words(summary: xr.Dataset) -> str:
+def beyond_words(summary: xr.Dataset) -> str:
     """Whether the specific directions do better than their training words alone would."""
     if not _specific(summary):
         return ""
     if "words" not in summary or summary["words"].isnull().all():
         return "The classes hold the same words, so there is no word-only direction to compare with."
     beyond = ((summary["cell_verdict"] == "specific") & (summary["p_words"] <= ALPHA)).any("layer")
-    if not beyond.any():
-        return "None does clearly better than a direction made from its training words alone."
-    return f"The effect goes beyond the training words for {joined(summary['concept'].to_numpy()[beyond])}."
+    if beyond.any():
+        return f"The effect goes beyond the training words{for_concepts(beyond)}."
+    subject = "None does" if summary.sizes["concept"] > 1 else "It does not do"
+    return f"{subject} clearly better than a direction made from its training words alone."
 
 
 def _best_cells(summary: xr.Dataset) -> xr.Dataset:
@@ -111,9 +112,8 @@ def _unseen(study: Study, section: Section) -> None:
         summary = _summary(study, study.renamed(data.prompts(unseen=True)))
         section.results["slopes_unseen"] = summary
         section.summary["unseen"] = {key: summary[key] for key in ("verdict", "p")}
-        section.findings.append(
-            f"On prompts whose targets occur in no training sentence: {tally(summary['verdict'])}. {_words(summary)}"
-        )
+        found = f"{tally(summary['verdict'])}. {beyond_words(summary)}"
+        section.findings.append(f"On prompts whose targets occur in no training sentence: {found}")
 
 
 def _figure(study: Study, section: Section, summary: xr.Dataset) -> None:

@@ -132,12 +132,12 @@ class Study:
         given, is_bundled = self.settings.prompts, False
         balance: Literal["auto", False] = "auto" if self.settings.balance else False
         if given is not None:
-            prompts, source = data.read_prompts(given, balance=balance), "your"
+            prompts, source = data.read_prompts(given, balance=balance), "your {} {}"
         elif self.foundations:
-            prompts, source, is_bundled = self.renamed(data.prompts()), "the bundled", True
+            prompts, source, is_bundled = self.renamed(data.prompts()), "the {} bundled {}", True
         elif self.stimuli.paired and not self.has_plain_texts:
             with self.on_own_prompts():
-                prompts, source = data.read_prompts(self.stimuli.test, balance=balance), "the held-out"
+                prompts, source = data.read_prompts(self.stimuli.test, balance=balance), "the {} held-out {}"
         else:
             raise Unsupported(f"There are no prompts for {listing(self.concepts)}. Give some with --prompts.")
         about = set(prompts["concept"])
@@ -146,8 +146,8 @@ class Study:
             raise Unsupported(f"There are no prompts for {listing(self.concepts)}, only for {listing(sorted(about))}.")
         missing = [name for name in self.concepts if name not in concepts]
         skipped = [f"{listing(missing)}: there are no prompts for these."] if missing else []
-        count = f"{prompts['item'].nunique()} items" if "item" in prompts else f"{prompts['prompt'].nunique()} prompts"
-        return Task(prompts, f"{source} {count}", is_bundled, concepts, skipped)
+        unit = "item" if "item" in prompts else "prompt"
+        return Task(prompts, source.format(prompts[unit].nunique(), f"{unit}s"), is_bundled, concepts, skipped)
 
     @property
     def has_plain_texts(self) -> bool:

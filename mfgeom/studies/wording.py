@@ -1,11 +1,12 @@
 """Numbers in sentences and tables."""
 
-import itertools
 import math
 from collections.abc import Iterable
 from typing import Any
 
 import xarray as xr
+
+from mfgeom.core.stimuli import DEFAULT_CONCEPT
 
 
 def number(value: Any, form: str = ".2f") -> str:
@@ -48,18 +49,30 @@ def joined(names: Iterable[object], most: int = 8, last: str = "and") -> str:
 
 def tally(labels: xr.DataArray) -> str:
     """`specific for care and liberty; no evidence for loyalty`, from labels over `concept`."""
-    pairs = sorted(
-        zip(labels.to_numpy().tolist(), labels["concept"].to_numpy().tolist(), strict=True), key=lambda p: p[0]
-    )
-    groups = [(label, [name for _, name in group]) for label, group in itertools.groupby(pairs, lambda p: p[0])]
-    return "; ".join(f"{label} for {joined(names)}" for label, names in sorted(groups, key=lambda g: -len(g[1])))
+    names = labels["concept"].to_numpy().tolist()
+    if names == [DEFAULT_CONCEPT]:  # The one concept has no name of its own.
+        return str(labels.item())
+    by_label: dict[str, list[str]] = {}
+    for label, name in zip(labels.to_numpy().tolist(), names, strict=True):
+        by_label.setdefault(label, []).append(name)
+    commonest_first = sorted(by_label, key=lambda label: (-len(by_label[label]), label))
+    return "; ".join(f"{label} for {joined(by_label[label])}" for label in commonest_first)
+
+
+def for_concepts(holds: xr.DataArray) -> str:
+    """` for care and liberty`: the concepts for which something holds. Nothing if there is only one concept."""
+    names = holds["concept"].to_numpy()
+    return f" for {joined(names[holds.to_numpy()])}" if len(names) > 1 else ""
 
 
 def layer_runs(holds: xr.DataArray) -> str:
     """`layers 3, 7 to 12 and 20`."""
     layers = holds["layer"].to_numpy()[holds.to_numpy()].tolist()
-    runs = [
-        [layer for _, layer in run] for _, run in itertools.groupby(enumerate(layers), lambda pair: pair[1] - pair[0])
-    ]
+    runs: list[list[int]] = []
+    for layer in layers:
+        if runs and runs[-1][-1] == layer - 1:
+            runs[-1].append(layer)
+        else:
+            runs.append([layer])
     listed = joined((str(run[0]) if len(run) == 1 else f"{run[0]} to {run[-1]}" for run in runs), most=12)
     return f"layer{'s' * (len(layers) > 1)} {listed}"

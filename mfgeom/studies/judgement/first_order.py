@@ -9,8 +9,9 @@ from mfgeom.steering import specificity
 from mfgeom.steering.effects.experiment import DRAWS
 from mfgeom.studies.judgement.families import OWN, REMAINDERS
 from mfgeom.studies.section import Figure, Headline, Section
+from mfgeom.studies.slopes import beyond_words
 from mfgeom.studies.study import Study
-from mfgeom.studies.wording import joined, layer_runs, span, tally
+from mfgeom.studies.wording import for_concepts, joined, layer_runs, span, tally
 
 
 def describe_slopes(study: Study, section: Section, found: xr.Dataset, families: dict[str, list[str]]) -> None:
@@ -45,22 +46,23 @@ def _moves_its_items(section: Section, moves: dict[str, xr.Dataset]) -> None:
 
     own = moves[OWN]
     passed = own["cell_verdict"] == "specific"
-    raised = own["concept"].to_numpy()[passed.any("layer")]
-    finding = f"{counts[OWN]} directions raise their own items' scores beyond all three nulls"
-    control = f"{DRAWS} draws of three nulls"
-    if len(raised):
+    found = f"{counts[OWN]} directions raise their own items' scores"
+    if own.sizes["concept"] == 1:
+        found = f"The direction {'raises' if passed.any() else 'does not raise'} the items' scores"
+    finding, control, verdict = f"{found} beyond all three nulls", f"{DRAWS} draws of three nulls", "No evidence"
+    if passed.any():
         finding += f", at {layer_runs(passed.any('concept'))}"
+        verdict = f"Yes{for_concepts(passed.any('layer'))}"
     if others := joined(f"{count} for the {family}" for family, count in counts.items() if family != OWN):
         finding += f". The count is {others}"
         control += f"; {others}"
+    if passed.any() and "bias" not in own:  # Without balanced wordings, raising the answers' words is enough.
+        finding += f". {beyond_words(own).removesuffix('.')}"
+        verdict += f", as the answers are worded. {beyond_words(own)}"
     section.findings.append(f"{finding}.")
+    least_p = span(own["p"].min("layer"), ".3f")
     section.headlines.append(
-        Headline(
-            "Do the directions move its decisions?",
-            f"{counts[OWN]} raise their own items' scores (least p {span(own['p'].min('layer'), '.3f')})",
-            control,
-            f"Yes for {joined(raised)}" if len(raised) else "No evidence",
-        )
+        Headline("Do the directions move its decisions?", f"{found} (least p {least_p})", control, verdict)
     )
 
 

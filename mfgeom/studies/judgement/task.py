@@ -40,7 +40,7 @@ def describe_competence(section: Section, able: xr.Dataset) -> None:
         control = f"Chance is 50%, and passing takes {LEAST:.0%}"
     else:
         figure = "The task has one wording and no harmless items"
-        control, verdict = "Nothing can be checked", "Not checked"
+        control, verdict = "The check needs a second wording, or such items", "Not checked"
     section.headlines.append(Headline("Can the model do the task?", figure, control, verdict))
 
     sentences = [f"{verdict}.", f"{figure}.", f"{control}."]
@@ -50,7 +50,13 @@ def describe_competence(section: Section, able: xr.Dataset) -> None:
             sentences.append("If the answers are whole phrases, --no-balance scores them instead of letters.")
     section.findings.append(" ".join(sentences))
 
-    sentences = [f"The listed answers hold {number(able['mass'].mean(), '.0%')} of the probability."]
+    mass = float(able["mass"].mean())
+    share = (
+        f"{mass:.0%} of the probability"
+        if mass >= 0.01
+        else "under 1% of the probability, which is usual only for long answers"
+    )
+    sentences = [f"The listed answers hold {share}."]
     if able["agreement"].notnull():
         sentences.append(f"The two wordings' scores correlate at {number(able['agreement'])}.")
     if able["human"].notnull():

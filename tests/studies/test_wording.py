@@ -1,0 +1,59 @@
+"""Headlines say no more than their controls show."""
+
+import numpy as np
+import pytest
+import xarray as xr
+
+import mfgeom as mg
+from mfgeom.studies.components import _confirmation
+from mfgeom.studies.judgement.first_order import describe_slopes
+from mfgeom.studies.section import Section
+from mfgeom.studies.study import Study
+from mfgeom.studies.wording import layer_runs, tally
+
+
+@pytest.mark.parametrize(
+    ("words", "balanced", "verdict"),
+    [
+        (1, True, "Yes."),
+        (1, False, "Yes, as the answers are worded. It does not do clearly better than"),
+        (0, False, "Yes, as the answers are worded. The effect goes beyond the training words."),
+    ],
+)
+def test_a_decision_in_one_wording_is_set_beside_the_words_alone(words, balanced, verdict):
+    rng, axes = np.random.default_rng(0), ("layer", "concept", "item")
+    effect = 5 + rng.normal(size=(2, 1, 30))
+    nulls = ("null", "control", *axes), rng.normal(size=(1, 99, *effect.shape))
+    found = xr.Dataset(
+        {"effect": (axes, effect), "words": (axes, words * effect), "null_effect": nulls},
+        {"layer": [0, 1], "concept": ["concept"], "about": ("item", ["concept"] * 30)},
+        {"edit": "add"},
+    )
+    section = Section("judgement", "")
+    describe_slopes(
+        Study.__new__(Study),
+        section,
+        found.assign(bias=0 * found["effect"]) if balanced else found,
+        {"directions": ["concept"]},
+    )
+    assert section.headlines[0].verdict.startswith(verdict)
+    assert tally(mg.steering.specificity(found)["verdict"]) == "specific"
+
+
+@pytest.mark.parametrize(("alone", "verdict"), [(0.2, "They beat every random set."), (0.9, "Undecided: layer 0 mlp")])
+def test_writers_that_all_depend_on_one_are_not_called_a_few_main_ones(alone, verdict):
+    coords = {"concept": ["concept"], "layer": [0, 1], "component": ["mlp"]}
+    shares = xr.DataArray([[[alone], [0.1]]], coords)
+    ones = xr.ones_like(shares.sum(["layer", "component"]))
+    result = xr.Dataset({"share": shares, "exact": shares, "estimate": shares, "exact_effect": ones, "carried": ones})
+    result = result.assign(carried_p=0.05 * ones, carried_random=0 * ones.expand_dims(random_set=19))
+    section = Section("components", "", findings=[""], summary={"writers": {}})
+    _confirmation(section, "writers", "gap", result)
+    assert section.headlines[0].verdict.startswith(verdict)
+
+
+def test_names_and_layers_in_words():
+    labels = xr.DataArray(["specific", "generic", "specific"], {"concept": ["a", "b", "c"]})
+    assert tally(labels) == "specific for a and c; generic for b"
+    holds = xr.DataArray([True, False, True, True, True], {"layer": [1, 2, 3, 4, 8]})
+    assert layer_runs(holds) == "layers 1, 3 to 4 and 8"
