@@ -1,4 +1,4 @@
-"""The recipe of docs/components.md, on a tiny SAELens autoencoder."""
+"""The recipe of docs/recipes.md, on a tiny SAELens autoencoder."""
 
 import pytest
 import torch
