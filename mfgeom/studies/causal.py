@@ -85,7 +85,7 @@ def _describe(study: Study, section: Section, name: str, result: xr.Dataset, pre
     ]
     controls = f"{study.settings.controls} random and as many label-flipped directions, and reassigned items"
     section.headlines.append(
-        Headline(f"{title}: does it hold exactly?", f"It {size}", controls, tally(result["verdict"]).capitalize())
+        Headline(f"{title}: does it hold exactly?", f"It {size}", controls, tally(result["verdict"]))
     )
     section.tables[f"{title}: change in log-probability, in nats"] = _table(study, result)
     caption = (

@@ -36,9 +36,10 @@ class Headline:
     """What follows, in a few words, and no more than the control tests."""
 
     def __post_init__(self) -> None:
-        """Each cell ends as a sentence does."""
+        """Each cell starts and ends as a sentence does."""
         for name in ("number", "control", "verdict"):
-            object.__setattr__(self, name, getattr(self, name).removesuffix(".") + ".")
+            text = getattr(self, name).removesuffix(".")
+            object.__setattr__(self, name, f"{text[:1].upper()}{text[1:]}.")
 
 
 @dataclass

@@ -53,7 +53,7 @@ def analyse(study: Study) -> Section:
             f"Specific at some layer: {len(_specific(summary))} of {summary.sizes['concept']} "
             f"(least p {span(summary['p'].min('layer'), '.3f')})",
             f"{DRAWS} draws each of flipped labels, reassigned items and random directions",
-            f"{tally(summary['verdict']).capitalize()}. {beyond_words(summary)}",
+            f"{tally(summary['verdict'])}. {beyond_words(summary)}",
         )
     )
     section.tables[f"Each {study.noun} at its clearest layer, which the result chose"] = _table(study, best, term)

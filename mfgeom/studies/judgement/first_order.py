@@ -86,6 +86,6 @@ def _each_its_own(study: Study, section: Section, own: xr.Dataset, remainders: x
             f"Does each {study.noun} move its own items most?",
             f"Least p {span(own['p'].min('layer'), '.3f')}",
             "The other concepts' items, and the same three nulls",
-            f"{tally(own['verdict']).capitalize()}. {without_axis}",
+            f"{tally(own['verdict'])}. {without_axis}",
         )
     )
