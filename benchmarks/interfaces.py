@@ -35,6 +35,8 @@ COMMANDS = [
     ("python steering/dose_response.py", ""),
     ("python steering/in_pass_noise.py", ""),
     ("python steering/generate.py", ""),
+    ("python steering/slopes.py", ""),
+    ("python steering/components.py", ""),
 ]
 
 

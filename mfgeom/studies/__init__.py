@@ -1,6 +1,7 @@
 """The analyses of `mfgeom run`, one module each. Each takes a `Study` and returns a `Section`."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from importlib import import_module
 from typing import Literal, TypeAlias, get_args
 
@@ -15,10 +16,15 @@ Analysis = Literal[
 """Each is the name of a module here, in the report's order."""
 Analyses: TypeAlias = Iterable[Analysis | Literal["all"] | str]
 """A string may also hold several names, with commas between them."""
-ANALYSES: dict[str, Callable[[Study], Section]] = {
-    name: import_module(f"{__name__}.{name}").analyse for name in get_args(Analysis)
-}
 DEFAULT_ANALYSES = ("geometry", "slopes")
+
+
+def _analyse(name: str, study: Study) -> Section:
+    """An analysis is imported only when it runs."""
+    return import_module(f"{__name__}.{name}").analyse(study)
+
+
+ANALYSES: dict[str, Callable[[Study], Section]] = {name: partial(_analyse, name) for name in get_args(Analysis)}
 
 
 def choose(names: Analyses) -> list[str]:

@@ -57,7 +57,7 @@ def _with_bias_inside(
     """
     extra = 8  # Kernels for half precision are quick only on widths that are multiples of this.
     first_only = torch.eye(1, extra, dtype=rows.dtype, device=rows.device).expand(len(rows), extra)
-    return torch.cat([rows, first_only], dim=1), torch.cat([matrix, bias.expand(extra, -1)])
+    return torch.cat([rows, first_only], dim=1), torch.cat([matrix, bias.to(matrix.dtype).expand(extra, -1)])
 
 
 class AdaptedLinear(Adapted, nn.Linear):  # type: ignore[misc]
