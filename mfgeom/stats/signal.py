@@ -30,7 +30,14 @@ MOST_FLIPPED = 63
 
 
 def rotation_p(gram: Float[Tensor, "*batch vector vector"]) -> Float[Tensor, "*batch"]:
-    """The p-value of the first vector, among vectors of noise alone."""
+    """The p-value of the first vector, among vectors of noise alone.
+
+    Args:
+        gram: The products of the estimate, which comes first, and three or more samples of its noise.
+
+    Returns:
+        The p-values, to about 1e-5. They are NaN where all rotations are alike, as when every vector is zero.
+    """
     squares, mixtures = torch.linalg.eigh(gram)
     lengths = squares.clamp(min=0).sqrt()
     observed = (mixtures[..., 0, :] ** 2 * lengths).sum(-1, keepdim=True)
@@ -38,7 +45,14 @@ def rotation_p(gram: Float[Tensor, "*batch vector vector"]) -> Float[Tensor, "*b
 
 
 def sign_flip_p(gram: Float[Tensor, "batch pair pair"]) -> Float[Tensor, " batch"]:
-    """The p-value of the sum of some vectors, among their sums with signs flipped."""
+    """The p-value of the sum of some vectors, among their sums with signs flipped.
+
+    Args:
+        gram: The products of at most `MOST_FLIPPED` vectors, such as the differences within pairs.
+
+    Returns:
+        The p-values, from every pattern of signs or from `FLIPS` different ones.
+    """
     squares, mixtures = torch.linalg.eigh(gram)
     root = mixtures @ squares.clamp(min=0).sqrt().diag_embed() @ mixtures.mT
     signs = _sign_patterns(gram.shape[-1])

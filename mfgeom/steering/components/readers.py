@@ -74,7 +74,7 @@ def readers(
         acts: The activations that `dirs` was fitted on, for the label test.
         controls: Draws of each null. 0 skips them all.
         confirm: Hide the edit from this many top components, exactly, on items that did not choose them.
-        confirm_on: The most items a concept that this is done on. It is never more than half of them.
+        confirm_on: The most items a concept that this is done on. About half are kept to choose with.
         dose: For that confirmation.
         metric: A score of your own, as for `score`.
         seed: For the nulls and the halves.
