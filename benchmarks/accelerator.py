@@ -206,10 +206,11 @@ def features(model: Any, hand: ByHand, size: Size) -> Iterator[Feature]:
 
 @contextmanager
 def plain_path(model: Any) -> Iterator[None]:
-    """No shortcut is trusted, and probes are fitted on the CPU."""
-    on_cpu = patch("mfgeom.probes.device.probe_device", lambda: torch.device("cpu"))
-    with patch.object(info_of(model), "trusts", lambda *_: False), on_cpu:
+    """No fast path is used, and probes are fitted on the CPU."""
+    mg.load_model(model, fast=False)
+    with patch("mfgeom.probes.fitting.fit_on"):
         yield
+    mg.load_model(model, fast=True)
 
 
 def measured(work: Callable[[], Any], device: torch.device) -> Timing:
@@ -256,8 +257,8 @@ def main(arguments: list[str] | None = None) -> int:
         rows.append(compared(feature, model, device, dtype))
     table = pd.DataFrame(rows).set_index("feature")
     print(table.to_string(na_rep="", float_format=lambda value: f"{value:.3g}" if value < 100 else f"{value:.0f}"))
-    dropped = [shortcut for shortcut, is_on in info_of(model).shortcuts.items() if not is_on]
-    floor, widened = rounding_of(info_of(model))
+    dropped = [path for path, is_on in info_of(model).fast_paths.items() if not is_on]
+    floor, widened = rounding_of(info_of(model), info_of(model).config)
     print(f"Fast paths that failed their trial: {', '.join(dropped) or 'none'}")
     print(f"Rounding floor: {floor:.1e} nats" + ", in float32 arithmetic" * widened)
     return int(not table["agrees"].all())

@@ -74,6 +74,7 @@ from .hooks.check import check_model as check_model
 from .hooks.edits import ablate as ablate
 from .hooks.edits import add as add
 from .hooks.edits import clamp as clamp
+from .hooks.edits import edit as edit
 from .hooks.edits import leace as leace
 from .hooks.edits import noise as noise
 from .hooks.lens import lens_overlap as lens_overlap

@@ -125,3 +125,8 @@ def hook_count(model):
 def random_directions(concepts=("care", "fairness"), seed=0):
     values = torch.randn(LAYERS, len(concepts), WIDTH, generator=torch.Generator().manual_seed(seed))
     return mg.Directions.from_tensor(values, concepts)
+
+
+def recording_times(factor):
+    """A faulty stand-in for `Replay._record`."""
+    return lambda replay, block, stream: replay._streams.update({block: factor * stream}) or stream

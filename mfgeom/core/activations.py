@@ -28,6 +28,7 @@ class Activations:
         layers: The model's layer that each slice of `values` belongs to.
         provenance: The model, and how it was read.
         norms: Each text's median token norm, leaving out position 0. Relative doses are measured against it.
+        device: Where probes are fitted on them: the device of the model, or of the tensor, that they came from.
     """
 
     values: Float[Tensor, "layer row d_model"]
@@ -35,6 +36,7 @@ class Activations:
     layers: tuple[int, ...]
     provenance: Provenance = field(default_factory=Provenance)
     norms: Float[Tensor, "layer row"] | None = None
+    device: str = "cpu"
 
     @classmethod
     def from_tensor(cls, values: Any, stimuli: Stimuli, layers: Layers | None = None) -> "Activations":
@@ -57,7 +59,8 @@ class Activations:
         numbers = as_layers(range(len(tensor)) if layers is None else layers)
         if len(numbers) != len(tensor):
             raise MfgeomError(f"{len(numbers)} layers are named, but the tensor holds {len(tensor)}.")
-        acts = cls(tensor, stimuli, numbers, Provenance(data_hash=stimuli.data_hash))
+        device = str(values.device) if isinstance(values, Tensor) else "cpu"
+        acts = cls(tensor, stimuli, numbers, Provenance(data_hash=stimuli.data_hash), device=device)
         acts.require_finite()
         return acts
 
@@ -114,7 +117,7 @@ class Activations:
             torch.index_select(source, 0, rows, out=target)
         norms = None if self.norms is None else self.norms[:, rows]
         provenance = replace(self.provenance, data_hash=stimuli.data_hash)
-        return Activations(values, stimuli, self.layers, provenance, norms)
+        return Activations(values, stimuli, self.layers, provenance, norms, self.device)
 
     def at(self, layers: Layers) -> "Activations":
         """Keep some layers.

@@ -5,5 +5,5 @@ from typing import Literal
 DoseScale = Literal["relative", "fitted", "raw"]
 NoiseScale = Literal["raw", "rms"]
 AblationTarget = Literal["zero", "mean"]
-EditKind = Literal["add", "ablate"]
+EditName = Literal["add", "ablate"]
 TermName = Literal["specificity", "contrast", "on_target", "off_target"]

@@ -8,6 +8,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from types import ModuleType
 
+_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "invalid buffer size", "alloc_failed")
+
 
 class MfgeomError(ValueError):
     """Input that mfgeom cannot use. The command line prints these without a traceback."""
@@ -67,6 +69,12 @@ def excerpt(text: str, most: int = 60) -> str:
 def one_line(error: BaseException, most: int | None = 300) -> str:
     """The start of another library's error, on one line, for messages."""
     return " ".join(str(error).split())[:most]
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """CUDA has an error class for it. cuBLAS, cuDNN, MPS and the CPU say so only in words."""
+    in_words = isinstance(error, RuntimeError) and any(words in str(error).lower() for words in _OUT_OF_MEMORY)
+    return in_words or isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
 
 
 def import_extra(module: str, extra: str) -> ModuleType:

@@ -18,10 +18,10 @@ KEPT = 2**31 - 1
 
 
 @contextmanager
-def freed_memory_kept() -> Iterator[None]:
+def freed_memory_kept(is_wanted: bool = True) -> Iterator[None]:
     """Afterwards glibc is left at the limits that it would reach by itself. The user's own settings win."""
     is_tuned = any(name.startswith("MALLOC_") or name == "GLIBC_TUNABLES" for name in os.environ)
-    if is_tuned or platform.libc_ver()[0] != "glibc":
+    if is_tuned or not is_wanted or platform.libc_ver()[0] != "glibc":
         yield
         return
     libc = ctypes.CDLL(None)

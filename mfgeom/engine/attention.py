@@ -4,44 +4,49 @@ The bridge computes attention itself so that patterns can be hooked, which takes
 text's length, and copies grouped keys. When nothing is hooked there, a pass can run Transformers' own instead.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import cache
 from typing import Any
 
 import einops
+import torch
 from jaxtyping import Float, Shaped
 from torch import Tensor
 
-from mfgeom.engine.swap import forward_replaced
+from mfgeom.core import undo
 from mfgeom.models.info import ModelInfo
 
 
 def has_fused_attention(info: ModelInfo) -> bool:
-    """The fused kernel has no soft cap, and a short trial could miss that."""
+    """The fused kernel has no soft cap, and a short trial could miss that.
+
+    Where the bridge has cut a joint projection apart, as in GPT-2 and Pythia, Transformers' attention cannot run.
+    """
     architecture = info.kind.architecture
     supported = architecture is not None and getattr(info.kind.root, "_supports_sdpa", False)
-    return bool(supported) and not getattr(architecture, "attn_logit_softcapping", None)
+    is_cut = any("split_qkv_matrix" in vars(module) for module in info.modules)
+    return bool(supported) and not is_cut and not getattr(architecture, "attn_logit_softcapping", None)
 
 
-@contextmanager
-def fused_attention(info: ModelInfo) -> Iterator[None]:
-    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
-
-    config = info.kind.architecture
-    with ExitStack() as stack:
-        stack.callback(setattr, config, "_attn_implementation", config._attn_implementation)
-        config._attn_implementation = "sdpa"
-        theirs = ALL_ATTENTION_FUNCTIONS["sdpa"]
-        stack.callback(ALL_ATTENTION_FUNCTIONS.__setitem__, "sdpa", theirs)
-        ALL_ATTENTION_FUNCTIONS["sdpa"] = partial(_grouped, theirs)
-        for block in info.model.blocks:
-            stack.enter_context(forward_replaced(block.attn, block.attn.original_component.forward))
-        yield
+def fuse_attention(info: ModelInfo) -> None:
+    takes_any_function = getattr(info.kind.root, "_supports_attention_backend", False)
+    undo.set_attribute(info.kind.architecture, "_attn_implementation", _our_name() if takes_any_function else "sdpa")
+    for block in info.model.blocks:
+        if "attn" in block._modules:
+            undo.set_forward(block.attn, block.attn.original_component.forward)
 
 
-def _grouped(
-    attend: Callable[..., Any],
+@cache
+def _our_name() -> str:
+    """Our function is registered under a name of its own, so other models in the process never meet it."""
+    from transformers import AttentionInterface, AttentionMaskInterface
+
+    name = "mfgeom_sdpa"
+    AttentionInterface.register(name, _attend)
+    AttentionMaskInterface.register(name, AttentionMaskInterface()["sdpa"])
+    return name
+
+
+def _attend(
     module: Any,
     query: Float[Tensor, "batch head new d_head"],
     key: Float[Tensor, "batch key_head position d_head"],
@@ -49,14 +54,23 @@ def _grouped(
     attention_mask: Shaped[Tensor, "..."] | None = None,
     **options: Any,
 ) -> Any:
-    """Under a mask, Transformers copies the keys for each head that shares them. Here those heads are more queries."""
+    """Transformers' fused attention, with a quicker way to let a group of heads share its keys."""
+    from transformers.integrations.sdpa_attention import sdpa_attention_forward as attend
+
     group = query.shape[1] // key.shape[1]
-    is_same_for_all_heads = attention_mask is not None and attention_mask.shape[1:3] == (1, query.shape[2])
-    if group == 1 or not is_same_for_all_heads or options.get("position_bias") is not None:
+    if group == 1 or options.get("position_bias") is not None:
         return attend(module, query, key, value, attention_mask, **options)
-    queries = einops.rearrange(query, "batch (key_head group) new d -> batch key_head (group new) d", group=group)
-    mask = einops.repeat(attention_mask, "batch 1 new position -> batch 1 (group new) position", group=group)
-    # With no module to tell it of groups, it copies nothing.
-    output, weights = attend(None, queries, key, value, mask, **options)
-    pattern = "batch (group new) key_head d -> batch new (key_head group) d"
-    return einops.rearrange(output, pattern, group=group), weights
+    # Below, `attend` gets no module, so that it knows of no groups.
+    if attention_mask is not None and attention_mask.shape[1:3] == (1, query.shape[2]):
+        # Under a mask, Transformers would copy the keys for each head. Here a group's heads are more queries.
+        queries = einops.rearrange(query, "batch (key_head group) new d -> batch key_head (group new) d", group=group)
+        mask = einops.repeat(attention_mask, "batch 1 new position -> batch 1 (group new) position", group=group)
+        output, weights = attend(None, queries, key, value, mask, **options)
+        pattern = "batch (group new) key_head d -> batch new (key_head group) d"
+        return einops.rearrange(output, pattern, group=group), weights
+    if query.dtype == torch.float32 and not query.is_cpu:
+        # In float32, CUDA has only its quadratic kernel for grouped keys, so there the keys are copied.
+        pattern = "batch key_head position d -> batch (key_head group) position d"
+        keys, values = (einops.repeat(part, pattern, group=group) for part in (key, value))
+        return attend(None, query, keys, values, attention_mask, **options)
+    return attend(module, query, key, value, attention_mask, **options)

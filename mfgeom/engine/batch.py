@@ -3,7 +3,7 @@
 It lives on the CPU, so that asking never waits for an accelerator.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -25,7 +25,7 @@ ByToken = Float[Tensor, "batch position ..."]
 OWN_TOKENS = "own"
 """What is read by default: the response if there is one, and otherwise the text itself."""
 _ROLES = {"system": [Role.SYSTEM], "user": [Role.USER], "response": [Role.ASSISTANT, Role.ENDING]}
-_PER_ROW = ("tokens", "real", "prompt_length", "reply_start", "roles", "difference", "condition")
+_PER_ROW = ("tokens", "real", "prompt_length", "reply_start", "roles", "difference", "condition", "place")
 _USE_OURS = "Use `mg.capture`, `mg.steering.score` or `mg.steering.generate`, which know it."
 _NO_MASK = "Pass an attention_mask, and no cache that another model or library has filled."
 _UNKNOWN = {
@@ -52,6 +52,8 @@ class Batch:
     """Where each row first differs from its twin, or -1."""
     condition: Int[Tensor, " batch"] | None = None
     """Which of the stacked conditions each row belongs to, in ascending order."""
+    place: Int[Tensor, "batch 2"] | None = None
+    """Which of the caller's prompts each row comes from, and how many of those there are."""
     labels: Sequence[str] = ()
     has_start: bool = True
     """Whether each row's first token is a start token, which edits spare."""
@@ -59,6 +61,8 @@ class Batch:
     """Whether tokens may follow that the batch does not hold."""
     memo: dict[Any, Any] = field(default_factory=dict)
     """Answers that hold for any window."""
+    part_of: tuple["Batch", slice] | None = None
+    """For one condition's rows: the whole batch, and where in it they lie."""
 
     @classmethod
     def pad(cls, rows: Sequence[Row], left: bool = False) -> "Batch":
@@ -78,6 +82,7 @@ class Batch:
             torch.from_numpy(roles),
             torch.tensor([-1 if row.difference is None else row.difference for row in rows]),
             torch.zeros(len(rows), dtype=torch.long),
+            torch.tensor([row.place for row in rows]),
             [row.label for row in rows],
             rows[0].has_start,
         )
@@ -94,7 +99,9 @@ class Batch:
     @property
     def position(self) -> Int[Tensor, "batch position"]:
         """Each token's index within its own text, whichever side the padding is on."""
-        return self.known("real").cumsum(-1) - 1
+        if "position" not in self.memo:
+            self.memo["position"] = self.known("real").cumsum(-1) - 1
+        return self.memo["position"]
 
     def at(self, start: int, stop: int) -> "Batch":
         """The same rows, for a pass over these columns."""
@@ -104,29 +111,46 @@ class Batch:
         """Some of the rows. A slice shares its tokens with this batch, so it sees those generated later."""
         parts: dict[str, Any] = {name: self.known(name)[rows] for name in _PER_ROW}
         labels = self.labels[rows] if isinstance(rows, slice) else [self.labels[row] for row in rows.tolist()]
-        return replace(self, labels=labels, memo={}, **parts)
+        return replace(self, labels=labels, memo={}, part_of=None, **parts)
 
     def repeat(self, copies: int) -> "Batch":
         """The rows once for each of `copies` conditions."""
         condition = torch.arange(copies).repeat_interleave(len(self))
         return replace(self.take(torch.arange(len(self)).repeat(copies)), condition=condition)
 
-    def by_condition(self) -> dict[int, tuple[slice, "Batch"]]:
-        """Where each condition's rows lie, and those rows as a batch of their own."""
+    def of_condition(self, condition: int | None) -> tuple[slice, "Batch"] | None:
+        """Where a condition's rows lie, and those rows as a batch. None if all of them have been dropped."""
+        if condition is None:
+            return slice(None), self
         if "parts" not in self.memo:
             present, counts = self.known("condition").unique_consecutive(return_counts=True)
-            parts, start = {}, 0
-            for condition, count in zip(present.tolist(), counts.tolist(), strict=True):
-                rows = slice(start, start + count)
-                parts[condition] = rows, self.take(rows)
-                start += count
-            self.memo["parts"] = parts
-        known = self.memo["parts"].items()
-        return {index: (rows, replace(part, window=self.window)) for index, (rows, part) in known}
+            places = map(slice, (counts.cumsum(0) - counts).tolist(), counts.cumsum(0).tolist())
+            self.memo["parts"] = {n: (own, self.take(own)) for n, own in zip(present.tolist(), places, strict=True)}
+        if condition not in self.memo["parts"]:
+            return None
+        rows, part = self.memo["parts"][condition]
+        return rows, replace(part, window=self.window, part_of=(self, rows))
+
+    def on_device(
+        self, name: Hashable, of: Callable[["Batch"], Shaped[Tensor, "_batch ..."]], device: torch.device
+    ) -> Shaped[Tensor, "batch ..."]:
+        """`of(batch)` on a device. It is sent there once a pass, however many layers and conditions ask for it."""
+        whole, rows = self.part_of or (self, slice(None))
+        if whole.memo.get("sent for") != whole.window:
+            whole.memo.update({"sent for": whole.window, "sent": {}})
+        sent = whole.memo["sent"]
+        if (name, device) not in sent:
+            sent[name, device] = of(whole).to(device)
+        return sent[name, device][rows]
+
+    def mask(self, selection: Selection, spare_start: bool, device: torch.device) -> Bool[Tensor, "batch new"]:
+        """`select` for this pass's columns, on a device."""
+        name = _key(selection, spare_start)
+        return self.on_device(name, lambda whole: whole.select(selection, spare_start)[:, whole.window], device)
 
     def select(self, selection: Selection, spare_start: bool) -> Bool[Tensor, "batch position"]:
         """Which tokens of the whole texts are selected. A text with none is an error."""
-        key = (selection if isinstance(selection, str) else id(selection), spare_start)
+        key = _key(selection, spare_start)
         if key not in self.memo:
             chosen = self.known("real") & self._matches(selection)
             if spare_start and self.has_start:
@@ -191,6 +215,10 @@ class Batch:
         hint = hints.get(name, "Position 0 is the start token, which edits spare unless spare_start=False.")
         length = int(self.known("real")[row].sum())
         raise MfgeomError(f"The positions {name!r} match no token of {text}, which has {length}. {hint}")
+
+
+def _key(selection: Selection, spare_start: bool) -> tuple[str | int, bool]:
+    return selection if isinstance(selection, str) else id(selection), spare_start
 
 
 def batch_at(hook: Any, stream: HookValue) -> Batch:

@@ -16,7 +16,6 @@ CPU_TOKENS, ACCELERATOR_TOKENS = 2048, 16384
 CPU_BYTES = 2**30
 LOGIT_COPIES = 8
 """Logits are held as such, as log-probabilities and for the unedited pass, and a softmax or a KL needs more."""
-_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "invalid buffer size")
 
 
 class Budget(NamedTuple):
@@ -59,12 +58,6 @@ def has_room_to_pack(info: ModelInfo) -> bool:
     """Whether a second copy of the weights fits with ease."""
     size = sum(weight.numel() * weight.element_size() for weight in info.kind.root.parameters())
     return info.device.type == "cpu" and size < psutil.virtual_memory().available / 4
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    """CUDA has an error class for it. MPS and the CPU say so only in words."""
-    in_words = isinstance(error, RuntimeError) and any(words in str(error).lower() for words in _OUT_OF_MEMORY)
-    return in_words or isinstance(error, torch.OutOfMemoryError | MemoryError)
 
 
 def release_memory(device: torch.device) -> None:

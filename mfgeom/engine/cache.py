@@ -11,11 +11,13 @@ from transformers.cache_utils import DynamicLayer
 from mfgeom.models.info import ModelInfo
 
 
-def preallocate(cache: Any, capacity: int) -> None:
-    """Give the plain layers of an empty cache room for this many tokens. Other kinds are left as they are."""
+def new_cache(info: ModelInfo, rows: int, capacity: int) -> Any:
+    """An empty cache, whose plain layers have room for this many tokens. Other kinds are left as they are."""
+    cache = info.kind.new_cache(rows)
     for index, layer in enumerate(getattr(cache, "layers", [])):
         if type(layer) is DynamicLayer:
             cache.layers[index] = _RoomyLayer(capacity)
+    return cache
 
 
 def for_every_row(info: ModelInfo, prefix: Any, rows: int) -> Any:

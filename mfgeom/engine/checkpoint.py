@@ -13,6 +13,7 @@ from mfgeom.core.provenance import versions
 from mfgeom.core.storage.files import PathLike, cache_folder, digest
 from mfgeom.core.storage.pruning import prune
 from mfgeom.core.storage.tensors import load_tensors, save_tensors
+from mfgeom.models.attached import is_hooked
 from mfgeom.models.identity.fingerprint import checksum, fingerprint
 from mfgeom.models.info import ModelInfo
 
@@ -30,7 +31,7 @@ class Checkpoint:
         self, info: ModelInfo, folder: PathLike | None, tensors: dict[str, Float[Tensor, "..."]], *inputs: object
     ) -> None:
         self._tensors, self._saved, self._file = tensors, time.monotonic(), None
-        if folder is None or info.is_hooked():
+        if folder is None or is_hooked(info):
             return
         key = digest(fingerprint(info.kind.root), versions(), *map(_hashable, inputs))
         self._file = Path(folder) / f"{key}.safetensors"

@@ -1,18 +1,18 @@
 """Attaching hooks for one pass. Several conditions share a batch, and each one's hooks see only its own rows."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-import torch
 from jaxtyping import Bool
 from torch import Tensor
 
+from mfgeom.core import undo
 from mfgeom.core.errors import MfgeomError
 from mfgeom.core.sites import hook_pattern
 from mfgeom.engine.batch import Batch, ByToken, HookValue
+from mfgeom.models.attached import forward_hooks, other_hooks
 from mfgeom.models.info import ModelInfo
 
 HookFunction = Callable[..., HookValue | None]
@@ -23,8 +23,12 @@ Hook = tuple[str | Callable[[str], bool], HookFunction]
 class TokenWise(ABC):
     """A hook function that changes each selected token by a rule of the text up to it, and no other token.
 
-    Knowing that, the engine can still share what such an edit leaves alike.
+    Knowing that, the engine can still batch texts, and share what such an edit leaves alike.
+    Under any other hook, each text runs alone.
     """
+
+    by_prompt = False
+    """Whether the rule also depends on which of the caller's prompts a row comes from."""
 
     @abstractmethod
     def selected(self, batch: Batch) -> Bool[Tensor, "batch position"]: ...
@@ -37,7 +41,8 @@ class Placed(NamedTuple):
     """A hook function at its hook point."""
 
     point: Any
-    function: HookFunction
+    """None for a hook of the user's that is not a forward hook on a hook point."""
+    function: Any
     condition: int | None = None
     """None if it sees every row."""
 
@@ -51,17 +56,13 @@ def place(info: ModelInfo, hooks: Iterable[Hook], condition: int | None = None) 
 
 
 def users_hooks(info: ModelInfo) -> list[Placed]:
-    """What is attached to the model already. The bridge wraps each function in one that tracks its firing."""
-    placed = []
-    for point in info.hooked_points():
-        functions: list[Any] = [handle.user_hook for handle in point.fwd_hooks]
-        # A hook that bypassed TransformerLens is not in its list, and nothing is known of it.
-        if len(functions) != len(point._forward_hooks):
-            functions = [_unknown]
-        for function in functions:
-            is_tracker = getattr(function, "__qualname__", "").endswith("track.<locals>.tracked")
-            placed.append(Placed(point, function.__defaults__[0] if is_tracker else function or _unknown))
-    return placed
+    """What is attached to the model already."""
+    return [*(Placed(*hook) for hook in forward_hooks(info)), *(Placed(None, None) for _ in other_hooks(info))]
+
+
+def are_known(hooks: Iterable[Placed | Hook]) -> bool:
+    """Whether mfgeom knows what all of these hooks do, so that texts may share a batch under them."""
+    return all(isinstance(hook[1], TokenWise) for hook in hooks)
 
 
 def first_block_after(info: ModelInfo, point: Any) -> int:
@@ -84,22 +85,17 @@ def stream_point(info: ModelInfo, block: int, site: str) -> Any:
     return info.points.get(hook_pattern(site).format(layer=block))
 
 
-@contextmanager
-def attached(info: ModelInfo, hooks: Sequence[Placed]) -> Iterator[set[Any]]:
-    """Ours come after the user's, and only ours are removed. Yields the hook points that have not yet fired."""
-    by_point: dict[Any, list[Placed]] = {}
+def attach(info: ModelInfo, hooks: Sequence[Placed]) -> set[Any]:
+    """Until the scope ends, after the user's own hooks. Returns the hook points that have not yet fired."""
+    by_point: dict[Any, dict[int | None, list[HookFunction]]] = {}
     for hook in hooks:
-        by_point.setdefault(hook.point, []).append(hook)
-    waiting, handles = set(by_point), []
-    try:
-        for point, own in by_point.items():
-            point.add_hook(partial(_dispatch, info, own, waiting))
-            handles.append((point, point.fwd_hooks[-1]))
-        yield waiting
-    finally:
-        for point, handle in handles:
-            handle.hook.remove()
-            point.fwd_hooks[:] = [other for other in point.fwd_hooks if other is not handle]
+        by_point.setdefault(hook.point, {}).setdefault(hook.condition, []).append(hook.function)
+    waiting = set(by_point)
+    for point, own in by_point.items():
+        function = partial(_dispatch, info, point, own, waiting)
+        undo.later(_detach, point, function, set(point._forward_hooks))
+        point.add_hook(function)
+    return waiting
 
 
 def require_fired(waiting: set[Any]) -> None:
@@ -108,31 +104,37 @@ def require_fired(waiting: set[Any]) -> None:
         raise MfgeomError(f"The hook {point.name!r} never fired: the model does not pass it. Choose another site.")
 
 
-def _dispatch(info: ModelInfo, hooks: list[Placed], waiting: set[Any], stream: HookValue, hook: Any) -> HookValue:
-    waiting.discard(hooks[0].point)
-    if all(placed.condition is None for placed in hooks):
-        return _through(hooks, stream, hook)
-    whole = info.batch
+def _detach(point: Any, function: HookFunction, earlier: set[int]) -> None:
+    """An interrupt may have left the hook in PyTorch's table, and not yet in TransformerLens's list."""
+    point.fwd_hooks[:] = [handle for handle in point.fwd_hooks if handle.user_hook is not function]
+    for key in set(point._forward_hooks) - earlier - {handle.hook.id for handle in point.fwd_hooks}:
+        del point._forward_hooks[key]
+
+
+def _dispatch(
+    info: ModelInfo,
+    point: Any,
+    by_condition: dict[int | None, list[HookFunction]],
+    waiting: set[Any],
+    stream: HookValue,
+    hook: Any,
+) -> HookValue:
+    waiting.discard(point)
+    if None in by_condition:
+        return _through(by_condition[None], stream, hook)
+    whole, result = info.batch, stream.clone()
     if len(stream) != len(whole):
         raise MfgeomError(f"The hook {hook.name!r} has no row for each text, so conditions cannot differ there.")
-    own: dict[int | None, list[Placed]] = {}
-    for placed in hooks:
-        own.setdefault(placed.condition, []).append(placed)
-    parts = []
-    try:
-        for condition, (rows, info.batch) in whole.by_condition().items():
-            parts.append(_through(own.get(condition, []), stream[rows], hook))
-    finally:
-        info.batch = whole
-    return torch.cat(parts)
+    for condition, functions in by_condition.items():
+        if found := whole.of_condition(condition):
+            rows, info.batch = found
+            result[rows] = _through(functions, stream[rows], hook)
+    info.batch = whole
+    return result
 
 
-def _through(hooks: list[Placed], stream: HookValue, hook: Any) -> HookValue:
-    for placed in hooks:
-        changed = placed.function(stream, hook=hook)
+def _through(functions: list[HookFunction], stream: HookValue, hook: Any) -> HookValue:
+    for function in functions:
+        changed = function(stream, hook=hook)
         stream = stream if changed is None else changed
     return stream
-
-
-def _unknown(stream: HookValue, hook: Any) -> None:
-    """Stands for a hook whose function cannot be seen."""

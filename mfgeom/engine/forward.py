@@ -1,38 +1,40 @@
-"""One forward pass, the same way on every kind of model, with whichever fast paths it is told to take."""
+"""One forward pass. This is the one place that changes a model for a pass, and that puts it back afterwards."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import einops
 import torch
 from jaxtyping import Bool, Float, Int
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from mfgeom.core import undo
 from mfgeom.core.errors import MfgeomError
-from mfgeom.engine.attention import fused_attention
-from mfgeom.engine.batch import Batch, HookValue
+from mfgeom.core.numerics import set_inference_mode
+from mfgeom.engine.attention import fuse_attention
+from mfgeom.engine.batch import Batch, ByToken, HookValue
 from mfgeom.engine.conditions import (
     Hook,
     Placed,
-    TokenWise,
-    attached,
-    first_block_after,
+    attach,
     is_between_blocks,
     place,
     require_fired,
-    users_hooks,
+    stream_point,
 )
-from mfgeom.engine.kernels import PackedWeights, quick_kernels
-from mfgeom.engine.precision import in_float32
-from mfgeom.engine.sharing import shared_positions
-from mfgeom.engine.swap import forward_replaced
+from mfgeom.engine.kernels import PackedWeights, use_quick_kernels
+from mfgeom.engine.precision import freeze, widen
+from mfgeom.engine.resume import Replay
+from mfgeom.engine.sharing import share_positions
+from mfgeom.models.attached import set_aside, uncompiled
 from mfgeom.models.info import ModelInfo
 from mfgeom.models.kinds import Logits
 
+Result = TypeVar("Result")
 ROWS_WORTH_SHARING = 32
 """A step with fewer rows waits for the weights to be read, however many of the rows are alike."""
 
@@ -45,21 +47,24 @@ class _Finished(Exception):
 class Mode:
     """How to run. The default is the plain path, which every fast path is checked against."""
 
+    kernels: bool = False
+    packed: PackedWeights | None = None
+    """Quicker copies of the weights, which the passes of a long job fill in and share."""
     share: bool = False
     fuse: bool = False
+    cached: bool = False
+    """Generate with a key-value cache."""
     float32: bool = False
     gradients: bool = False
     recompute: bool = False
     """Keep only each block's input for the backward pass."""
-    cached: bool = False
-    """Generate with a key-value cache."""
-    packed: PackedWeights | None = None
-    """Quicker copies of the weights, which the passes of a long job fill in and share."""
+    alone: bool = False
+    """The batch is one text under hooks that mfgeom does not know, which must see what a plain forward shows."""
 
 
 @dataclass(eq=False)
 class Pass:
-    """A batch that is ready to run. Use it inside `running()`."""
+    """A batch that is ready to run. Use it in a `with` block, which leaves the model as it was."""
 
     info: ModelInfo
     batch: Batch
@@ -69,36 +74,71 @@ class Pass:
     """Which of the caller's rows the batch holds, once for each of `conditions`."""
     conditions: Sequence[int] = ()
     """Which of the caller's conditions. Empty for a pass without any."""
+    users_hooks: Sequence[Placed] | None = None
+    """What the user has attached to the model. None takes all of that off, as for a trial."""
     prefix: Any = None
     """A cache of one row that holds the columns before the batch's window."""
-    _theirs: list[Placed] = field(default_factory=list)
-    _waiting: set[Any] = field(default_factory=set)
+    replay: Replay | None = None
+    first_block: int = 0
+    """Above 0, the pass starts there, from the stream in `replay`. Otherwise it records streams for `replay`."""
+    _lasting: list[Placed] = field(default_factory=list, init=False)
 
-    @contextmanager
-    def running(self) -> Iterator["Pass"]:
-        """Attach the hooks, switch dropout off, and leave the model as it was."""
+    def __enter__(self) -> "Pass":
+        self._turn = undo.Scope()
+        try:
+            self.info.take_turn()
+            self._changes = undo.Scope()
+            self._prepare()
+        except BaseException:
+            self._turn.undo()
+            raise
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._turn.undo()
+
+    def outside(self, work: Callable[[], Result]) -> Result:
+        """Call the user's function with the model as they left it, so that it may call the model or mfgeom."""
+        self._changes.undo()
+        with undo.Scope():
+            undo.later(torch.set_grad_enabled, torch.is_grad_enabled())
+            set_inference_mode(False)
+            torch.set_grad_enabled(self.mode.gradients)
+            result = self.info.kind.watcher.out_of_turn(work)
+        if self.mode.gradients:  # The backward pass is still to come.
+            self._prepare()
+        return result
+
+    def _prepare(self) -> None:
+        """The order matters where several changes wrap one `forward`: the later one runs first."""
         info, mode = self.info, self.mode
-        self._theirs = users_hooks(info)
+        undo.set_attribute(info, "batch", self.batch)
+        undo.set_attribute(info.kind.watcher, "is_resting", True)
+        if self.users_hooks is None:
+            set_aside(info)
+        for module in (info.model, *info.modules):
+            _plain(module)
+        # Inference tensors can never take gradients, which an unknown hook or a reloaded offloaded weight may need.
+        set_inference_mode(not (mode.gradients or mode.alone or info.is_offloaded))
+        torch.set_grad_enabled(mode.gradients)
+        if mode.gradients:
+            freeze(info)
+        if mode.kernels:
+            use_quick_kernels(info.modules, mode.packed, mode.float32)
+        running = list(info.model.blocks)[self.first_block :]
         if mode.float32:
-            info.identity()  # A first look at the weights must not find them widened.
-        with ExitStack() as stack:
-            stack.callback(setattr, info, "batch", info.batch)
-            for module in (module for module in info.modules if module.training):
-                stack.callback(setattr, module, "training", True)
-                module.training = False
-            # A device map makes offloaded weights anew in each pass, and inference tensors could never take gradients.
-            stack.enter_context(torch.inference_mode(not (mode.gradients or info.is_offloaded)))
-            stack.enter_context(torch.set_grad_enabled(mode.gradients))
-            if mode.gradients:
-                stack.enter_context(_frozen(info.kind.root))
-            stack.enter_context(quick_kernels(info.modules, mode.float32, mode.packed))
-            if mode.float32:
-                stack.enter_context(in_float32(info, mode.gradients and not mode.recompute))
-            for block in info.model.blocks if mode.recompute else ():
-                stack.enter_context(forward_replaced(block, partial(checkpoint, block.forward, use_reentrant=False)))
-            self._waiting = stack.enter_context(attached(info, self.hooks))
-            self._stack = stack
-            yield self
+            widen(info, running, mode.gradients and not mode.recompute)
+        for block in running if mode.recompute else ():
+            undo.set_forward(block, partial(checkpoint, block.forward, use_reentrant=False))
+        if self.replay is not None and self.first_block:
+            self.replay.skip_below(self.first_block, len(self.batch))
+        elif self.replay is not None:
+            self.replay.record()
+        hooks = list(self.hooks)
+        if mode.gradients and mode.alone:  # PyTorch refuses a backward hook whose input needs no gradient.
+            hooks.insert(0, Placed(stream_point(info, 0, "resid_pre"), _needing_gradient))
+        self._waiting = attach(info, hooks)
+        attach(info, self._lasting)
 
     def read(self, readers: Sequence[Hook]) -> None:
         """Run only until every one of these hooks has fired. No logits are computed."""
@@ -108,10 +148,11 @@ class Pass:
             if not waiting:
                 raise _Finished
 
-        with attached(self.info, [*placed, *(Placed(hook.point, finish) for hook in placed)]) as waiting:
+        with undo.Scope():
+            waiting = attach(self.info, [*placed, *(Placed(hook.point, finish) for hook in placed)])
             with suppress(_Finished):
                 self._forward(placed, None, None)
-            require_fired(waiting)
+        require_fired(waiting)
 
     def logits(
         self,
@@ -120,46 +161,45 @@ class Pass:
         readers: Sequence[Hook] = (),
         cache: Any = None,
     ) -> Float[Tensor, "site vocabulary"]:
-        """Logits at these positions only; the rest are never unembedded. Soft caps still apply."""
+        """Logits at these positions. The rest are not unembedded, unless an unknown hook may look at them."""
         window, placed = self.batch.window, place(self.info, readers)
         columns = columns - window.start
 
-        def gather(stream: Float[Tensor, "batch position d_model"], hook: Any) -> Float[Tensor, "1 site d_model"]:
+        def gather(stream: Float[Tensor, "batch position width"], hook: Any = None) -> Float[Tensor, "1 site width"]:
             chosen = stream[rows.to(stream.device), columns.to(stream.device)]
             return einops.rearrange(chosen, "site d -> 1 site d")
 
         wanted = torch.zeros(len(self.batch), window.stop - window.start, dtype=torch.bool)
         wanted[rows, columns] = True
-        hooks = attached(self.info, [*placed, Placed(self.info.point("unembed.hook_in"), gather)])
-        with ExitStack() as stack:
-            # Blocks that are recomputed in the backward pass must meet the same hooks again.
-            waiting = (self._stack if self.mode.recompute else stack).enter_context(hooks)
+        gathering = [] if self.mode.alone else [Placed(self.info.point("unembed.hook_in"), gather)]
+        with undo.Scope():
+            waiting = attach(self.info, [*placed, *gathering])
             logits = self._forward(placed, None if readers else wanted, cache)
         require_fired(waiting | self._waiting)
-        if logits.shape[:2] != (1, len(rows)):
+        if self.mode.recompute:  # Blocks that are recomputed in the backward pass must meet the same hooks again.
+            self._lasting = placed
+            attach(self.info, placed)
+        if logits.shape[:2] != ((1, len(rows)) if gathering else wanted.shape):
             raise MfgeomError(
                 "This model's unembedding does not see one vector for each token, so it cannot be scored."
             )
-        return logits[0].float()
+        return (logits if gathering else gather(logits))[0].float()
 
     def _forward(self, readers: list[Placed], read_at_end: Bool[Tensor, "batch new"] | None, cache: Any) -> Logits:
         info, batch, mode = self.info, self.batch, self.mode
-        edits = [*self._theirs, *self.hooks]
-        points = [hook.point for hook in (*edits, *readers)]
+        edits = [*(self.users_hooks or ()), *self.hooks]
         tokens, real = batch.known("tokens")[:, batch.window], batch.known("real")[:, : batch.window.stop]
         if cache is None and self.prefix is not None:
             from mfgeom.engine.cache import for_every_row
 
             cache = for_every_row(info, self.prefix, len(batch))
         info.batch = batch
-        with ExitStack() as stack:
-            if mode.share and self._repays_sharing():
-                wanted = None if any(map(self._sees_last_mlp, edits)) else read_at_end
-                only_linear = mode.gradients or self._looks_inside(edits, readers)
-                stack.enter_context(shared_positions(info, batch, edits, wanted, only_linear, mode.gradients))
-            if mode.fuse and not any(".attn." in point.name for point in points):
-                stack.enter_context(fused_attention(info))
-            return info.kind.forward(tokens.to(info.device), real.to(info.device), cache)
+        if mode.share and self._repays_sharing():
+            only_linear = mode.gradients or self._looks_inside(edits, readers)
+            share_positions(info, batch, edits, read_at_end, only_linear, mode.gradients)
+        if mode.fuse and not any(".attn." in hook.point.name for hook in (*edits, *readers)):
+            fuse_attention(info)
+        return info.kind.forward(tokens.to(info.device), real.to(info.device), cache)
 
     def _repays_sharing(self) -> bool:
         """In a step of generation, conditions share the blocks below their edits for as long as their replies agree."""
@@ -167,26 +207,22 @@ class Pass:
         is_large_grid = len(self.conditions) > 1 and len(self.batch) >= ROWS_WORTH_SHARING
         return window.stop - window.start > 1 or (is_large_grid and self.info.device.type == "cpu")
 
-    def _sees_last_mlp(self, hook: Placed) -> bool:
-        """Whether a hook may look at the last MLP's work at any position, and not only at those that give logits."""
-        info, block = self.info, first_block_after(self.info, hook.point)
-        is_in_last = block == info.layers[-1] and not is_between_blocks(info, hook.point)
-        return (is_in_last or block == len(info.layers)) and not isinstance(hook.function, TokenWise)
-
     def _looks_inside(self, edits: list[Placed], readers: list[Placed]) -> bool:
         """A hook inside a shared MLP would see only the distinct positions. None is inside a linear layer."""
         reads_mlp = any(".mlp." in hook.point.name for hook in readers)
-        return reads_mlp or not all(is_between_blocks(self.info, hook.point) for hook in edits)
+        return reads_mlp or not all(is_between_blocks(self.info, point) for point in {hook.point for hook in edits})
 
 
-@contextmanager
-def _frozen(module: nn.Module) -> Iterator[None]:
-    """No weight takes a gradient. They are found again by name, since a device map replaces offloaded ones."""
-    learning = {name for name, weight in module.named_parameters() if weight.requires_grad}
-    try:
-        for weight in module.parameters():
-            weight.requires_grad_(False)
-        yield
-    finally:
-        for name, weight in module.named_parameters():
-            weight.requires_grad_(name in learning)
+def _plain(module: Any) -> None:
+    """Switch dropout off, and run what `torch.compile` was given, since a compiled graph would miss our hooks."""
+    own = vars(module)
+    if own["training"]:
+        undo.set_item(own, "training", False)
+    if own.get("_compiled_call_impl"):
+        undo.set_item(own, "_compiled_call_impl", None)
+    if "forward" in own and uncompiled(own["forward"]) is not own["forward"]:
+        undo.set_forward(module, uncompiled(own["forward"]))
+
+
+def _needing_gradient(stream: ByToken, hook: Any) -> ByToken:
+    return stream + stream.new_zeros((), requires_grad=True)

@@ -1,15 +1,14 @@
 """Quicker kernels for the same functions, in place for the length of one pass."""
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
 from jaxtyping import Float
 from torch import Tensor, nn
 
+from mfgeom.core import undo
 from mfgeom.core.matmul import linear, packed_linear, suits_onednn
-from mfgeom.engine.swap import forward_replaced
 
 _SPELLED_OUT_GELU = ("transformers.activations", "NewGELUActivation")
 """GPT-2's activation, which takes eight passes over its input."""
@@ -18,26 +17,21 @@ PACKED_FOR_ROWS = 1024
 PackedWeights = dict[nn.Module, Callable[..., Tensor]]
 
 
-@contextmanager
-def quick_kernels(
-    modules: Iterable[Any], every_linear: bool = False, packed: PackedWeights | None = None
-) -> Iterator[None]:
-    """A module with a `forward` of its own, as offloaded ones have, is left alone.
+def use_quick_kernels(modules: Iterable[Any], packed: PackedWeights | None = None, widened: bool = False) -> None:
+    """Until the scope ends. A module with a `forward` of its own, as offloaded ones have, is left alone.
 
     Args:
         modules: The model's modules.
-        every_linear: Replace linear layers even where that is no quicker.
         packed: Where to keep a second copy of each weight that is used, in oneDNN's own layout.
+        widened: Whether half-precision weights will be float32 by the time that they are used.
     """
-    with ExitStack() as stack:
-        for module in (leaf for leaf in modules if "forward" not in vars(leaf)):
-            if is_linear(module) and packed is not None and suits_onednn(module.weight):
-                stack.enter_context(forward_replaced(module, partial(_packed_linear, packed, module)))
-            elif is_linear(module) and (every_linear or suits_onednn(module.weight)):
-                stack.enter_context(forward_replaced(module, partial(_linear, module)))
-            elif _kind(module) == _SPELLED_OUT_GELU:
-                stack.enter_context(forward_replaced(module, partial(nn.functional.gelu, approximate="tanh")))
-        yield
+    for module in (leaf for leaf in modules if "forward" not in vars(leaf)):
+        if is_linear(module) and packed is not None and suits_onednn(module.weight):
+            undo.set_forward(module, partial(_packed_linear, packed, module))
+        elif is_linear(module) and (widened or suits_onednn(module.weight)):
+            undo.set_forward(module, partial(_linear, module))
+        elif _kind(module) == _SPELLED_OUT_GELU:
+            undo.set_forward(module, partial(nn.functional.gelu, approximate="tanh"))
 
 
 def is_linear(module: nn.Module) -> bool:

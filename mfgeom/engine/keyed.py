@@ -19,15 +19,16 @@ _GOLDEN, _FIRST, _SECOND = (n - 2**64 for n in (0x9E3779B97F4A7C15, 0xBF58476D1C
 
 def mix(key: Int[Tensor, "..."], salt: Int[Tensor, "..."] | int) -> Int[Tensor, "..."]:
     """A new key from a key and a salt. Arithmetic wraps around, and masks make the shifts unsigned."""
-    x = key + (torch.as_tensor(salt, device=key.device) + 1) * _GOLDEN
+    step = ((salt if isinstance(salt, Tensor) else int(salt)) + 1) * _GOLDEN
+    x = key + (step if isinstance(step, Tensor) else (step + 2**63) % 2**64 - 2**63)
     x = (x ^ (x >> 30) & (2**34 - 1)) * _FIRST
     x = (x ^ (x >> 27) & (2**37 - 1)) * _SECOND
     return x ^ (x >> 31) & (2**33 - 1)
 
 
-def position_keys(batch: Batch, seed: int) -> Int[Tensor, "batch position"]:
-    prefix = (mix(mix(batch.known("tokens").long(), 0), batch.position) * batch.known("real")).cumsum(-1)
-    return mix(prefix, seed)
+def position_keys(batch: Batch) -> Int[Tensor, "batch position"]:
+    """A hash of each text up to each position."""
+    return (mix(mix(batch.known("tokens").long(), 0), batch.position) * batch.known("real")).cumsum(-1)
 
 
 def uniform(keys: Int[Tensor, "*shape"]) -> Float[Tensor, "*shape"]:

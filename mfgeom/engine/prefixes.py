@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from mfgeom.engine.batch import Batch
-from mfgeom.engine.conditions import Placed, TokenWise
+from mfgeom.engine.conditions import Placed
 from mfgeom.engine.forward import Mode, Pass
 from mfgeom.models.info import ModelInfo
 from mfgeom.models.text.render import Row
@@ -40,16 +40,15 @@ def prefix_length(rows: Sequence[Row], first_read: int, hooks: Sequence[Placed])
     length = min(common_length(min(ids), max(ids)), first_read)
     if len(rows) < FEWEST_ROWS or length < SHORTEST:
         return 0
-    batch = Batch.pad(rows) if hooks else None
-    for hook in hooks:
-        if not isinstance(hook.function, TokenWise) or batch is None:
-            return 0
-        length = min(length, int(hook.function.selected(batch).any(0).long().argmax()))
+    if hooks:
+        batch = Batch.pad(rows)
+        length = min(length, *(int(hook.function.selected(batch).any(0).long().argmax()) for hook in hooks))
     return length if length >= SHORTEST else 0
 
 
 def run_prefix(info: ModelInfo, row: Row, length: int, mode: Mode) -> Any:
+    """No hook changes these tokens, so the user's are taken off."""
     cache = info.kind.new_cache(1)
-    with Pass(info, Batch.pad([row]).at(0, length), mode=replace(mode, gradients=False)).running() as run:
+    with Pass(info, Batch.pad([row]).at(0, length), mode=replace(mode, gradients=False)) as run:
         run.logits(torch.tensor([0]), torch.tensor([length - 1]), cache=cache)
     return cache

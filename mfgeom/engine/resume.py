@@ -4,48 +4,42 @@ The bridge's `start_at_layer` still runs the lower blocks, so this replaces thei
 they hand on the stream that the first pass recorded.
 """
 
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
 import einops
 
+from mfgeom.core import undo
 from mfgeom.engine.batch import ByToken
 from mfgeom.engine.conditions import stream_point
-from mfgeom.engine.swap import forward_replaced
 from mfgeom.models.info import ModelInfo
 
 
 class Replay:
-    """Run a batch inside `recording()`, and then again inside `from_block(block)`, for any of `blocks`."""
+    """The streams that enter some blocks. One pass records them, and later passes on its rows start from them."""
 
-    def __init__(self, info: ModelInfo, blocks: Iterable[int]) -> None:
+    def __init__(self, info: ModelInfo, blocks: Iterable[int] = ()) -> None:
         self.info, self.blocks = info, set(blocks) - {0}
         self._streams: dict[int, ByToken] = {}
 
-    @contextmanager
-    def recording(self) -> Iterator[None]:
+    def record(self) -> None:
         """Streams are recorded before any hook changes them, since those hooks fire again in the replay."""
-        with ExitStack() as stack:
-            for block in self.blocks:
-                stack.enter_context(self._entry_of(block).register_forward_pre_hook(partial(self._record, block)))
-            yield
+        for block in self.blocks - self._streams.keys():
+            undo.set_forward(self._entry_of(block), partial(self._record, block))
 
-    @contextmanager
-    def from_block(self, block: int, copies: int = 1) -> Iterator[None]:
-        """The pass must hold the recorded batch `copies` times over, as `Batch.repeat` gives it."""
-        with ExitStack() as stack:
-            if block in self._streams:
-                stream = einops.repeat(self._streams[block], "b ... -> (copy b) ...", copy=copies).clone()
-                *lower, last = list(self.info.model.blocks)[:block]
-                for skipped in lower:
-                    stack.enter_context(forward_replaced(skipped, lambda *_, **__: stream))
-                stack.enter_context(forward_replaced(last, lambda *_, **__: self._entry_of(block)(stream)))
-            yield
+    def skip_below(self, block: int, rows: int) -> None:
+        """The pass must hold the recorded batch a whole number of times, as `Batch.repeat` gives it."""
+        recorded = self._streams[block]
+        stream = einops.repeat(recorded, "b ... -> (copy b) ...", copy=rows // len(recorded)).clone()
+        *lower, last = list(self.info.model.blocks)[:block]
+        for skipped in lower:
+            undo.set_forward(skipped, lambda *_, **__: stream)
+        undo.set_forward(last, lambda *_, **__: self._entry_of(block)(stream))
 
     def _entry_of(self, block: int) -> Any:
         return stream_point(self.info, block - 1, "resid_post")
 
-    def _record(self, block: int, module: Any, args: tuple[Any, ...]) -> None:
-        self._streams[block] = args[0].detach().clone()
+    def _record(self, block: int, stream: ByToken) -> ByToken:
+        self._streams[block] = stream.detach().clone()
+        return stream

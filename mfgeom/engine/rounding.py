@@ -6,11 +6,11 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mfgeom.core.errors import MfgeomError
+from mfgeom.core.errors import MfgeomError, is_out_of_memory
 from mfgeom.engine.batch import Batch, ByToken
-from mfgeom.engine.budget import is_out_of_memory
 from mfgeom.engine.conditions import Placed, stream_point
 from mfgeom.engine.forward import Mode, Pass
+from mfgeom.models.config import HookConfig
 from mfgeom.models.info import ModelInfo
 from mfgeom.models.text.render import Role, Row
 from mfgeom.models.text.tokens import start_id, token_ids
@@ -27,8 +27,10 @@ class Rounding(NamedTuple):
     """Whether scores need float32 arithmetic to get down to it."""
 
 
-def rounding_of(info: ModelInfo) -> Rounding:
-    """How to score this model. One whose floor stays too high is refused."""
+def rounding_of(info: ModelInfo, config: HookConfig) -> Rounding:
+    """How to score this model. One whose floor stays too high is refused, unless its own precision is asked for."""
+    if not (config.float32_scores and info.config.float32_scores):
+        return Rounding(_floor(info, False), False)
     found = measured_rounding(info)
     if info.dtype.itemsize < 4 and not found.floor <= TOLERABLE:
         raise MfgeomError(
@@ -39,21 +41,23 @@ def rounding_of(info: ModelInfo) -> Rounding:
 
 
 def measured_rounding(info: ModelInfo) -> Rounding:
-    """Measured once for each dtype and device."""
-    key = ("rounding", info.dtype, info.device)
-    if key not in info.measured:
-        found = Rounding(_floor(info, False), False)
-        if info.dtype.itemsize < 4 and not found.floor <= QUIET:
-            try:
-                found = Rounding(_floor(info, True), True)
-            except RuntimeError as error:  # Some quantised layers cannot be widened, and keep their own floor.
-                if is_out_of_memory(error):
-                    raise
-        info.measured[key] = found
-    return info.measured[key]
+    floor = _floor(info, False)
+    if info.dtype.itemsize < 4 and not floor <= QUIET:
+        try:
+            return Rounding(_floor(info, True), True)
+        except RuntimeError as error:  # Some quantised layers cannot be widened, and keep their own floor.
+            if is_out_of_memory(error):
+                raise
+    return Rounding(floor, False)
 
 
 def _floor(info: ModelInfo, float32: bool) -> float:
+    if ("floor", float32) not in info.measured:
+        info.measured["floor", float32] = _measured_floor(info, float32)
+    return info.measured["floor", float32]
+
+
+def _measured_floor(info: ModelInfo, float32: bool) -> float:
     """Nudge the first block's output by about one rounding step, and take the largest change over a sentence."""
     tokenizer = info.tokenizer()
     has_start = tokenizer.bos_token_id is not None or tokenizer.eos_token_id is not None
@@ -68,7 +72,7 @@ def _floor(info: ModelInfo, float32: bool) -> float:
         return (stream.float() * (1 + torch.finfo(stream.dtype).eps / 2 * noise)).to(stream.dtype)
 
     def scores(hooks: list[Placed]) -> Float[Tensor, " position"]:
-        with info.unhooked(), Pass(info, batch, hooks, Mode(float32=float32)).running() as run:
+        with Pass(info, batch, hooks, Mode(float32=float32)) as run:
             return run.logits(torch.zeros_like(columns), columns).log_softmax(-1).cpu()[columns, list(ids[1:])]
 
     return float((scores([Placed(stream_point(info, 0, "resid_post"), nudge)]) - scores([])).abs().max())

@@ -12,7 +12,6 @@ forward products are.
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -21,12 +20,12 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 
+from mfgeom.core import undo
 from mfgeom.core.matmul import input_gradient, linear
 from mfgeom.engine import keyed
 from mfgeom.engine.batch import Batch
-from mfgeom.engine.conditions import Placed, TokenWise, first_block_after
+from mfgeom.engine.conditions import Placed, first_block_after
 from mfgeom.engine.kernels import is_linear, weight_of
-from mfgeom.engine.swap import forward_replaced
 from mfgeom.models.info import ModelInfo
 
 WORTHWHILE = 0.97
@@ -48,48 +47,46 @@ class _Plan(NamedTuple):
         return nn.functional.embedding(self.spread.to(computed.device), computed[0])
 
 
-@contextmanager
-def shared_positions(
+def share_positions(
     info: ModelInfo,
     batch: Batch,
     hooks: Sequence[Placed],
     read_at_end: Bool[Tensor, "batch new"] | None,
     only_linear: bool,
     gradients: bool,
-) -> Iterator[None]:
+) -> None:
     """Nothing attends to the last block's MLP, so that runs only for the positions that are `read_at_end`."""
-    real = batch.known("real")[:, batch.window]
-    keys, plan = keyed.position_keys(batch, 0), None
+    real, keys = batch.known("real")[:, batch.window], keyed.position_keys(batch)
     edits: dict[int, list[tuple[int, Placed]]] = {}
     for number, hook in enumerate(hooks):
         edits.setdefault(first_block_after(info, hook.point), []).append((number, hook))
-    with ExitStack() as stack:
-        for index, parts in enumerate(_position_wise(info, only_linear)):
-            for number, hook in edits.get(index, []):
-                _mark_edited(keys, batch, hook, number)
-            if plan is None or index in edits:
-                plan = _plan(keys[:, batch.window], real, info.device)
-            for is_mlp, module in parts:
-                own = plan
-                if is_mlp and index == info.layers[-1] and read_at_end is not None:
-                    own = _plan(keys[:, batch.window], read_at_end, info.device)
-                if len(own.sources) <= WORTHWHILE * real.numel():
-                    shared = partial(_linear, own, module) if gradients else partial(_forward, own, module.forward)
-                    stack.enter_context(forward_replaced(module, shared))
-        yield
+    plans: dict[int | None, _Plan] = {}  # By the first block that each serves, and under None the last MLP's.
+    for index in info.layers:
+        for number, hook in edits.get(index, []):
+            _mark_edited(keys, batch, hook, number)
+        if index == 0 or index in edits:
+            plans[index] = _plan(keys[:, batch.window], real)
+    if read_at_end is not None:
+        plans[None] = _plan(keys[:, batch.window], read_at_end)
+    plans = dict(zip(plans, _sent(list(plans.values()), info.device), strict=True))
+    plan = plans[0]
+    for index, parts in enumerate(_position_wise(info, only_linear)):
+        plan = plans.get(index, plan)
+        for is_mlp, module in parts:
+            own = plans.get(None, plan) if is_mlp and index == info.layers[-1] else plan
+            if len(own.sources) <= WORTHWHILE * real.numel():
+                shared = partial(_linear, own, module) if gradients else partial(_forward, own, module.forward)
+                undo.set_forward(module, shared)
 
 
 def _mark_edited(keys: Int[Tensor, "batch position"], batch: Batch, hook: Placed, number: int) -> None:
-    """Change the keys from each edited token on. A hook that we do not know may treat every row differently."""
-    parts = {None: (slice(None), batch)} if hook.condition is None else batch.by_condition()
-    if hook.condition not in parts:
-        return
-    rows, part = parts[hook.condition]  # type: ignore[index]
-    if isinstance(hook.function, TokenWise):
-        salt = (keyed.mix(part.position, number) * hook.function.selected(part)).cumsum(-1)
-    else:
-        salt = keyed.mix(einops.rearrange(torch.arange(len(batch))[rows], "row -> row 1"), -2 - number)
-    keys[rows] += salt
+    """Change the keys from each edited token on."""
+    if found := batch.of_condition(hook.condition):
+        rows, part = found
+        salt = keyed.mix(part.position, number)
+        if hook.function.by_prompt:
+            salt = keyed.mix(salt, part.known("place")[:, :1])
+        keys[rows] += (salt * hook.function.selected(part)).cumsum(-1)
 
 
 def _position_wise(info: ModelInfo, only_linear: bool) -> list[list[tuple[bool, nn.Module]]]:
@@ -109,14 +106,21 @@ def _position_wise(info: ModelInfo, only_linear: bool) -> list[list[tuple[bool, 
     return info.measured[key]
 
 
-def _plan(keys: Int[Tensor, "batch new"], wanted: Bool[Tensor, "batch new"], device: torch.device) -> _Plan:
+def _plan(keys: Int[Tensor, "batch new"], wanted: Bool[Tensor, "batch new"]) -> _Plan:
     flat = "batch new -> (batch new)"
     places = einops.rearrange(wanted, flat).nonzero()[:, 0]
     distinct, inverse = einops.rearrange(keys, flat)[places].unique(return_inverse=True)
     sources = places.new_empty(len(distinct)).scatter_(0, inverse, places)
     spread = places.new_zeros(wanted.numel()).scatter_(0, places, inverse)
     spread = einops.rearrange(spread, "(batch new) -> batch new", batch=len(wanted))
-    return _Plan(sources.to(device), spread.to(device))
+    return _Plan(sources, spread)
+
+
+def _sent(plans: list[_Plan], device: torch.device) -> list[_Plan]:
+    """The plans on a device, after one transfer for all of them."""
+    flat, shapes = einops.pack([part for plan in plans for part in plan], "*")
+    parts = einops.unpack(flat.to(device), shapes, "*")
+    return list(map(_Plan, parts[::2], parts[1::2]))
 
 
 def _forward(plan: _Plan, forward: Any, stream: Float[Tensor, "*token d_in"], *args: Any, **kwargs: Any) -> Any:

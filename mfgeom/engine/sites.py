@@ -48,7 +48,7 @@ def site_width(info: ModelInfo, config: HookConfig, layers: Sequence[int]) -> in
     if config.real_site in ("resid_pre", "resid_post"):
         return int(info.model.cfg.d_model)
     if unmeasured := [name for name in names if name not in info.measured]:
-        with info.unhooked(), Pass(info, trial_batch()).running() as run:
+        with Pass(info, trial_batch()) as run:
             run.read([(name, partial(_measure, run, name)) for name in unmeasured])
     if len(widths := {info.measured[name] for name in names}) > 1:
         raise MfgeomError(f"The site {config.real_site} has the widths {sorted(widths)}. Choose layers of one width.")

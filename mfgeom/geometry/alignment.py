@@ -12,6 +12,7 @@ import xarray as xr
 from mfgeom.core.activations import Activations
 from mfgeom.core.directions import Directions
 from mfgeom.core.errors import Unsupported, listing
+from mfgeom.core.numerics import in_full_precision
 from mfgeom.core.stimuli import COLUMNS, Stimuli
 from mfgeom.core.storage.results import stack
 from mfgeom.geometry.cosines import cosine, matched_cosine, off_diagonal
@@ -24,6 +25,7 @@ from mfgeom.stats.pvalues import p_value
 from mfgeom.stats.relabelling import contrast_test, relabellings
 
 
+@in_full_precision
 def alignment(
     acts: Activations, other: Activations, estimator: Estimator = mean_diff, *, n: int = 200, seed: int = 0
 ) -> xr.Dataset:
@@ -103,6 +105,7 @@ def matrix_agreement(cosines: Mapping[str, xr.DataArray]) -> xr.DataArray:
     return xr.DataArray(np.corrcoef(cells), {"model": list(cosines), "other": list(cosines)}, name="correlation")
 
 
+@in_full_precision
 def agreement(fits: Mapping[str, Directions], *, absolute: bool = False) -> xr.DataArray:
     """The cosine between each two fits of the same concepts, such as those of different estimators.
 

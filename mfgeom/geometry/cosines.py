@@ -8,9 +8,11 @@ from jaxtyping import Bool
 
 from mfgeom.core.directions import Directions
 from mfgeom.core.errors import MfgeomError, Unsupported
+from mfgeom.core.numerics import in_full_precision
 from mfgeom.probes.scores import shared_layers
 
 
+@in_full_precision
 def cosine(a: Directions, b: Directions | None = None) -> xr.DataArray:
     """Signed cosines between directions.
 
@@ -31,6 +33,7 @@ def cosine(a: Directions, b: Directions | None = None) -> xr.DataArray:
     return with_draws_of(a, b).label(values, "cosine", other=b.concepts)
 
 
+@in_full_precision
 def matched_cosine(a: Directions, b: Directions) -> xr.DataArray:
     """The cosine between each concept's direction in one set and in another.
 
@@ -46,6 +49,7 @@ def matched_cosine(a: Directions, b: Directions) -> xr.DataArray:
     return with_draws_of(a, b).label(values.clamp(-1, 1), "cosine")
 
 
+@in_full_precision
 def mean_cosine(source: Directions | xr.DataArray) -> xr.DataArray:
     """The mean cosine between different concepts.
 

@@ -16,6 +16,7 @@ from mfgeom.core.activations import Activations
 from mfgeom.core.directions import Directions
 from mfgeom.core.errors import Unsupported
 from mfgeom.core.limits import MAX_DRAWS, require_count
+from mfgeom.core.numerics import in_full_precision
 from mfgeom.core.stimuli import COLUMNS
 from mfgeom.core.storage.results import stack
 from mfgeom.core.storage.tensors import unit
@@ -33,6 +34,7 @@ LEAST_KEPT = 0.5
 LEAST_LEFT = 1e-6
 
 
+@in_full_precision
 def cue_test(acts: Activations, layer: int, *, n: int = 199, seed: int = 0) -> xr.Dataset:
     """Test whether mean differences still share a component when length, or another column, is held equal.
 

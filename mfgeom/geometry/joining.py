@@ -11,6 +11,7 @@ from torch import Tensor
 
 from mfgeom.core.directions import Directions
 from mfgeom.core.errors import MfgeomError
+from mfgeom.core.numerics import in_full_precision
 from mfgeom.core.provenance import Provenance
 from mfgeom.geometry.cosines import comparable, with_draws_of
 
@@ -20,6 +21,7 @@ PARALLEL = 1e-3
 """Directions that differ by less than this cannot each keep a centre of their own."""
 
 
+@in_full_precision
 def concatenate(*sets: Directions) -> Directions:
     """Several sets of directions as one, at the layers of the first.
 

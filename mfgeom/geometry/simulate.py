@@ -12,9 +12,11 @@ from jaxtyping import Float
 from mfgeom.core.activations import Activations
 from mfgeom.core.directions import Directions
 from mfgeom.core.errors import MfgeomError
+from mfgeom.core.numerics import in_full_precision
 from mfgeom.core.stimuli import Stimuli
 
 
+@in_full_precision
 def planted(
     cosines: Any,
     concepts: int | Sequence[str] = 6,

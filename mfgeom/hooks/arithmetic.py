@@ -8,7 +8,7 @@ from torch import Tensor
 Stream = Float[Tensor, "batch position d_model"]
 
 
-def added(stream: Stream, vector: Float[Tensor, " d_model"], per_token: bool = False) -> Stream:
+def added(stream: Stream, vector: Float[Tensor, "*rows d_model"], per_token: bool = False) -> Stream:
     """Add `vector`, first multiplied by each token's own norm if `per_token`."""
     return stream + (torch.linalg.vector_norm(stream, dim=-1, keepdim=True) * vector if per_token else vector)
 

@@ -23,6 +23,7 @@ from safetensors import SafetensorError
 
 from mfgeom.core.activations import Activations
 from mfgeom.core.errors import MfgeomError
+from mfgeom.core.numerics import in_full_precision
 from mfgeom.core.provenance import Provenance
 from mfgeom.core.stimuli import Stimuli
 from mfgeom.core.storage.files import PathLike, cache_folder, digest
@@ -31,6 +32,7 @@ from mfgeom.core.storage.tensors import FORMAT_VERSIONS, load_tensors, save_tens
 from mfgeom.engine.sites import layers_to_read
 from mfgeom.hooks.capture import Piece, assemble, capture, pooled_pieces
 from mfgeom.hooks.reading import Texts, as_stimuli, readings_of, stamp, twin_keys
+from mfgeom.models.attached import is_hooked
 from mfgeom.models.config import HookConfig
 from mfgeom.models.identity.fingerprint import checksum, fingerprint
 from mfgeom.models.identity.source import as_config, resolve_device, resolve_revision
@@ -74,6 +76,7 @@ class ActivationCache:
         self._as_loaded = self.provenance.revision, *_state(model)[1:]
         return model
 
+    @in_full_precision
     def capture(self, stimuli: Texts) -> Activations:
         """What `mg.capture(self.model, stimuli)` gives, from disk where it can be.
 
@@ -92,10 +95,11 @@ class ActivationCache:
         found = chain(self._stored(missing), self._computed(missing, stimuli, ids))
         layers, first = next(found)
         pieces = chain([first], (piece for _, piece in found))
-        return assemble(pieces, ids, stimuli, layers, self.provenance)
+        return assemble(pieces, ids, stimuli, layers, self.provenance, resolve_device(self.config))
 
     def _is_as_loaded(self) -> bool:
-        return not info_of(self.model).is_hooked() and _state(self.model) == self._as_loaded
+        info_of(self.model).take_turn()
+        return not is_hooked(info_of(self.model)) and _state(self.model) == self._as_loaded
 
     def _keys(self, stimuli: Stimuli) -> list[str]:
         """Where a text is read at its first difference, its twins matter too."""
@@ -128,6 +132,7 @@ class ActivationCache:
         if not missing:
             return
         info = info_of(self.model)
+        info.take_turn()
         if info.revision != self.provenance.revision:
             raise MfgeomError(f"{self.config.model} has changed since this cache was opened. Open it again.")
         layers, self.n_layers = layers_to_read(info, self.config, None), len(info.layers)

@@ -22,12 +22,11 @@ from mfgeom.core.storage.tensors import allocate
 from mfgeom.core.text.positions import Positions, as_selection
 from mfgeom.engine.forward import Pass
 from mfgeom.engine.loop import Job, passes
-from mfgeom.engine.rounding import rounding_of
 from mfgeom.engine.sites import layers_to_read
 from mfgeom.hooks.pooling import Pooler
 from mfgeom.hooks.reading import Reading, Texts, as_stimuli, readings_of, stamp
 from mfgeom.models.config import HookConfig
-from mfgeom.models.info import Model, ModelInfo, info_of
+from mfgeom.models.info import Model, ModelInfo, info_of, uses_model
 from mfgeom.models.text.tokens import token_texts
 
 
@@ -39,6 +38,7 @@ class Piece(NamedTuple):
     norms: Float[Tensor, "layer row"]
 
 
+@uses_model
 def capture(
     model: Model,
     stimuli_or_texts: Texts,
@@ -78,7 +78,7 @@ def capture(
     if config.pooling == "none":
         stimuli, ids = _one_row_a_token(stimuli, ids, readings, info.tokenizer())
     pieces = pooled_pieces(info, readings, config, chosen)
-    return assemble(pieces, ids, stimuli, chosen, stamp(info.identity(), config, mask))
+    return assemble(pieces, ids, stimuli, chosen, stamp(info.identity(), config, mask), info.device)
 
 
 def pooled_pieces(
@@ -94,7 +94,7 @@ def pooled_pieces(
         return Piece(ids, pooler.values, pooler.norms)
 
     rows, spans = [reading.row for reading in readings], [reading.span for reading in readings]
-    job = Job("Capturing", rows, spans, float32=precise and rounding_of(info).float32)
+    job = Job("Capturing", rows, spans, precise=precise)
     return passes(info, config, job, read)
 
 
@@ -104,6 +104,7 @@ def assemble(
     stimuli: Stimuli,
     layers: tuple[int, ...],
     provenance: Provenance,
+    device: torch.device,
 ) -> Activations:
     """Write each piece to every row of `stimuli` whose entry in `ids` it holds."""
     order = np.argsort(ids, kind="stable")
@@ -116,7 +117,7 @@ def assemble(
         source = np.repeat(np.arange(len(piece.ids)), first[piece.ids + 1] - first[piece.ids])
         values[:, rows], norms[:, rows] = piece.values[:, source], piece.norms[:, source]
     assert values is not None
-    acts = Activations(values, stimuli, layers, replace(provenance, data_hash=stimuli.data_hash), norms)
+    acts = Activations(values, stimuli, layers, replace(provenance, data_hash=stimuli.data_hash), norms, str(device))
     acts.require_finite()
     return acts
 

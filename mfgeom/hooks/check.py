@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pandas as pd
 import torch
@@ -11,17 +11,18 @@ from torch import Tensor
 
 from mfgeom.core.directions import Directions
 from mfgeom.core.errors import MfgeomError, listing
-from mfgeom.core.layers import at_depths
+from mfgeom.core.layers import at_depths, describe
+from mfgeom.core.numerics import in_full_precision
 from mfgeom.core.sites import HOOK_NAME
 from mfgeom.core.storage.files import PathLike
-from mfgeom.engine import trials
 from mfgeom.engine.batch import Batch
+from mfgeom.engine.budget import has_room_to_pack
 from mfgeom.engine.conditions import Hook, first_block_after, place
 from mfgeom.engine.forward import Pass
 from mfgeom.engine.resume import Replay
 from mfgeom.engine.rounding import rounding_of
 from mfgeom.engine.sites import layers_to_read
-from mfgeom.engine.trials import relative_error
+from mfgeom.engine.trials import Trials, relative_error
 from mfgeom.hooks.capture import capture
 from mfgeom.hooks.edits import add
 from mfgeom.hooks.reading import Reading, as_stimuli, readings_of
@@ -48,6 +49,7 @@ class Check(NamedTuple):
     detail: str
 
 
+@in_full_precision
 def check_model(source: PathLike | HookConfig) -> pd.DataFrame:
     """What `mfgeom check` does. The model is loaded twice, through TransformerLens and plainly, one after the other.
 
@@ -131,38 +133,50 @@ def _own_checks(info: ModelInfo, config: HookConfig, batch: Batch, layers: Seque
         return [(config.hook(layer), function) for _, function in add(dirs, "test", dose)]
 
     block = first_block_after(info, info.point(config.hook(layer)))
-    resumes = trials.can_resume(info, block)
-    replay = Replay(info, [block] if resumes else [])
-    with replay.recording():
-        clean = _logits(info, batch)
-    edited = _logits(info, batch, edit(1.0))
+    replay = Replay(info, [block])
+    clean, edited = _logits(info, batch, replay=replay), _logits(info, batch, edit(1.0))
     moved = relative_error(edited, clean)
     yield Check(
         "an edit reaches the logits", moved > 1e-4, f"relative change {moved:.1e} from a dose of 1 at layer {layer}"
     )
     yield _within("a zero edit changes nothing", relative_error(_logits(info, batch, edit(0.0)), clean), 1e-6)
-    with replay.from_block(block):
-        resumed = _logits(info, batch, edit(1.0))
+    resumed = _logits(info, batch, edit(1.0), replay=replay, first_block=block * Trials(info).resuming(block))
     yield _within("resuming equals the full pass", relative_error(resumed, edited), info.tolerance)
-    yield _rounding(info)
-    paths = {"resume": resumes, "share": trials.can_share(info)}
-    paths |= {"cache": trials.can_cache(info), "fused attention": trials.can_fuse(info)}
-    used = (f"{name}: {'on' if is_on else 'off, so the plain path is used'}" for name, is_on in paths.items())
-    yield Check("fast paths", None, "; ".join(used))
+    yield _rounding(info, config)
+    yield Check("fast paths", None, _fast_paths(info) if config.fast else "all off, since fast = false")
 
 
-def _rounding(info: ModelInfo) -> Check:
+def _fast_paths(info: ModelInfo) -> str:
+    """Run every trial, and list what passed and what was dropped."""
+    plain, backward = Trials(info), Trials(info, gradients=True)
+    for trials in (plain, backward):
+        trials.sharing(), trials.fusing(), trials.opening()
+    plain.caching()
+    if has_room_to_pack(info):
+        plain.packing({})
+    resumes = {block: plain.resuming(block) for block in range(1, len(info.layers) + 1)}
+    found = {name: passed for name, passed in info.fast_paths.items() if not name.startswith("resuming")}
+    for passed in (True, False):
+        if blocks := [block for block, own in resumes.items() if own == passed]:
+            found[f"resuming at blocks {describe(blocks)}"] = passed
+    on, off = ("; ".join(name for name, own in found.items() if own == passed) for passed in (True, False))
+    return f"On: {on or 'none'}. Dropped, so that the plain path is used: {off or 'none'}."
+
+
+def _rounding(info: ModelInfo, config: HookConfig) -> Check:
     name = "rounding cannot pass for an effect"
     try:
-        floor, widened = rounding_of(info)
+        floor, widened = rounding_of(info, config)
     except MfgeomError as refusal:
         return Check(name, False, str(refusal))
     arithmetic = ", in float32 arithmetic" if widened else ""
-    return Check(name, True, f"it moves a log-probability by {floor:.1e} nats{arithmetic}")
+    return Check(name, config.float32_scores or None, f"it moves a log-probability by {floor:.1e} nats{arithmetic}")
 
 
-def _logits(info: ModelInfo, batch: Batch, hooks: Sequence[Hook] = ()) -> Float[Tensor, "token vocabulary"]:
-    with Pass(info, batch, place(info, hooks)).running() as run:
+def _logits(
+    info: ModelInfo, batch: Batch, hooks: Sequence[Hook] = (), **resuming: Any
+) -> Float[Tensor, "token vocabulary"]:
+    with Pass(info, batch, place(info, hooks), **resuming) as run:
         return run.logits(*batch.known("real").nonzero().T).cpu()
 
 

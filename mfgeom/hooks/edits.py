@@ -8,10 +8,12 @@ The start token is an attention sink with a huge norm, so by default every edit 
 
 import math
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import get_args
+from typing import Any, get_args
 
+import einops
+import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
@@ -19,8 +21,9 @@ from torch import Tensor
 from mfgeom.core.activations import Activations
 from mfgeom.core.choices import AblationTarget, DoseScale, NoiseScale
 from mfgeom.core.directions import Directions
-from mfgeom.core.errors import MfgeomError, import_extra, require_choice
+from mfgeom.core.errors import MfgeomError, excerpt, import_extra, require_choice
 from mfgeom.core.layers import Layers, as_layers
+from mfgeom.core.numerics import in_full_precision
 from mfgeom.core.provenance import Provenance
 from mfgeom.core.sites import HOOK_NAME, Site
 from mfgeom.core.text.positions import Positions, as_selection
@@ -30,16 +33,17 @@ from mfgeom.engine.batch import Batch
 from mfgeom.engine.conditions import Hook
 from mfgeom.engine.sites import require_by_token
 from mfgeom.geometry.spans.subspace import orthonormal
-from mfgeom.hooks.arithmetic import ablated, added, clamped, noised
-from mfgeom.hooks.placement import Change, Edit, on_device
+from mfgeom.hooks.arithmetic import Stream, ablated, added, clamped, noised
+from mfgeom.hooks.placement import Change, Edit, checked, on_device
 from mfgeom.models.config import HookConfig
 from mfgeom.probes.scores import project
 
 
+@in_full_precision
 def add(
     dirs: Directions | Vectors,
     concept: str,
-    dose: float,
+    dose: Any,
     layers: Layers | None = None,
     *,
     scale: DoseScale | None = None,
@@ -53,7 +57,9 @@ def add(
     Args:
         dirs: `Directions`, or `Vectors`, whose lengths count.
         concept: The one to add.
-        dose: How much, in the unit that `scale` names. Negative doses subtract.
+        dose: How much, in the unit that `scale` names. Negative doses subtract. A list holds one dose for each
+            prompt: each text given to `capture` or `generate`, each distinct prompt of a table, or each row of your
+            own batch.
         layers: Where, each layer with its own direction. By default, all that `dirs` holds.
         scale: A dose of 1 is as long as the layer's median training token (`"relative"`, the default for
             directions), as the mean difference or the vector itself (`"fitted"`, the default for vectors), or 1
@@ -69,7 +75,11 @@ def add(
     >>> [name for name, _ in mg.add(dirs, "care", 0.2, layers=[1, 2], positions="generated")]
     ['blocks.1.hook_resid_post', 'blocks.2.hook_resid_post']
     """
-    require_finite("dose", dose)
+    doses = torch.tensor(np.asarray(dose.tolist() if isinstance(dose, Tensor) else dose, dtype=float)).float()
+    if doses.ndim > 1 or not doses.numel():
+        raise MfgeomError(f"The dose must be a number, or a list of one for each prompt, not {excerpt(str(dose))}.")
+    for each in doses.reshape(-1).tolist():
+        require_finite("dose", each)
     scale = scale or default_scale(dirs)
     dirs = dirs.directions() if isinstance(dirs, Vectors) else dirs
     hooks = []
@@ -77,11 +87,46 @@ def add(
         # A relative dose goes by the layer that is edited, and a fitted one by the vector's own.
         measured_at = dirs.select(concept, [layer]) if scale == "relative" and dirs.norms is not None else here
         lengths, per_token = measured_at.dose_units(scale)
-        change = on_device(partial(added, per_token=per_token), float(dose) * lengths[0, 0] * here.values[0, 0])
-        hooks.append(edit_hook(f"add {concept}", change, dirs, layer, site, positions, spare_start))
+        step = lengths[0, 0] * here.values[0, 0]
+        change = on_device(partial(added, per_token=per_token), step if doses.ndim else doses * step)
+        if doses.ndim:
+            change = partial(_by_prompt, on_device(lambda _, *parts: parts, step, doses), len(doses), per_token)
+        hooks.append(edit_hook(f"add {concept}", change, dirs, layer, site, positions, spare_start, doses.ndim > 0))
     return hooks
 
 
+def edit(
+    change: Callable[[Stream], Stream | None],
+    layers: Layers,
+    *,
+    site: Site = "resid_post",
+    positions: Positions = "all",
+    spare_start: bool = True,
+) -> list[Hook]:
+    """Make an edit of your own, which is then as quick as the built-in ones and takes their `positions`.
+
+    Args:
+        change: From a float32 stream, `[batch, position, d_model]`, to the new one. You promise that each token's
+            result depends on that token's vector alone, since the stream holds other texts and padding too.
+            For anything else, write a plain TransformerLens hook.
+        layers: Where.
+        site: Where in a block.
+        positions: The tokens to edit.
+        spare_start: Leave the start token alone.
+
+    Returns:
+        A hook list.
+
+    >>> with model.hooks(fwd_hooks=mg.edit(lambda stream: stream.clamp(-1, 1), layers=[1], positions=-1)):
+    ...     clamped = mg.capture(model, "Rain fell.")
+    """
+    if not callable(change):
+        raise MfgeomError(f"`change` must be a function of the stream, not a {type(change).__name__}.")
+    function = Edit("edit", lambda stream, batch: checked(change, stream), as_selection(positions), spare_start)
+    return [(name, function) for name in map(_writable(HookConfig(site=site)).hook, as_layers(layers))]
+
+
+@in_full_precision
 def ablate(
     dirs: Directions,
     concept: str | Sequence[str],
@@ -120,6 +165,7 @@ def ablate(
     return hooks
 
 
+@in_full_precision
 def clamp(
     dirs: Directions,
     concept: str,
@@ -202,7 +248,8 @@ def noise(
     def change(
         salt: int, stream: Float[Tensor, "batch position width"], batch: Batch
     ) -> Float[Tensor, "batch position width"]:
-        keys = keyed.mix(keyed.position_keys(batch, seed), salt)[:, batch.window].to(stream.device)
+        texts = batch.on_device("keys", lambda whole: keyed.position_keys(whole)[:, whole.window], stream.device)
+        keys = keyed.mix(keyed.mix(texts, seed), salt)
         return noised(stream, keyed.normal(keys, stream.shape[-1]).to(stream.dtype), signed, scale == "rms")
 
     selection = as_selection(positions)
@@ -212,6 +259,7 @@ def noise(
     ]
 
 
+@in_full_precision
 def leace(
     acts: Activations,
     concept: str,
@@ -257,10 +305,12 @@ def edit_hook(
     site: str | None,
     positions: Positions,
     spare_start: bool,
+    by_prompt: bool = False,
 ) -> Hook:
     """A change at one layer of the site, model and width that `source` was made for."""
-    edit = Edit(description, change, as_selection(positions), spare_start, source.values.shape[-1], source.provenance)
-    return hook_for(source.provenance, site).hook(layer), edit
+    made_for = source.values.shape[-1], source.provenance
+    function = Edit(description, change, as_selection(positions), spare_start, *made_for, by_prompt=by_prompt)
+    return hook_for(source.provenance, site).hook(layer), function
 
 
 def hook_for(provenance: Provenance, site: str | None) -> HookConfig:
@@ -278,6 +328,17 @@ def default_scale(dirs: Directions | Vectors) -> DoseScale:
 def require_finite(name: str, value: float) -> None:
     if not math.isfinite(value):
         raise MfgeomError(f"The {name} must be a finite number, not {value}.")
+
+
+def _by_prompt(tensors: Callable[..., Any], count: int, per_token: bool, stream: Stream, batch: Batch) -> Stream:
+    """Add a step times the dose of each row's prompt. In the user's own call, each row is a prompt."""
+    step, doses = tensors(stream, batch)
+    prompts = len(stream) if batch.place is None else int(batch.place[0, 1])
+    if count != prompts:
+        raise MfgeomError(f"There are {count} doses for {prompts} prompts. Give one dose, or one for each prompt.")
+    if batch.place is not None:
+        doses = doses[batch.on_device("prompt", lambda whole: whole.known("place")[:, 0], stream.device)]
+    return added(stream, einops.einsum(doses, step, "batch, d -> batch d")[:, None], per_token)
 
 
 def _centre_at(dirs: Directions, layer: int) -> Float[Tensor, " d_model"]:

@@ -12,12 +12,13 @@ from mfgeom.core.directions import Directions
 from mfgeom.core.errors import MfgeomError
 from mfgeom.core.storage.tensors import chunks
 from mfgeom.models.identity.fingerprint import brought_to_memory
-from mfgeom.models.info import Model, ModelInfo, info_of
+from mfgeom.models.info import Model, ModelInfo, info_of, uses_model
 from mfgeom.models.kinds import Bridge, Hooked
 
 ENDS = ["promoted", "suppressed"]
 
 
+@uses_model
 def logit_lens(model: Model, dirs: Directions, layer: int, k: int = 10, scaled: bool = False) -> xr.Dataset:
     """List the tokens that each direction promotes and suppresses at the unembedding.
 

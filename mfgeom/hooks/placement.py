@@ -10,7 +10,9 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
+from mfgeom.core import undo
 from mfgeom.core.errors import MfgeomError
+from mfgeom.core.numerics import set_inference_mode
 from mfgeom.core.provenance import Provenance
 from mfgeom.core.text.positions import Positions, Selection, as_selection
 from mfgeom.engine.batch import Batch, ByToken, HookValue, batch_at
@@ -34,6 +36,7 @@ class Edit(TokenWise):
     made_for: Provenance | None = field(default=None, repr=False)
     within: Selection = field(default="all", repr=False)
     """Further positions that the edit is kept to."""
+    by_prompt: bool = field(default=False, repr=False)
 
     def selected(self, batch: Batch) -> Bool[Tensor, "batch position"]:
         chosen = batch.select(self.selection, self.spare_start)
@@ -53,7 +56,13 @@ class Edit(TokenWise):
         if not chosen.any():
             return stream
         precise = vectors.to(torch.promote_types(stream.dtype, torch.float32))
-        return _only_at(chosen, self.change(precise, batch).to(stream.dtype).reshape(stream.shape), stream)
+        changed = self.change(precise, batch).to(stream.dtype).reshape(stream.shape)
+        if chosen.all():
+            return changed
+        mask = batch.mask(self.selection, self.spare_start, stream.device)
+        if not _is_all(self.within):
+            mask = mask & batch.mask(self.within, False, stream.device)
+        return _only_at(mask, changed, stream)
 
 
 def restrict(hooks: Sequence[Hook], positions: Positions) -> list[Hook]:
@@ -70,14 +79,15 @@ def restrict(hooks: Sequence[Hook], positions: Positions) -> list[Hook]:
     return restricted
 
 
-def on_device(function: Callable[..., Stream], *tensors: Float[Tensor, "..."] | None) -> Change:
+def on_device(function: Callable[..., Any], *tensors: Float[Tensor, "..."] | None) -> Change:
     """`function(stream, *tensors)` as a change. The tensors move to the stream's device once, not every pass."""
     moved: dict[Any, list[Float[Tensor, "..."] | None]] = {}
 
-    def change(stream: Stream, batch: Batch) -> Stream:
+    def change(stream: Stream, batch: Batch) -> Any:
         key = stream.device, stream.dtype
         if key not in moved:
-            with torch.inference_mode(False):  # Copies made here can take part in a backward pass.
+            with undo.Scope():
+                set_inference_mode(False)  # Copies made here can take part in a backward pass.
                 moved[key] = [
                     None if tensor is None else tensor.to(stream.dtype, copy=True).to(stream.device)
                     for tensor in tensors
@@ -87,18 +97,27 @@ def on_device(function: Callable[..., Stream], *tensors: Float[Tensor, "..."] | 
     return change
 
 
+def checked(function: Callable[..., Any], stream: Stream, *arguments: Any) -> Stream:
+    """What a function of the user's makes of a copy of the stream. It may also change that copy, and return None."""
+    scratch = stream.clone()
+    changed = function(scratch, *arguments)
+    changed = scratch if changed is None else changed
+    if not isinstance(changed, Tensor) or changed.shape != stream.shape:
+        found = list(changed.shape) if isinstance(changed, Tensor) else type(changed).__name__
+        raise MfgeomError(f"An edit must return a tensor of the stream's shape, {list(stream.shape)}, not {found}.")
+    return changed.to(stream.dtype)
+
+
 def _kept(function: HookFunction, selection: Selection, stream: HookValue, hook: Any) -> HookValue:
     require_by_token(str(hook.name))
     batch, scratch = batch_at(hook, stream), stream.clone()
     changed = function(scratch, hook=hook)
-    return _only_at(batch.select(selection, False)[:, batch.window], scratch if changed is None else changed, stream)
+    return _only_at(batch.mask(selection, False, stream.device), scratch if changed is None else changed, stream)
 
 
-def _only_at(chosen: Bool[Tensor, "..."], changed: HookValue, stream: HookValue) -> HookValue:
-    if chosen.all():
-        return changed
+def _only_at(chosen: Bool[Tensor, "batch position"], changed: HookValue, stream: HookValue) -> HookValue:
     mask = einops.rearrange(chosen, "batch position -> batch position" + " 1" * (stream.ndim - 2))
-    return torch.where(mask.to(stream.device), changed, stream)
+    return torch.where(mask, changed, stream)
 
 
 def _is_all(selection: Selection) -> bool:

@@ -9,6 +9,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from mfgeom.core.storage.tensors import stacked
 from mfgeom.engine.batch import ByToken
 from mfgeom.engine.conditions import Hook
 from mfgeom.engine.forward import Pass
@@ -41,11 +42,11 @@ class Pooler:
 
     @property
     def values(self) -> Float[Tensor, "layer row width"]:
-        return torch.stack([self._found[layer][0].cpu() for layer in self.layers])
+        return stacked([self._found[layer][0] for layer in self.layers]).cpu()
 
     @property
     def norms(self) -> Float[Tensor, "layer row"]:
-        return torch.stack([self._found[layer][1].cpu() for layer in self.layers])
+        return stacked([self._found[layer][1] for layer in self.layers]).cpu()
 
     def weights(self, norms: Float[Tensor, "batch position"]) -> Float[Tensor, "batch position"]:
         """Each token's weight in its text's pooled vector, once outliers are clipped."""

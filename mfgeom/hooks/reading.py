@@ -16,9 +16,10 @@ from mfgeom.core.storage.tensors import chunks
 from mfgeom.core.text.conversations import Text, is_conversation
 from mfgeom.core.text.positions import Selection, describe_selection, indices_of
 from mfgeom.engine.batch import OWN_TOKENS, Batch
+from mfgeom.engine.conditions import are_known, users_hooks
 from mfgeom.models.config import HookConfig
 from mfgeom.models.info import ModelInfo
-from mfgeom.models.text.render import Row, render, with_differences
+from mfgeom.models.text.render import Row, numbered, render, with_differences
 from mfgeom.models.text.tokens import special_ids
 
 Texts: TypeAlias = Stimuli | str | pd.DataFrame | Iterable[Any]
@@ -53,10 +54,14 @@ def readings_of(
     """The distinct readings, and which one each row of the stimuli has."""
     texts, ids = distinct(stimuli.inputs)
     rows = render(info, texts, config)
+    hooks = users_hooks(info)
+    if mask is not None or config.positions == "first_difference" or hooks:  # An edit may ask for the twins too.
+        rows = with_differences([rows[index] for index in ids], twin_keys(stimuli))
+        if mask is not None or not are_known(hooks) or any(hook.function.by_prompt for hook in hooks):
+            rows = numbered(rows, range(len(rows)))  # A text that is given twice then runs twice.
+        rows, ids = distinct(rows)
     if mask is not None:
-        return _masked([rows[index] for index in ids], mask), np.arange(len(ids))
-    if config.positions == "first_difference" or info.hooked_points():  # An edit may ask for it too.
-        rows, ids = distinct(with_differences([rows[index] for index in ids], twin_keys(stimuli)))
+        return _masked(rows, mask), ids
     selection = OWN_TOKENS if config.positions is None else str(config.positions)
     found = selected_positions(rows, selection, spare_start=indices_of(selection) is None)
     if config.pooling == "mean" and selection in _SPANS_OF_TEXT and not config.rules.pools_special_tokens:

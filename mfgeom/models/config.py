@@ -41,6 +41,8 @@ _TOML_TYPES: dict[str, tuple[type, ...]] = {
     "positions": (str, int, list),
     "clip": (bool, int, float),
     "template_options": (dict,),
+    "fast": (bool,),
+    "float32_scores": (bool,),
 }
 
 
@@ -96,6 +98,9 @@ class HookConfig:
         system: A system prompt for every text that brings none. It turns the chat template on.
         template_options: Switches of the chat template, such as `enable_thinking`. `date` sets the day that it takes
             for today.
+        fast: False turns every fast path off. Results then differ only by rounding.
+        float32_scores: False scores a half-precision model in its own precision, which is much quicker on a GPU.
+            Effects below the `rounding_floor` that results record then mean nothing.
 
     >>> HookConfig(site="mlp_out").hook(3)
     'blocks.3.hook_mlp_out'
@@ -125,6 +130,8 @@ class HookConfig:
     clip: float | bool | None = None
     system: str | None = None
     template_options: Mapping[str, Any] | None = None
+    fast: bool = True
+    float32_scores: bool = True
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():

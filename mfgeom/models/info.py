@@ -3,22 +3,24 @@
 The model stays a plain TransformerLens object. `info_of` leaves one `ModelInfo` on it and on its hook points.
 """
 
-from collections import OrderedDict
+import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, wraps
 from importlib.metadata import version
-from typing import Any, Protocol, cast
+from typing import Any, ParamSpec, Protocol, TypeVar, cast
 
 import torch
 from torch import nn
 
 from mfgeom.core.errors import MfgeomError, unknown
+from mfgeom.core.numerics import in_full_precision
 from mfgeom.core.provenance import Provenance
 from mfgeom.models.config import HookConfig
+from mfgeom.models.identity.origin import Revision
 from mfgeom.models.kinds import Bridge, Custom, kind_of
-from mfgeom.models.watch import Watcher
+from mfgeom.models.watch import REENTERED, Watcher
 
 
 class Model(Protocol):
@@ -51,30 +53,51 @@ class Model(Protocol):
 
 FLOAT32_TOLERANCE = 1e-4
 _ATTRIBUTE = "_mfgeom"
-_LIBRARIES = ("mfgeom", "transformer_lens", "transformers", "accelerate")
-_TABLES = ("_forward_hooks", "_forward_pre_hooks")
+_attaching = threading.RLock()
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 
 @dataclass(eq=False, repr=False)
 class ModelInfo:
     model: Model
     kind: Custom
+    weights: Revision
     config: HookConfig = field(default_factory=HookConfig)
     native_tokenizer: Any = None
     """The tokenizer as published. TransformerLens makes its own copy add a BOS token."""
     batch: Any = None
     """The rows that the engine is running. None during the user's own calls, which `kind.watcher` follows."""
-    shortcuts: dict[str, bool] = field(default_factory=dict)
-    """Which fast paths have proved sound on this model."""
+    fast_paths: dict[str, bool] = field(default_factory=dict)
+    """Which fast paths have passed their trial on this model, and which have failed it."""
     measured: dict[Any, Any] = field(default_factory=dict)
     """What trial passes have shown, such as the width of a site."""
+    modules: list[Any] = field(default_factory=list)
+    """Every module that the model runs, hook points aside."""
+    _layout: Any = None
 
-    @cached_property
-    def revision(self) -> str | None:
-        """`load_model` sets it. A model that it never saw is told by its weights."""
-        from mfgeom.models.identity.origin import revision_of
+    def take_turn(self) -> None:
+        """Keep other threads off the model until the scope ends, and notice what has changed since the last turn."""
+        watcher = self.kind.watcher
+        if watcher.take_turn():
+            self._notice_changes()
+        if watcher.is_resting or watcher.call is not None:
+            raise MfgeomError(REENTERED)
 
-        return revision_of(self.model)
+    def _notice_changes(self) -> None:
+        """What trials have shown holds only for the same modules, in the same dtype, on the same device."""
+        self.modules = modules_of(self.kind.root)
+        self.weights.update(self.model, self.modules)
+        layout = self.dtype, self.device, self.modules
+        if self._layout not in (None, layout):
+            self.fast_paths.clear()
+            self.measured.clear()
+            vars(self).pop("points", None)
+        self._layout = layout
+
+    @property
+    def revision(self) -> str:
+        return self.weights.name
 
     @property
     def device(self) -> torch.device:
@@ -113,40 +136,12 @@ class ModelInfo:
         """Hook points by name and alias."""
         return dict(self.model.hook_dict)
 
-    @cached_property
-    def modules(self) -> list[Any]:
-        """Every module that the model runs, hook points aside."""
-        return [module for module in self.kind.root.modules() if type(module).__name__ != "HookPoint"]
-
     def point(self, name: str) -> Any:
         if name not in self.points:
             block = ".".join(name.split(".")[:2]) + "."
             nearby = sorted((known for known in self.points if known.startswith(block)), key=lambda n: n.count("."))
             raise unknown("hook name", name, nearby or self.points)
         return self.points[name]
-
-    def hooked_points(self) -> list[Any]:
-        return list(dict.fromkeys(point for point in self.points.values() if point._forward_hooks))
-
-    def has_torch_hooks(self) -> bool:
-        """Whether the user has hooked one of the model's modules through PyTorch itself."""
-        return bool(self._torch_hooks())
-
-    def has_torch_hooks_between_blocks(self) -> bool:
-        """Whether one of those is on a whole block or a hook point, or on every module at once."""
-        owners = {owner for owner, _ in self._torch_hooks()}
-        return not owners.isdisjoint([*self.model.blocks, *self.points.values(), nn.modules.module])
-
-    def _torch_hooks(self) -> list[tuple[Any, str]]:
-        """Each table of PyTorch's that holds a hook of the user's, as its owner and its name."""
-        tables = [(module, name) for module in (self.model, *self.modules) for name in _TABLES]
-        tables += [(point, "_forward_pre_hooks") for point in self.points.values()]
-        tables += [(nn.modules.module, f"_global{name}") for name in _TABLES]
-        return [(owner, name) for owner, name in tables if not all(map(_is_ours, vars(owner)[name].values()))]
-
-    def is_hooked(self) -> bool:
-        """Whether any hook of the user's could change what the model computes."""
-        return bool(self.hooked_points()) or self.has_torch_hooks()
 
     def tokenizer(self, as_published: bool = False) -> Any:
         """Ask for it `as_published` where its own special tokens matter."""
@@ -173,27 +168,6 @@ class ModelInfo:
         """The relative error in logits that rounding can explain."""
         return FLOAT32_TOLERANCE if self.dtype.itemsize >= 4 else 0.05
 
-    def trusts(self, shortcut: str, trial: Callable[[], bool]) -> bool:
-        """Try a fast path once beside the plain one. If it differs or fails in any way, it is not used."""
-        if shortcut not in self.shortcuts:
-            self.shortcuts[shortcut] = sound = False
-            with suppress(Exception), self.unhooked():
-                sound = trial()
-            self.shortcuts[shortcut] = sound
-        return self.shortcuts[shortcut]
-
-    @contextmanager
-    def unhooked(self) -> Iterator[None]:
-        """A trial must neither depend on the user's hooks nor feed them."""
-        with ExitStack() as stack:
-            for point in self.hooked_points():
-                stack.enter_context(_set_aside(point, "_forward_hooks", OrderedDict()))
-                stack.enter_context(_set_aside(point, "fwd_hooks", []))
-            for owner, name in self._torch_hooks():
-                ours = OrderedDict((key, hook) for key, hook in vars(owner)[name].items() if _is_ours(hook))
-                stack.enter_context(_set_aside(owner, name, ours))
-            yield
-
     def identity(self) -> Provenance:
         return Provenance(
             model=model_name(self.config) or self.model.cfg.model_name,
@@ -203,10 +177,27 @@ class ModelInfo:
         )
 
 
-def info_of(model: Any) -> ModelInfo:
-    """The model's `ModelInfo`, attached now if mfgeom has not seen the model before."""
-    if isinstance(model, nn.Module) and _ATTRIBUTE in vars(model):
-        return vars(model)[_ATTRIBUTE]
+def uses_model(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """For a public function whose first argument is the model: it runs in full precision, and in its turn."""
+
+    @wraps(function)
+    def run(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        if args or "model" in kwargs:
+            info_of(args[0] if args else kwargs["model"]).take_turn()
+        return function(*args, **kwargs)
+
+    return in_full_precision(run)
+
+
+def info_of(model: Any, revision: str | None = None) -> ModelInfo:
+    """The model's `ModelInfo`. If mfgeom has not seen the model before, it is attached now, with this revision."""
+    model = getattr(model, "_orig_mod", model) if isinstance(model, nn.Module) else model  # Under `torch.compile`.
+    with _attaching:
+        is_known = isinstance(model, nn.Module) and _ATTRIBUTE in vars(model)
+        return vars(model)[_ATTRIBUTE] if is_known else _attach(model, revision)
+
+
+def _attach(model: Any, revision: str | None) -> ModelInfo:
     if not (isinstance(model, nn.Module) and hasattr(model, "hook_dict") and hasattr(model, "cfg")):
         raise MfgeomError(
             f"Expected a TransformerLens model, not a {type(model).__name__}. Get one from `mg.load_model(...)`."
@@ -216,12 +207,25 @@ def info_of(model: Any) -> ModelInfo:
             "The TransformerBridge of TransformerLens 3 ignores wrong hook names and misreads stop_at_layer. "
             "Use a HookedTransformer, or upgrade to transformer-lens 4.5 or later."
         )
-    info = ModelInfo(cast(Model, model), kind_of(model)(model, Watcher()))
-    info.kind.watcher.pad_id = getattr(model.tokenizer, "pad_token_id", None)
-    info.kind.watch()
+    kind = kind_of(model)(model, Watcher(getattr(model.tokenizer, "pad_token_id", None)))
+    modules = modules_of(kind.root)
+    info = ModelInfo(cast(Model, model), kind, Revision(model, modules, revision), modules=modules)
+    kind.watch()
     for owner in (model, *info.points.values()):
         vars(owner)[_ATTRIBUTE] = info
     return info
+
+
+def modules_of(root: nn.Module) -> list[Any]:
+    """`root.modules()` without the hook points. It runs at every call, so it builds no names as PyTorch's does."""
+    found: dict[Any, None] = {root: None}
+    waiting = [root]
+    while waiting:
+        for child in waiting.pop()._modules.values():
+            if child is not None and type(child).__name__ != "HookPoint" and child not in found:
+                found[child] = None
+                waiting.append(child)
+    return list(found)
 
 
 def info_at(hook_point: Any) -> ModelInfo | None:
@@ -236,18 +240,3 @@ def model_name(config: HookConfig) -> str | None:
 def is_legacy() -> bool:
     """Whether the installed TransformerLens is version 3, which has `HookedTransformer`."""
     return int(version("transformer-lens").split(".")[0]) < 4
-
-
-def _is_ours(hook: Any) -> bool:
-    """Whether mfgeom or a library under it attached this PyTorch hook."""
-    function = getattr(hook, "func", hook)
-    return str(getattr(function, "__module__", None)).partition(".")[0] in _LIBRARIES
-
-
-@contextmanager
-def _set_aside(owner: Any, name: str, stand_in: Any) -> Iterator[None]:
-    own, vars(owner)[name] = vars(owner)[name], stand_in
-    try:
-        yield
-    finally:
-        vars(owner)[name] = own

@@ -1,6 +1,6 @@
 """What differs between the three kinds of model: a bridge, a `HookedTransformer` and a custom module."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import einops
@@ -8,10 +8,13 @@ import torch
 from jaxtyping import Bool, Float, Int, Shaped
 from torch import Tensor, nn
 
+from mfgeom.core import undo
 from mfgeom.models.watch import Around, Generation, Watcher, note_padding
 
 Logits = Float[Tensor, "_row _column vocabulary"]
 """A pass may unembed only some positions, so these axes need not be those of its tokens."""
+_Wrapper = tuple[Any, str, Callable[..., Any] | None]
+"""An object, the name of one of its methods, and what is called in its place."""
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_sequence_length")
 
 
@@ -22,7 +25,16 @@ class Custom:
         self.model, self.watcher = model, watcher
 
     def watch(self) -> None:
-        Around(self.model, "forward", self._around_forward)
+        """Follow the user's own calls, and make them take turns with other threads."""
+        for owner, name, wrapper in self._wrappers():
+            Around(self.watcher, owner, name, wrapper)
+        for name in ("run_with_hooks", "run_with_cache"):
+            Around(self.watcher, self.model, name)
+        for name in ("generate", "generate_stream"):
+            Around(self.watcher, self.model, name, self.watcher.generating)
+
+    def _wrappers(self) -> Iterator[_Wrapper]:
+        yield self.model, "forward", self._around_forward
 
     @property
     def root(self) -> nn.Module:
@@ -71,23 +83,20 @@ class Custom:
     def _around_forward(
         self, forward: Callable[..., Logits], tokens: Int[Tensor, "batch position"], attention_mask: Any = None
     ) -> Logits:
+        self.watcher.open()
         self.watcher.begin(tokens, attention_mask)
-        try:
-            return forward(tokens, attention_mask)
-        finally:
-            self.watcher.end()
+        return forward(tokens, attention_mask)
 
 
 class Bridge(Custom):
     """TransformerLens 4's `TransformerBridge`, which runs a Transformers model."""
 
-    def watch(self) -> None:
-        Around(self.root, "forward", self._around_transformers)
-        Around(self.root, "generate", self._around_generate)
-        Around(self.root, "prepare_inputs_for_generation", self._around_step)
-        Around(self.model, "_to_tokens_and_mask", self._around_tokenizing)
-        for name in ("generate", "generate_stream"):
-            Around(self.model, name, self.watcher.generating)
+    def _wrappers(self) -> Iterator[_Wrapper]:
+        yield self.model, "forward", None
+        yield self.model, "_to_tokens_and_mask", self._around_tokenizing
+        yield self.root, "forward", self._around_transformers
+        yield self.root, "generate", self._around_generate
+        yield self.root, "prepare_inputs_for_generation", self._around_step
 
     @property
     def root(self) -> Any:
@@ -137,7 +146,8 @@ class Bridge(Custom):
         inputs = args[0] if args else kwargs.get("input_ids")
         inputs = kwargs.get("inputs_embeds") if inputs is None else inputs
         mask = args[1] if len(args) > 1 else kwargs.get("attention_mask")
-        cache, output = kwargs.get("past_key_values"), None
+        cache = kwargs.get("past_key_values")
+        self.watcher.open()
         if isinstance(inputs, Tensor) and inputs.ndim > 1:
             self.watcher.grow(inputs)
             cached = self._cached(inputs, cache, kwargs.get("cache_params"))
@@ -145,10 +155,8 @@ class Bridge(Custom):
             if restarts or cached is None:
                 mask = "unknown"  # Anything but a tensor or None says that the padding cannot be told.
             self.watcher.begin(inputs, mask, cache, cached or 0)
-        try:
-            output = forward(*args, **kwargs)
-        finally:
-            self.watcher.end(getattr(output, "past_key_values", None))
+        output = forward(*args, **kwargs)
+        self.watcher.end(getattr(output, "past_key_values", None))
         return output
 
     def _cached(self, inputs: Shaped[Tensor, "batch new ..."], cache: Any, state: Any) -> int | None:
@@ -163,8 +171,8 @@ class Bridge(Custom):
     def _around_generate(self, generate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         given = [*args[:1], *(kwargs.get(name) for name in ("inputs", "input_ids", "inputs_embeds"))]
         columns = next((part.shape[1] for part in given if isinstance(part, Tensor)), None)
-        with self.watcher.within(Generation(columns, by_transformers=True)):
-            return generate(*args, **kwargs)
+        undo.set_attribute(self.watcher, "generation", Generation(columns, by_transformers=True))
+        return generate(*args, **kwargs)
 
     def _around_step(
         self, prepare: Callable[..., Any], input_ids: Int[Tensor, "batch position"], *args: Any, **kwargs: Any
@@ -185,14 +193,16 @@ class Hooked(Custom):
     """TransformerLens 3.9's `HookedTransformer`."""
 
     _cache: Any = None
+    _is_in_forward = False
 
     def watch(self) -> None:
-        Around(self.model, "forward", self._around_hooked)
-        Around(self.model, "input_to_embed", self._around_embedding)
-        Around(self.model, "to_tokens", self._around_tokenizing)
+        super().watch()
         self.model.embed.register_forward_pre_hook(self._before_embed)
-        for name in ("generate", "generate_stream"):
-            Around(self.model, name, self.watcher.generating)
+
+    def _wrappers(self) -> Iterator[_Wrapper]:
+        yield self.model, "forward", self._around_hooked
+        yield self.model, "input_to_embed", self._around_embedding
+        yield self.model, "to_tokens", self._around_tokenizing
 
     @property
     def is_processed(self) -> bool:
@@ -219,19 +229,21 @@ class Hooked(Custom):
 
     def _around_hooked(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """A call that starts from a stream is noted here, and one that starts from tokens once they are known."""
-        inputs, self._cache = args[0] if args else kwargs["input"], kwargs.get("past_kv_cache")
+        inputs = args[0] if args else kwargs["input"]
+        undo.set_attribute(self, "_cache", kwargs.get("past_kv_cache"))
+        undo.set_attribute(self, "_is_in_forward", True)
+        self.watcher.open()
         if kwargs.get("start_at_layer") is not None:
             self.watcher.begin(inputs, kwargs.get("attention_mask"), self._cache, self._cached())
-        try:
-            return forward(*args, **kwargs)
-        finally:
-            self.watcher.end(self._cache)
-            self._cache = None
+        output = forward(*args, **kwargs)
+        self.watcher.end(self._cache)
+        return output
 
     def _around_embedding(self, embed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         cached, result = self._cached(), embed(*args, **kwargs)
         _, tokens, _, mask = result
-        self.watcher.begin(tokens, mask, self._cache, cached)
+        if self._is_in_forward:  # `generate` also embeds tokens by itself.
+            self.watcher.begin(tokens, mask, self._cache, cached)
         return result
 
     def _before_embed(self, module: nn.Module, args: tuple[Any, ...]) -> None:

@@ -3,21 +3,32 @@
 TransformerLens hands a hook only a tensor. A `Watcher` notes the tokens and padding of the call in progress.
 What came before a cached step is known only from the `generate` call that the step belongs to, or from a note
 left on its cache, and never from whichever call came last. What cannot be known is None.
+
+The watcher also holds the lock by which threads take turns on the model.
 """
 
 import functools
 import inspect
+import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import einops
 import torch
 from jaxtyping import Bool, Float, Int, Shaped
 from torch import Tensor
 
+from mfgeom.core import undo
+from mfgeom.core.errors import MfgeomError
+
+Result = TypeVar("Result")
 _NOTE = "_mfgeom_note"
+REENTERED = (
+    "A hook called the model, or mfgeom on it, in the middle of that model's own pass, so the two passes would mix. "
+    "Compute what the hook needs beforehand, or call a second copy of the model. A metric or a judge may call it."
+)
 
 
 @dataclass(eq=False)
@@ -45,10 +56,45 @@ class Generation:
 
 
 class Watcher:
-    def __init__(self) -> None:
+    def __init__(self, pad_id: int | None = None) -> None:
         self.call: Call | None = None
         self.generation: Generation | None = None
-        self.pad_id: int | None = None
+        self.pad_id = pad_id
+        self.is_resting = False
+        """True during mfgeom's own passes, whose batches know their rows already."""
+        self._lock: Any = threading.RLock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the model gets a lock of its own."""
+        return Watcher, (self.pad_id,)
+
+    def take_turn(self) -> bool:
+        """Keep other threads off the model until the scope ends. False if this thread had it already."""
+        if self._lock._is_owned():
+            return False
+        undo.later(self._release)
+        self._lock.acquire()
+        return True
+
+    def out_of_turn(self, work: Callable[[], Result]) -> Result:
+        """Let other threads use the model while `work` runs, since `work` may be waiting for them."""
+        if not self._lock._is_owned():
+            return work()
+        self._lock.release()
+        try:
+            return work()
+        finally:
+            self._lock.acquire()
+
+    def _release(self) -> None:
+        with suppress(RuntimeError):  # An interrupt may have come before the lock was taken.
+            self._lock.release()
+
+    def open(self) -> None:
+        """Start a forward pass, which lasts until the scope ends. It may be one that a hook makes inside another."""
+        if self.call is not None:
+            undo.set_attribute(self, "generation", None)
+        undo.set_attribute(self, "call", None)
 
     def begin(self, inputs: Shaped[Tensor, "batch new ..."], mask: Any, cache: Any = None, cached: int = 0) -> None:
         """Note a pass over `inputs`, which are token ids or their embeddings."""
@@ -69,10 +115,9 @@ class Watcher:
             generation.prompt_columns = generation.prompt_columns or self.call.prompt_columns
             self.call.prompt_columns = generation.prompt_columns
 
-    def end(self, cache: Any = None) -> None:
+    def end(self, cache: Any) -> None:
         if cache is not None and self.call is not None:
-            vars(cache)[_NOTE] = (self.call, _witness(cache))
-        self.call = None
+            vars(cache)[_NOTE] = (self.call, _newest_keys(cache))
 
     def grow(self, tokens: Shaped[Tensor, "batch new ..."]) -> None:
         """Follow a step of TransformerLens's `generate`, which runs either the newest token or all of them."""
@@ -81,27 +126,20 @@ class Watcher:
             is_newest = generation.tokens is not None and tokens.shape[1] == 1
             generation.tokens = torch.cat([generation.tokens, tokens], 1) if is_newest else tokens  # type: ignore[list-item]
 
-    @contextmanager
-    def within(self, generation: Generation) -> Iterator[None]:
-        outer, self.generation = self.generation, generation
-        try:
-            yield
-        finally:
-            self.generation = outer
-
     def generating(self, generate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Around TransformerLens's `generate` and `generate_stream`."""
         generation = Generation()
-        with self.within(generation):
-            result = generate(*args, **kwargs)
+        undo.set_attribute(self, "generation", generation)
+        result = generate(*args, **kwargs)
         return self._streamed(result, generation) if inspect.isgenerator(result) else result
 
     def _streamed(self, steps: Iterator[Any], generation: Generation) -> Iterator[Any]:
-        while True:
-            with self.within(generation):
-                step = next(steps, None)
-            if step is None:
-                return
+        def next_step() -> Any:
+            self.take_turn()
+            undo.set_attribute(self, "generation", generation)
+            return next(steps, None)
+
+        while (step := undo.call(next_step)) is not None:
             yield step
 
     def _may_be_padded(self, tokens: Int[Tensor, "batch position"]) -> bool:
@@ -115,16 +153,29 @@ def note_padding(tokens: Int[Tensor, "batch position"], mask: Shaped[Tensor, "ba
 
 
 class Around:
-    """Replaces an object's method by `wrapper(method, ...)`. Unlike a closure, it survives `copy.deepcopy`."""
+    """Replaces an object's method by `wrapper(method, ...)`. Unlike a closure, it survives `copy.deepcopy`.
 
-    def __init__(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    The call waits for its turn on the model. In mfgeom's own passes the method runs without the wrapper.
+    """
+
+    def __init__(self, watcher: Watcher, owner: Any, name: str, wrapper: Callable[..., Any] | None = None) -> None:
         if hasattr(type(owner), name):
-            self.wrapper, self.method = wrapper, getattr(owner, name)
+            self.watcher, self.wrapper, self.method, self.is_running = watcher, wrapper, getattr(owner, name), False
             functools.update_wrapper(self, self.method, updated=())
             vars(owner)[name] = self
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.wrapper(self.method, *args, **kwargs)
+        return undo.call(self._run, args, kwargs)
+
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self.watcher.take_turn()
+        if self.watcher.is_resting:
+            if self.is_running:
+                raise MfgeomError(REENTERED)
+            undo.set_attribute(self, "is_running", True)
+        elif self.wrapper is not None:
+            return self.wrapper(self.method, *args, **kwargs)
+        return self.method(*args, **kwargs)
 
 
 def _real(mask: Any, shape: tuple[int, ...]) -> Bool[Tensor, "batch position"] | None:
@@ -138,13 +189,13 @@ def _continued(
     tokens: Int[Tensor, "batch new"] | None, mask: Any, cache: Any, cached: int, shape: tuple[int, ...]
 ) -> Call:
     """A step on a cache that the user keeps. They may have cropped, repeated or reordered its rows."""
-    earlier, witness = vars(cache).get(_NOTE, (None, None)) if cache is not None else (None, None)
+    earlier, keys_then = vars(cache).get(_NOTE, (None, None)) if cache is not None else (None, None)
     unknown = Call(None, _real(mask, shape), None, True)
     if earlier is None or earlier.tokens is None or tokens is None or earlier.tokens.shape[1] < cached:
         return unknown
-    history, now = earlier.tokens[:, :cached], _witness(cache)
-    if witness is not None and now is not None and earlier.tokens.shape[1] == cached:
-        matches = (einops.rearrange(now, "row d -> row 1 d") == witness).all(-1)
+    history, now = earlier.tokens[:, :cached], _newest_keys(cache)
+    if keys_then is not None and now is not None and earlier.tokens.shape[1] == cached:
+        matches = (einops.rearrange(now, "row d -> row 1 d") == keys_then).all(-1)
         same, rows = matches.max(-1)
         if not same.all():
             return unknown
@@ -155,7 +206,7 @@ def _continued(
     return Call(torch.cat([history, tokens], 1), _real(mask, shape), columns, True)
 
 
-def _witness(cache: Any) -> Float[Tensor, "batch d_head"] | None:
+def _newest_keys(cache: Any) -> Float[Tensor, "batch d_head"] | None:
     """Each row's newest key in the last layer, by which the row can be found again."""
     layers = getattr(cache, "layers", None)
     keys = getattr(layers[-1], "keys", None) if layers else None

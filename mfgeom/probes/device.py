@@ -1,39 +1,46 @@
-"""Fitting on the accelerator, for activations and directions that live on the CPU."""
+"""Fitting on the model's device, for activations and directions that live on the CPU."""
 
+import threading
 from collections.abc import Callable
-from contextlib import suppress
 from functools import wraps
 from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
 
+from mfgeom.core import undo
+from mfgeom.core.errors import is_out_of_memory
+from mfgeom.core.numerics import in_full_precision
+
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
+_this_thread = threading.local()
 
 
-def probe_device() -> torch.device:
-    """CUDA if there is one. Never MPS, which can give wrong results without an error."""
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+def fit_on(device: str) -> None:
+    """Until the scope ends, mfgeom's estimators compute there. The user's own get tensors on the CPU."""
+    undo.set_item(vars(_this_thread), "device", device)
 
 
 def on_accelerator(estimator: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Send an estimator's tensors to `probe_device()`, and bring its results back to the CPU.
+    """Send an estimator's tensors to the device that `fit_on` named, and bring its results back to the CPU.
 
     Tensors that are on an accelerator already stay there, and so do their results.
     """
 
     @wraps(estimator)
     def run(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        device = probe_device()
+        device = getattr(_this_thread, "device", "cpu")
         is_placed = any(isinstance(value, Tensor) and not value.is_cpu for value in (*args, *kwargs.values()))
-        if device.type != "cpu" and not is_placed:
-            # If the model has left no room, the CPU gives the same answer.
-            with suppress(torch.OutOfMemoryError):
+        if device != "cpu" and not is_placed:
+            try:
                 return _moved(estimator(*_moved(args, device), **_moved(kwargs, device)), "cpu")
+            except RuntimeError as error:  # If the model has left no room, the CPU gives the same answer.
+                if not is_out_of_memory(error):
+                    raise
         return estimator(*args, **kwargs)
 
-    return run
+    return in_full_precision(run)
 
 
 def _moved(value: Any, device: torch.device | str) -> Any:

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from mfgeom.core.errors import Unsupported
 from mfgeom.core.matmul import linear, suits_onednn
+from mfgeom.core.numerics import in_full_precision
 from mfgeom.probes.device import on_accelerator
 
 Rows = Float[Tensor, "*batch row d_model"]
@@ -53,6 +54,7 @@ def mean_diff(x: Rows, labels: Labels, weights: Weights, groups: Groups | None =
     return einops.unpack(torch.stack([linear(signed, rows.T) for rows in slices]), packing, "* draw d")[0]
 
 
+@in_full_precision
 def paired_pca(x: Rows, labels: Labels, weights: Weights, groups: Groups, *, centre: bool = False) -> Vectors:
     """The first principal axis of the pairs' differences, signed so that positives score higher.
 

@@ -14,11 +14,13 @@ from torch import Tensor
 from mfgeom.core.activations import Activations
 from mfgeom.core.directions import Directions
 from mfgeom.core.limits import MAX_DRAWS, require_count
+from mfgeom.core.numerics import in_full_precision
 from mfgeom.core.progress import progress
 from mfgeom.core.protocol import Protocol
 from mfgeom.core.storage.tensors import allocate
 from mfgeom.probes.adam import adam_probe
 from mfgeom.probes.design import Design, Draws, designs
+from mfgeom.probes.device import fit_on
 from mfgeom.probes.estimators import Estimator, mean_diff
 from mfgeom.probes.scores import check_readable
 
@@ -29,6 +31,7 @@ CONTROLS = 20
 """With 20 controls a corrected p-value can reach 1/21, the first floor under 0.05."""
 
 
+@in_full_precision
 def fit(acts: Activations, estimator: Estimator = adam_probe, *, controls: int = CONTROLS, seed: int = 0) -> Directions:
     """One unit direction for each layer and concept. Uneven classes are weighted equally.
 
@@ -65,6 +68,7 @@ def fit(acts: Activations, estimator: Estimator = adam_probe, *, controls: int =
     )
 
 
+@in_full_precision
 def bootstrap(acts: Activations, estimator: Estimator = adam_probe, n: int = 200, seed: int = 0) -> Directions:
     """Refit the directions on resamples of the groups (pairs), drawn with replacement.
 
@@ -84,6 +88,7 @@ def bootstrap(acts: Activations, estimator: Estimator = adam_probe, n: int = 200
     return _fit_draws(acts, estimator, n, lambda design: design.bootstrapped(n, seed), "Bootstrap")
 
 
+@in_full_precision
 def label_flips(acts: Activations, estimator: Estimator = adam_probe, n: int = 200, seed: int = 0) -> Directions:
     """Refit the directions on labels flipped at random: what the estimator finds when there is no concept.
 
@@ -112,6 +117,7 @@ def split_halves(
     return replace(both, values=both.values[:n], bias=None), replace(both, values=both.values[n:], bias=None)
 
 
+@in_full_precision
 def calibrate(dirs: Directions, acts: Activations) -> Directions:
     """Give directions that were made elsewhere what `fit` would have recorded for them.
 
@@ -167,6 +173,7 @@ def _fit_concept(
     acts: Activations, design: Design, draws: Draws, estimator: Estimator, out: Float[Tensor, "draw layer d_model"]
 ) -> Float[Tensor, "draw layer"]:
     """Write unit directions to `out`, and return their biases."""
+    fit_on(acts.device)
     labels, weights = _as_tensors(draws)
     rows, groups = torch.from_numpy(design.rows), torch.from_numpy(design.groups)
     whole = _as_tensors(design.whole())

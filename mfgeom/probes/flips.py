@@ -15,6 +15,7 @@ from mfgeom.core.errors import MfgeomError, listing
 from mfgeom.core.storage.tensors import unit
 from mfgeom.probes.adam import adam_probe
 from mfgeom.probes.design import designs
+from mfgeom.probes.device import fit_on
 from mfgeom.probes.estimators import Estimator, mean_diff, paired_pca
 from mfgeom.probes.scores import check_readable
 
@@ -44,6 +45,7 @@ class FlippedFits:
     def at(self, layer: int) -> Float[Tensor, "draw concept d_model"]:
         if layer in self._refitted:
             return self._refitted[layer]
+        fit_on(self.acts.device)
         vectors = []
         for place, design in enumerate(self.plans):
             gaps = self._mixtures[place] @ self._rows(layer, place)

@@ -18,6 +18,7 @@ from mfgeom.core.activations import Activations
 from mfgeom.core.choices import NoiseScale
 from mfgeom.core.directions import Directions
 from mfgeom.core.errors import MfgeomError, require_choice
+from mfgeom.core.numerics import in_full_precision
 from mfgeom.core.protocol import PROTOCOLS
 from mfgeom.core.storage.tensors import allocate
 from mfgeom.probes.adam import adam_probe
@@ -32,6 +33,7 @@ PAPER_SIGMAS = (0.1, 0.3, 1.0, 3.0, 10.0)
 PAPER_SEEDS = range(42, 52)
 
 
+@in_full_precision
 def pooled_fragility(
     acts: Activations,
     estimator: Estimator = adam_probe,
@@ -114,6 +116,7 @@ def first_crossing(
     return np.asarray(sigmas[after - 1] * (sigmas[after] / sigmas[after - 1]) ** share)
 
 
+@in_full_precision
 def grid_fragility(
     acts: Activations,
     *,

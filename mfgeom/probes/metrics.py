@@ -12,6 +12,7 @@ from scipy import stats
 from mfgeom.core.activations import Activations
 from mfgeom.core.directions import Directions
 from mfgeom.core.errors import Unsupported
+from mfgeom.core.numerics import in_full_precision
 from mfgeom.probes.design import Design
 from mfgeom.probes.scores import bias_of, check_readable, own_scores
 
@@ -21,6 +22,7 @@ Measure = tuple[Float[np.ndarray, "*batch"], int]
 CHUNK_SCORES = 100_000
 
 
+@in_full_precision
 def accuracy(dirs: Directions, acts: Activations) -> xr.DataArray:
     """The share of a concept's rows that lie on the right side of its threshold.
 
@@ -37,6 +39,7 @@ def accuracy(dirs: Directions, acts: Activations) -> xr.DataArray:
     return _measure(dirs, acts, "accuracy")["accuracy"]
 
 
+@in_full_precision
 def pair_accuracy(dirs: Directions, acts: Activations) -> xr.DataArray:
     """The share of pairs whose positive projects strictly above its twin, or one half if all rows tie.
 
@@ -59,6 +62,7 @@ def pair_accuracy(dirs: Directions, acts: Activations) -> xr.DataArray:
     return result
 
 
+@in_full_precision
 def auc(dirs: Directions, acts: Activations) -> xr.DataArray:
     """The area under the ROC curve of the projections.
 
@@ -75,6 +79,7 @@ def auc(dirs: Directions, acts: Activations) -> xr.DataArray:
     return _measure(dirs, acts, "auc")["auc"]
 
 
+@in_full_precision
 def separation(dirs: Directions, acts: Activations) -> xr.Dataset:
     """Accuracy, pair accuracy, AUC, and Youden's J at the trained threshold and at the best one.
 

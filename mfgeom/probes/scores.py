@@ -12,10 +12,12 @@ from jaxtyping import Float, Int
 from mfgeom.core.activations import Activations
 from mfgeom.core.directions import Directions
 from mfgeom.core.errors import MfgeomError, listing
+from mfgeom.core.numerics import in_full_precision
 from mfgeom.core.storage.tensors import chunks
 from mfgeom.probes.design import Design, designs
 
 
+@in_full_precision
 def project(dirs: Directions, acts: Activations) -> xr.DataArray:
     """Every row's coordinate along every direction, without the bias.
 

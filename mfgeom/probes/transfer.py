@@ -4,6 +4,7 @@ import xarray as xr
 
 from mfgeom.core.activations import Activations
 from mfgeom.core.errors import Unsupported
+from mfgeom.core.numerics import in_full_precision
 from mfgeom.probes.adam import adam_probe
 from mfgeom.probes.baselines import baselines
 from mfgeom.probes.estimators import Estimator
@@ -13,6 +14,7 @@ from mfgeom.probes.metrics import separation
 MOST_KINDS = 12
 
 
+@in_full_precision
 def transfer(acts: Activations, by: str = "register", estimator: Estimator = adam_probe) -> xr.Dataset:
     """Fit on the training rows of each kind of text, and score the held-out rows of every kind.
 

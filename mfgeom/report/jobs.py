@@ -21,6 +21,7 @@ import torch
 
 from mfgeom import studies
 from mfgeom.core.errors import MfgeomError, import_extra
+from mfgeom.core.numerics import in_full_precision
 from mfgeom.core.progress import progress
 from mfgeom.core.provenance import public_name, versions
 from mfgeom.core.stimuli import Stimuli
@@ -50,6 +51,7 @@ class Job:
     """The key of the results that are already in the job's folder."""
 
 
+@in_full_precision
 def run_many(
     sources: Iterable[PathLike | HookConfig],
     out: PathLike,

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from mfgeom import studies
 from mfgeom.core.layers import describe
+from mfgeom.core.numerics import in_full_precision
 from mfgeom.core.storage.files import PathLike, cache_or_scratch
 from mfgeom.data import check_stimuli
 from mfgeom.models.config import HookConfig
@@ -16,6 +17,7 @@ from mfgeom.studies.study import Settings, Study
 MOST_GATE_NOTES = 6
 
 
+@in_full_precision
 def run(
     source: PathLike | HookConfig,
     out: PathLike,

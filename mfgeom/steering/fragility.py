@@ -25,13 +25,12 @@ from mfgeom.core.text.positions import Positions, as_selection, describe_selecti
 from mfgeom.engine.checkpoint import Checkpoint
 from mfgeom.engine.forward import Pass
 from mfgeom.engine.loop import Job, passes
-from mfgeom.engine.rounding import rounding_of
 from mfgeom.engine.sites import layers_to_read
 from mfgeom.hooks.edits import noise
 from mfgeom.hooks.pooling import Pooler
 from mfgeom.hooks.reading import readings_of
 from mfgeom.models.config import HookConfig
-from mfgeom.models.info import Model, info_of
+from mfgeom.models.info import Model, info_of, uses_model
 from mfgeom.probes.fragility import THRESHOLD, first_crossing
 from mfgeom.probes.scores import bias_of
 from mfgeom.steering.effects.sweeps import distinct
@@ -41,6 +40,7 @@ from mfgeom.steering.setup import at_layers, attrs_of, config_for
 SIGMAS = (0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0)
 
 
+@uses_model
 def in_pass_fragility(
     model: Model,
     dirs: Directions,
@@ -142,7 +142,7 @@ def in_pass_fragility(
     spans = [(reading.span[0], len(reading.row.ids)) for reading in readings]
     job = Job(
         "Noise in the pass", [reading.row for reading in readings], spans, [1] * len(readings), conditions,
-        results["kl"].isnan().numpy(), float32=rounding_of(info).float32,
+        results["kl"].isnan().numpy(), precise=True,
     )  # fmt: skip
     for _ in passes(info, config, job, read):
         saved.save()

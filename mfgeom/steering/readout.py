@@ -10,11 +10,12 @@ from mfgeom.core.layers import Layers
 from mfgeom.core.text.positions import Positions
 from mfgeom.hooks.capture import capture
 from mfgeom.hooks.reading import Texts
-from mfgeom.models.info import Model, info_of
+from mfgeom.models.info import Model, info_of, uses_model
 from mfgeom.probes.scores import project
 from mfgeom.steering.setup import config_for
 
 
+@uses_model
 def token_projection(
     model: Model, dirs: Directions, texts: Texts, layers: Layers | None = None, *, positions: Positions | None = None
 ) -> xr.DataArray:

@@ -1,3 +1,5 @@
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -71,3 +73,18 @@ def test_a_failed_write_leaves_the_old_file(tmp_path):
 def test_wrong_shapes_are_named(acts, make, message):
     with pytest.raises(mg.MfgeomError, match=message):
         make(acts)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no limit on a file's size")
+def test_a_result_that_the_disk_refuses_is_an_error_and_leaves_the_old_file(tmp_path):
+    script = """
+import resource, sys, numpy, xarray, mfgeom as mg
+save = mg.save_result
+resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
+with mg.errors_without_traceback():
+    save(xarray.DataArray(numpy.ones((300, 300))), sys.argv[1])
+"""
+    (file := tmp_path / "result.nc").write_text("old")
+    done = subprocess.run([sys.executable, "-B", "-c", script, file], capture_output=True, text=True, check=False)
+    assert done.returncode == 1 and "File too large" in done.stderr
+    assert file.read_text() == "old" and list(tmp_path.iterdir()) == [file]

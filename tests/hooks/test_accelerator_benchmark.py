@@ -3,8 +3,9 @@
 import pytest
 
 from benchmarks import accelerator
-from mfgeom.engine import resume
-from mfgeom.models.info import ModelInfo, is_legacy
+from mfgeom.engine import resume, trials
+from mfgeom.models.info import is_legacy
+from tests import tiny
 
 pytestmark = pytest.mark.skipif(is_legacy(), reason="it needs a bridge that shares its weights")
 SMALL = ["--size", "small", "--device", "cpu", "--dtype"]
@@ -26,7 +27,7 @@ def test_every_feature_agrees_in_half_precision(capsys):
 
 
 def test_in_float32_all_agree_but_the_one_with_a_wrong_shortcut(capsys, monkeypatch):
-    monkeypatch.setattr(ModelInfo, "trusts", lambda *_: True)
-    monkeypatch.setattr(resume.Replay, "_record", lambda self, block, _, x: self._streams.update({block: 2 * x[0]}))
+    monkeypatch.setattr(trials.Trials, "_passes", lambda *_: True)
+    monkeypatch.setattr(resume.Replay, "_record", tiny.recording_times(2))
     assert accelerator.main([*SMALL, "float32"]) == 1
     assert [name for name, agrees in verdicts(capsys.readouterr().out).items() if not agrees] == ["sweep"]

@@ -23,7 +23,7 @@ def test_both_protocols_equal_a_plain_forward(architecture, folder_of, model_of)
     paper = torch.stack([tiny.forward(reference, tiny.ids(text, False))[1].mean(1) for text in TEXTS], 1)
     close(mg.capture(model, TEXTS).values, ours)
     close(mg.capture(model, TEXTS, mg.HookConfig.paper()).values, paper)
-    assert info_of(model).shortcuts["share"], "the fast path should be sound on this architecture"
+    assert info_of(model).fast_paths["shared positions"], "the fast path should be sound on this architecture"
 
 
 @pytest.mark.parametrize("architecture", ["gpt2", "llama", "olmo2", "olmoe"])
@@ -45,7 +45,7 @@ def test_long_texts_equal_a_plain_forward(architecture, tmp_path):
     expected = torch.stack([tiny.forward(reference, tiny.ids(text))[1][:, 1:].mean(1) for text in texts], 1)
     close(mg.capture(model, texts, mg.HookConfig(clip=False)).values, expected)
     if not is_legacy() and architecture in ("llama", "olmo2", "olmoe", "qwen3"):
-        assert info_of(model).shortcuts["fused attention"]
+        assert info_of(model).fast_paths["fused attention"]
     assert "blocks.0.attn.hook_pattern" in model.run_with_cache(torch.tensor([[0, 5]]))[1]
 
 
@@ -62,7 +62,7 @@ def test_hooks_work_on_long_texts_and_see_no_trial_pass(folder, monkeypatch, nam
 
     with model.hooks(fwd_hooks=[(f"blocks.1.{name}", halve)]):
         plain, seen = mg.capture(model, TEXTS).values, calls.copy()
-        info_of(model).shortcuts["fused attention"] = False
+        info_of(model).fast_paths["fused attention"] = False
         close(mg.capture(model, TEXTS).values, plain)
     assert seen and calls == 2 * seen
 
@@ -199,7 +199,8 @@ def test_positions_are_not_shared_where_that_is_unsound(folder):
     """An MLP that mixes positions breaks the shortcut, which is noticed and dropped."""
     model = mg.load_model(folder, device="cpu")
     mlp = model.blocks[1].mlp
-    vars(mlp)["forward"] = lambda stream, forward=mlp.forward: forward(stream.cumsum(1))
+    usual = type(mlp)
+    mlp.__class__ = type("Mixing", (usual,), {"forward": lambda self, stream: usual.forward(self, stream.cumsum(1))})
     together = mg.capture(model, TEXTS).values
-    assert info_of(model).shortcuts["share"] is False
+    assert info_of(model).fast_paths["shared positions"] is False
     close(together, torch.cat([mg.capture(model, text).values for text in TEXTS], 1))

@@ -155,7 +155,7 @@ def test_nothing_leaks_after_an_exception(model, dirs, failure, monkeypatch):
     torch_hooks = sum(len(part._forward_hooks) + len(part._forward_pre_hooks) for part in model.modules())
     with pytest.raises(failure), model.hooks(fwd_hooks=[*mg.noise(1, [0]), ("blocks.2.hook_resid_post", explode)]):
         mg.capture(model, TEXTS)
-    monkeypatch.setattr("mfgeom.steering.effects.experiment.added", explode)
+    monkeypatch.setattr("mfgeom.steering.effects.kinds.added", explode)
     with pytest.raises(failure):
         mg.steering.sweep(model, dirs, mg.data.prompts()[:6], layers=[2], controls=0)
     assert tiny.hook_count(model) == 0 and torch.equal(model(tokens), before)

@@ -23,7 +23,7 @@ def example(tmp_path_factory):
 @pytest.mark.parametrize("site", ["resid_post", "attn_out"])
 def test_it_passes_the_check(example, site):
     table = mg.check_model(example[0].replace(site=site))
-    assert table["passed"].eq(True).sum() == 7 and "resume: on" in table["detail"].str.cat()
+    assert table["passed"].eq(True).sum() == 7 and "blocks 1 to 4. Dropped" in table["detail"].str.cat()
 
 
 def test_capture_noise_sweeps_and_generation_work(example):

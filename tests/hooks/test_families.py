@@ -45,7 +45,7 @@ def test_resuming_falls_back_only_at_layers_that_share_keys_and_values(tmp_path)
     edits = [{}, *({layer: adding(2 * dirs.values[layer, 0])} for layer in range(6))]
     clean, *edited = (float(tiny.forward(reference, ids, edit)[0][-1].log_softmax(-1)[target]) for edit in edits)
     np.testing.assert_allclose(found.to_numpy().ravel(), np.array(edited) - clean, atol=1e-4)
-    resumes = {block: info_of(model).shortcuts[f"resume {block}"] for block in range(1, 7)}
+    resumes = {block: info_of(model).fast_paths[f"resuming at block {block}"] for block in range(1, 7)}
     assert resumes == {1: True, 2: True, 3: False, 4: False, 5: False, 6: True}
 
 
@@ -127,3 +127,15 @@ def test_an_embedding_offloaded_to_disk(folder, model, dirs):
     for found, expected in zip(results(offloaded), results(model), strict=True):
         np.testing.assert_allclose(np.asarray(found), np.asarray(expected), atol=1e-3)
     assert mg.check_model(config)["passed"].dropna().all()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("kind", ["Qwen3_5TextConfig", "OlmoHybridConfig", "Qwen3NextConfig"])
+def test_slopes_through_linear_attention_are_the_same_after_a_shared_opening(tmp_path, kind, dtype):
+    experts = {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 16} if "Next" in kind else {}
+    model = mg.load_model(tiny.save(tmp_path, (getattr(hf, kind), SIZES | LINEAR | experts)), device="cpu", dtype=dtype)
+    prompts = [f"{tiny.TEXTS[2]} {tiny.TEXTS[4]} {end}" for end in ("Rain", "Rain fell", "The nurse", "A", "No", "Tea")]
+    table = PROMPTS.assign(prompt=prompts, target=True)
+    options = {"layers": [0], "positions": "prompt_end", "controls": 0}
+    five, six = (mg.steering.slopes(model, tiny.random_directions(), own, **options) for own in (table[:5], table))
+    np.testing.assert_allclose(six["effect"][..., :5], five["effect"], atol=2e-3)

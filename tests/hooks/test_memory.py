@@ -13,6 +13,7 @@ from tests import tiny
 PROMPTS = mg.data.prompts().groupby("concept").head(4).query("concept in ['care', 'loyalty']")
 ERRORS = {
     "cuda": lambda: torch.OutOfMemoryError("Tried to allocate 2.00 GiB"),
+    "cublas": lambda: RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"),
     "mps": lambda: RuntimeError("MPS backend out of memory (MPS allocated: 17.61 GB, max allowed: 18.13 GB)."),
 }
 

@@ -1,12 +1,15 @@
 """Rounding is never reported as an effect. Half-precision models are scored in float32 arithmetic, or refused."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import mfgeom as mg
-from mfgeom.engine import resume, rounding, trials
+from mfgeom.engine import budget, precision, resume, rounding, trials
+from mfgeom.engine.forward import Mode
 from mfgeom.models.info import info_of, is_legacy
 from tests import tiny
 
@@ -86,9 +89,11 @@ def test_a_backward_pass_keeps_no_float32_copy_of_a_finished_block(folder_of, ar
 def test_rounding_neither_hides_a_wrong_shortcut_nor_condemns_a_right_one(folder, monkeypatch):
     """The fault moves the logits by less than bfloat16's tolerance."""
     info = info_of(mg.load_model(folder, device="cpu", dtype="bfloat16"))
-    assert trials.can_share(info) and trials.can_cache(info) and trials.can_resume(info, 1)
-    monkeypatch.setattr(resume.Replay, "_record", lambda self, block, _, x: self._streams.update({block: 1.01 * x[0]}))
-    assert trials._resume_error(2, info) < info.tolerance and not trials.can_resume(info, 2)
+    tried = trials.Trials(info)
+    assert tried.sharing() and tried.caching() and tried.resuming(1)
+    monkeypatch.setattr(resume.Replay, "_record", tiny.recording_times(1.01))
+    assert trials.relative_error(trials._resumed(2, info, Mode()), tried._plain(False)) < info.tolerance
+    assert not tried.resuming(2)
 
 
 def test_the_check_states_the_floor(folder):
@@ -100,7 +105,7 @@ def test_a_floor_that_float32_does_not_cure_is_refused_and_fails_the_check(tmp_p
     def unable(*args):
         raise RuntimeError("These layers cannot be widened.")
 
-    monkeypatch.setattr("mfgeom.engine.forward.in_float32", unable)
+    monkeypatch.setattr("mfgeom.engine.forward.widen", unable)
     config = mg.HookConfig(str(tiny.save(tmp_path, initializer_range=1.0)), dtype="bfloat16")
     model = mg.load_model(config)
     assert rounding._floor(info_of(model), False) > rounding.TOLERABLE
@@ -108,3 +113,30 @@ def test_a_floor_that_float32_does_not_cure_is_refused_and_fails_the_check(tmp_p
         with pytest.raises(mg.MfgeomError, match=r'rounding alone .* dtype="float32"'):
             call(model, DIRS, PROMPTS, controls=0)
     assert mg.check_model(config).set_index("check")["passed"]["rounding cannot pass for an effect"] is False
+
+
+def test_a_model_may_keep_its_own_precision_and_then_records_its_floor(folder, monkeypatch):
+    widened = mg.steering.sweep(mg.load_model(folder, dtype="bfloat16"), DIRS, PROMPTS, controls=0)
+    monkeypatch.setattr("mfgeom.engine.forward.widen", lambda *_: pytest.fail("weights were widened"))
+    monkeypatch.setattr(trials.Trials, "_passes", lambda *_: True)
+    model = mg.load_model(folder, dtype="bfloat16", float32_scores=False)
+    for found in (mg.steering.sweep(model, DIRS, PROMPTS, controls=0), mg.steering.score(model, PROMPTS)):
+        assert found.attrs["rounding_floor"] > 100 * widened.attrs["rounding_floor"] > 0
+
+
+def test_blocks_that_are_skipped_are_not_widened(folder, monkeypatch):
+    model, widened, forward = mg.load_model(folder, device="cpu", dtype="bfloat16"), [], precision._forward
+    sweep = partial(mg.steering.sweep, model, DIRS, PROMPTS, layers=[2], doses=[0.1], controls=0)
+    sweep()
+    monkeypatch.setattr(precision, "_forward", lambda *args, **kwargs: widened.append(1) or forward(*args, **kwargs))
+    sweep()
+    assert len(widened) == tiny.LAYERS + 1
+
+
+@pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
+def test_slopes_are_the_same_when_blocks_are_recomputed(architecture, folder_of, monkeypatch):
+    model = mg.load_model(folder_of(architecture), device="cpu", dtype="bfloat16")
+    expected = mg.steering.slopes(model, DIRS, PROMPTS, controls=0)["effect"]
+    monkeypatch.setattr(budget, "CPU_BYTES", 1)
+    np.testing.assert_allclose(mg.steering.slopes(model, DIRS, PROMPTS, controls=0)["effect"], expected, atol=1e-3)
+    assert info_of(model).fast_paths["recomputed blocks, with gradients"]

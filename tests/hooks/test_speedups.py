@@ -34,7 +34,7 @@ def test_a_gradient_that_is_not_finite_stays_so():
 @pytest.mark.parametrize(("architecture", "temperature"), [("llama", 0), ("olmoe", 1)])
 def test_conditions_share_steps_while_their_replies_agree(architecture, temperature, model_of, monkeypatch):
     model, dirs, shared = model_of(architecture), tiny.random_directions(), []
-    conditions = {"plain": [], "again": [], "halved": [("blocks.1.hook_resid_post", lambda stream, hook: stream / 2)]}
+    conditions = {"plain": [], "again": [], "halved": mg.edit(lambda stream: stream / 2, [1])}
     conditions |= {dose: mg.add(dirs, "care", dose, [2], scale="raw") for dose in (0.001, 0.01, 0.1, 1, 10, 100)}
     options = {"conditions": conditions, "max_new_tokens": 4, "temperature": temperature, "perplexity": False}
     uncached = mg.steering.generate(model, tiny.TEXTS, use_cache=False, **options)
@@ -83,16 +83,12 @@ def test_a_long_opening_runs_once_and_changes_nothing(architecture, model_of, fo
 
 @pytest.mark.skipif(is_legacy(), reason="HookedTransformer has no linear layers")
 @pytest.mark.parametrize("layer", [1, 3])
-@pytest.mark.parametrize("site", ["attn.hook_z", "attn.hook_pattern", "hook_attn_out", "mlp.hook_post", "hook_mlp_out"])
-def test_positions_are_shared_under_a_hook_inside_a_block(model, monkeypatch, site, layer):
+@pytest.mark.parametrize("site", ["attn.hook_z", "hook_attn_out", "mlp.hook_post", "hook_mlp_out"])
+def test_positions_are_shared_under_an_edit_inside_a_block(model, monkeypatch, site, layer):
     table = pd.DataFrame({"prompt": tiny.TEXTS, "continuation": " the"})
     shared, gather = [], sharing._Plan.gather
 
-    def mixing(stream, hook):
-        """It reads an earlier position, which no logits are wanted for."""
-        return stream + (stream[:, :, :1] if site.endswith("pattern") else stream[:, :1])
-
-    hooks = [(f"blocks.{layer}.{site}", mixing)]
+    hooks = mg.edit(torch.tanh, [layer], site=site)
     monkeypatch.setattr(sharing._Plan, "gather", lambda plan, x: shared.append(x.shape) or gather(plan, x))
     with model.hooks(fwd_hooks=hooks):
         expected = [model(torch.tensor([tiny.ids(text)]))[0, -1].log_softmax(-1) for text in tiny.TEXTS]

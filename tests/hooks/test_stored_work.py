@@ -81,7 +81,7 @@ def same(found, expected):
 @contextmanager
 def no_passes():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Pass, "running", lambda run: pytest.fail("stored work was done again"))
+        patch.setattr(Pass, "__enter__", lambda run: pytest.fail("stored work was done again"))
         yield
 
 

@@ -41,7 +41,10 @@ def check_with(folder, monkeypatch):
 def test_every_architecture_passes_with_its_fast_paths_on(architecture, folder_of):
     table = mg.check_model(folder_of(architecture))
     assert not failures(table) and table["passed"].eq(True).sum() == 7
-    assert detail(table, "fast paths").startswith("resume: on; share: on; cache: on")
+    on, off = detail(table, "fast paths").split(". Dropped")
+    assert off.endswith(": none.") and "resuming at blocks 1 to 4" in on and "key-value cache" in on
+    for path in ("quick kernels", "shared positions", "shared openings"):
+        assert f"{path};" in on and f"{path}, with gradients" in on
 
 
 @pytest.mark.parametrize(
@@ -80,7 +83,8 @@ def test_a_hook_name_for_another_site_fails(check_with):
 
 def test_rows_that_leak_into_each_other_fail(check_with):
     def leak(model):
-        model.add_hook("blocks.0.hook_resid_post", lambda stream, hook: stream + 0.1 * (stream.mean(0) - stream))
+        point = model.hook_dict["blocks.0.hook_resid_post"]
+        point.forward = lambda stream: stream + 0.1 * (stream.mean(0) - stream)
 
     assert "batching changes nothing" in failures(check_with(leak))
 
@@ -100,13 +104,11 @@ def test_a_zero_edit_that_changes_something_fails(check_with, monkeypatch):
 
 @pytest.fixture
 def broken_resume(monkeypatch):
-    monkeypatch.setattr(
-        resume.Replay, "_record", lambda self, block, module, args: self._streams.update({block: args[0] * 2})
-    )
+    monkeypatch.setattr(resume.Replay, "_record", tiny.recording_times(2))
 
 
 def test_a_wrong_resume_that_is_trusted_fails(check_with, broken_resume):
-    table = check_with(lambda model: info_of(model).shortcuts.update({"resume 3": True}))
+    table = check_with(lambda model: info_of(model).fast_paths.update({"resuming at block 3": True}))
     assert failures(table) == {"resuming equals the full pass"}
 
 
@@ -114,7 +116,9 @@ def test_an_unsound_resume_gives_way_to_the_plain_path(check_with, folder, model
     expected = mg.steering.sweep(model, dirs, mg.data.prompts()[:9], controls=0)["effect"].values
     request.getfixturevalue("broken_resume")
     table = check_with(lambda model: None)
-    assert not failures(table) and detail(table, "fast paths").startswith("resume: off")
+    assert not failures(table) and detail(table, "fast paths").endswith(
+        "is used: resuming at blocks 1 to 3."
+    )  # At block 4 only the final norm reads the stream.
     found = mg.steering.sweep(mg.load_model(folder, device="cpu"), dirs, mg.data.prompts()[:9], controls=0)
     assert found["effect"].values == pytest.approx(expected, abs=1e-4)
 

@@ -131,7 +131,7 @@ def test_a_feature_gives_the_cpus_numbers(placed, model, two, few, place, featur
     device.used.clear()
     require_same(feature(there, two, few), feature(model, two, few))
     assert device.used == PLACES[place] or (feature is lens and device.used)
-    assert all(info_of(there).shortcuts.values()), "a fast path failed on the device, and was dropped"
+    assert all(info_of(there).fast_paths.values()), "a fast path failed on the device, and was dropped"
 
 
 @pytest.mark.parametrize("place", PLACES)
@@ -150,14 +150,15 @@ def test_the_check_passes(folder, place, monkeypatch):
 
 
 @pytest.mark.parametrize("estimator", [mg.adam_probe, mg.mean_diff, mg.paired_pca])
-def test_probes_and_resampling_run_on_the_device(few, estimator, monkeypatch):
-    def fits():
-        return [mg.fit(few, estimator).values, mg.bootstrap(few, estimator, 3).values]
+def test_probes_and_resampling_follow_the_models_device(placed, few, estimator):
+    def fits(acts):
+        return [mg.fit(acts.train, estimator).values, mg.bootstrap(acts.at([1]), estimator, 3).values]
 
-    expected = fits()
-    monkeypatch.setattr("mfgeom.probes.device.probe_device", lambda: FIRST)
+    there = mg.capture(placed("one"), few.stimuli)
     device.used.clear()
-    require_same(fits(), expected)
+    expected = fits(few)
+    assert not device.used
+    require_same(fits(there), expected)
     assert device.used == {FIRST}
 
 
@@ -193,3 +194,70 @@ def test_a_planted_mix_up_is_caught(placed, two, place, stray, message, monkeypa
 def test_the_device_refuses_what_real_ones_do(mistake):
     with pytest.raises((TypeError, RuntimeError)):
         mistake(torch.ones(2).to(FIRST))
+
+
+@pytest.fixture(scope="module")
+def sized(tmp_path_factory):
+    """`sized(layers, heads)` is a model on the device, its activations, and directions for it."""
+
+    @cache
+    def call(layers, heads=4):
+        sizes = {"num_hidden_layers": layers, "num_attention_heads": heads}
+        module = tiny.build("llama", **sizes, eos_token_id=None).to(FIRST)
+        model, pairs = mg.load_model(module, tokenizer=tiny.tokenizer()), mg.data.foundations().test
+        acts = mg.capture(model, pairs.select(pairs.of_concepts("care", "fairness")))
+        return model, acts, mg.fit(acts, mg.mean_diff)
+
+    return call
+
+
+def waits(work):
+    """Once the trials are over."""
+    work()
+    device.waits.clear()
+    work()
+    return len(device.waits)
+
+
+def test_a_generated_token_costs_as_many_transfers_with_more_layers_and_conditions(sized):
+    def per_token(layers, conditions):
+        model, acts, dirs = sized(layers)
+        everywhere = range(layers)
+        named = {
+            n: mg.add(dirs, "care", 0.1 * n, positions="3:") + mg.noise(0.1, everywhere, seed=n) + edits(dirs, acts)
+            for n in range(conditions)
+        }
+        run = partial(generate, model, tiny.TEXTS[:2], conditions=named, monitor=dirs, perplexity=False)
+        return (waits(partial(run, max_new_tokens=3)) - waits(partial(run, max_new_tokens=1))) / 2
+
+    assert 0 < per_token(4, 2) == per_token(6, 4) < 20
+
+
+@pytest.mark.parametrize("edit", ["add", "ablate"])
+def test_slopes_and_readers_cost_as_many_transfers_with_more_layers_and_heads(sized, edit):
+    def counts(layers, heads):
+        model, _, dirs = sized(layers, heads)
+        options = {"edit": edit, "controls": 5}
+        return [
+            waits(partial(slopes, model, dirs, PROMPTS, **options)),
+            waits(partial(readers, model, dirs, PROMPTS, 0, **options)),
+        ]
+
+    assert min(counts(4, 4)) > 0 and counts(4, 4) == counts(6, 8)
+
+
+def test_in_float32_the_fused_kernel_gets_no_grouped_keys(placed, monkeypatch):
+    asked, attend = [], torch.nn.functional.scaled_dot_product_attention
+
+    def spy(query, key, *args, **options):
+        asked.append(options.get("enable_gqa") or query.shape[1] != key.shape[1])
+        return attend(query, key, *args, **options)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", spy)
+    mg.capture(placed("one"), tiny.TEXTS)
+    assert asked and not any(asked)
+
+
+def test_the_allocator_is_left_alone(placed, monkeypatch):
+    monkeypatch.setattr("ctypes.CDLL", lambda *_: pytest.fail("glibc was called"))
+    assert mg.capture(placed("one"), tiny.TEXTS).values.isfinite().all()

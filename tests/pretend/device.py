@@ -22,6 +22,9 @@ FACTORIES = (
 )
 used: set[torch.device] = set()
 """The devices that have computed anything."""
+WAITING = (aten._local_scalar_dense, aten.nonzero, aten.equal, aten.is_nonzero, aten.item)
+waits: list[str] = []
+"""Each transfer between the CPU and a device, and each question whose answer the CPU has to wait for."""
 
 
 class Placed(torch.Tensor):
@@ -50,6 +53,7 @@ class Placed(torch.Tensor):
         self.held = other.held
 
     def tolist(self):
+        waits.append("tolist")
         return self.held.tolist()
 
     @classmethod
@@ -64,6 +68,9 @@ class Placed(torch.Tensor):
             raise TypeError("The device casts before it copies, and has no float64.")
         used.add(source)
         target = options.get("device") or source
+        takes_cpu_data = any(type(leaf) is torch.Tensor and leaf.ndim for leaf in tree_leaves(args))
+        if op.overloadpacket in WAITING or target.type == "cpu" or takes_cpu_data:
+            waits.append(str(op))
         if options.get("device"):
             options["device"] = CPU
         plain_args, plain_options = tree_map_only(Placed, lambda tensor: tensor.held, (args, options))
@@ -102,6 +109,7 @@ def _make_with(op):
 
 
 def _copy_in(source, target, non_blocking=False):
+    waits.append("copy")
     target.held.copy_(source)
     return target
 

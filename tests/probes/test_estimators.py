@@ -9,7 +9,7 @@ from sklearn.decomposition import PCA, TruncatedSVD
 from torch import nn
 
 import mfgeom as mg
-from mfgeom.core import matmul
+from mfgeom.core import matmul, undo
 from mfgeom.probes import adam, device, fitting
 from mfgeom.probes.design import designs
 
@@ -175,16 +175,17 @@ def test_paired_pca_of_many_equal_differences_is_that_difference():
     assert mg.matched_cosine(mg.fit(acts, mg.paired_pca, controls=0), truth).item() > 1 - 1e-6
 
 
-def test_a_full_accelerator_leaves_the_work_to_the_cpu(monkeypatch):
-    monkeypatch.setattr(device, "probe_device", lambda: torch.device("meta"))
+def test_a_full_accelerator_leaves_the_work_to_the_cpu():
     tried = []
 
     @device.on_accelerator
     def double(x, *, y):
         tried.append((x.device.type, y.device.type))
         if not x.is_cpu:
-            raise torch.OutOfMemoryError
+            raise RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`")
         return x + y
 
-    assert double(torch.ones(1), y=torch.ones(1)).item() == 2
+    with undo.Scope():
+        device.fit_on("meta")
+        assert double(torch.ones(1), y=torch.ones(1)).item() == 2
     assert tried == [("meta", "meta"), ("cpu", "cpu")]

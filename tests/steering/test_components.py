@@ -249,8 +249,8 @@ def test_what_cannot_be_split_is_named(model):
 
 def test_confirmation_runs_on_no_more_items_than_it_is_given(circuit, monkeypatch):
     model, acts, prompts = circuit
-    dirs, sizes, passes = mg.fit(acts.train, mg.mean_diff), {}, loop._Loop.run
-    monkeypatch.setattr(loop._Loop, "run", lambda own: sizes.update({own.job.title: len(own.job.rows)}) or passes(own))
+    dirs, sizes, passes = mg.fit(acts.train, mg.mean_diff), {}, loop.Loop.run
+    monkeypatch.setattr(loop.Loop, "run", lambda own: sizes.update({own.job.title: len(own.job.rows)}) or passes(own))
     for most, pairs, items in ((3, 3, 3), (100, 8, 6)):
         write = writers(model, dirs, acts.train.stimuli, 2, controls=0, confirm=1, confirm_on=most)
         read = readers(model, dirs, prompts, 2, controls=0, confirm=1, confirm_on=most)

@@ -47,7 +47,7 @@ def test_a_fitted_slope_is_that_of_raising_the_features_activation(model, sae, f
 
 @pytest.mark.parametrize("edit", ["add", "ablate"])
 def test_every_feature_but_the_dead_one_has_the_slope_that_it_has_alone(model, features, edit, monkeypatch):
-    monkeypatch.setattr("mfgeom.steering.effects.pricing.CHUNK_VALUES", 100_000)
+    monkeypatch.setattr("mfgeom.steering.effects.kinds.CHUNK_VALUES", 100_000)
     prompts = PROMPTS.drop(columns="concept")
     found, alone = (
         mg.steering.specificity(mg.steering.slopes(model, own, prompts, edit, controls=0))["contrast"].to_series()[1]

@@ -82,21 +82,16 @@ def test_the_tables_other_columns_are_kept_where_an_item_has_one_value(model, di
     assert "varying" not in found.coords
 
 
-def test_lower_blocks_are_skipped_and_batches_stay_within_the_budget(model, dirs):
+def test_lower_blocks_are_skipped_and_batches_stay_within_the_budget(model, dirs, monkeypatch):
     sizes, dirs = {0: [], 3: []}, dirs.select("care")
-    handles = [
-        model.blocks[i].attn.register_forward_hook(
-            lambda _, __, out, i=i: sizes[i].append((out[0] if isinstance(out, tuple) else out).shape[:2].numel())
-        )
-        for i in sizes
-    ]
+    for block, seen in sizes.items():
+        point = model.hook_dict[f"blocks.{block}.hook_resid_pre"]
+        monkeypatch.setattr(point, "forward", lambda x, seen=seen: seen.append(x.shape[:2].numel()) or x)
     config = mg.HookConfig(batch_tokens=100)
     mg.steering.sweep(model, dirs, PROMPTS[3:4], layers=[1], controls=0)
     for seen in sizes.values():
         seen.clear()
     small = mg.steering.sweep(model, dirs, PROMPTS[3:4], layers=[1], config=config)
-    for handle in handles:
-        handle.remove()
     assert len(sizes[0]) == 1 < len(sizes[3]) and max(sizes[3]) <= 100
     large = mg.steering.sweep(model, dirs, PROMPTS[3:4], layers=[1])
     assert small["null_effect"].values == pytest.approx(large["null_effect"].values, abs=1e-4)
@@ -114,7 +109,7 @@ def test_a_random_control_moves_the_stream_as_far_as_each_concepts_ablation_does
     experiment, stream = Experiment.of(model, dirs, PROMPTS, [1], edit="ablate"), torch.randn(1, 5, 32)
     random = experiment.random_directions(0, 1, seed=0)[0]
     for concept in range(6):
-        own, control = (experiment.hook(0, concept, 1.0, towards=way)[1](stream) - stream for way in (None, random))
+        own, control = (experiment.hook(0, concept, 1.0, random=way)[1](stream) - stream for way in (None, random))
         torch.testing.assert_close(own.norm(dim=-1), control.norm(dim=-1))
         assert torch.cosine_similarity(own, control, dim=-1).abs().max() < 0.6
     null = mg.steering.sweep(model, dirs, PROMPTS, "ablate", [1], controls=1)["null_effect"].sel(null="random")

@@ -46,7 +46,7 @@ def test_directions_still_add_ablate_and_sweep(tmp_path):
     """They are two wide at layer 7, and carry no lengths and one set of controls for all concepts."""
     sizes = {"hidden_size": 2, "num_attention_heads": 1, "num_key_value_heads": 1, "num_hidden_layers": 8}
     model = mg.load_model(tiny.save(tmp_path, **sizes), device="cpu")
-    info_of(model).revision = "abc123"
+    info_of(model).weights.name = "abc123"
     dirs, tokens = mg.Directions.load(V1 / "directions.safetensors"), mg.HookConfig(pooling="none", layers=[7])
     clean = mg.capture(model, tiny.TEXTS[0], tokens).values
     with model.hooks(fwd_hooks=mg.add(dirs, "care", 0.5)):

@@ -1,5 +1,6 @@
 """Labelled results: stacking them by name, and storing them as netCDF files that carry a format version."""
 
+import io
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
@@ -32,8 +33,11 @@ def save_result(result: xr.Dataset | xr.DataArray, path: PathLike) -> None:
     """
     if isinstance(result, xr.DataArray):
         result = result.to_dataset(name=result.name or "value", promote_attrs=True)
+    # HDF5 crashes the process if a write to the disk fails, so it writes to memory.
+    contents = io.BytesIO()
+    result.assign_attrs(format_version=FORMAT_VERSION).to_netcdf(contents, engine="h5netcdf")
     with atomic(path) as scratch:
-        result.assign_attrs(format_version=FORMAT_VERSION).to_netcdf(scratch, engine="h5netcdf")
+        scratch.write_bytes(contents.getbuffer())
 
 
 def load_result(path: PathLike) -> xr.Dataset:

@@ -6,7 +6,7 @@ import math
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -76,7 +76,7 @@ def allocate(*shape: int) -> Float[Tensor, "..."]:
     """An uninitialised float32 tensor, backed by a nameless file if memory would not hold it."""
     size = 4 * math.prod(shape)
     if size <= MEMORY_SHARE * psutil.virtual_memory().available or size == 0:
-        return torch.empty(shape)
+        return torch.empty(shape, dtype=torch.float32, device="cpu")
     for folder in (cache_folder(), None):
         with suppress(OSError):
             return _on_disk(folder, shape, size)
@@ -85,7 +85,7 @@ def allocate(*shape: int) -> Float[Tensor, "..."]:
             f"This needs {size / 1e9:.1f} GB, more than is free in memory or can be written to {cache_folder()}. "
             "Use fewer layers or rows, or set MFGEOM_CACHE to a larger disk."
         )
-    return torch.empty(shape)
+    return torch.empty(shape, dtype=torch.float32, device="cpu")
 
 
 def _on_disk(folder: Path | None, shape: tuple[int, ...], size: int) -> Float[Tensor, "..."]:
@@ -110,3 +110,8 @@ def chunks(length: int, cost: int, budget: int) -> Iterator[slice]:
 def unit(vectors: Float[Tensor, "*batch width"]) -> Float[Tensor, "*batch width"]:
     """Unit vectors along the last axis. A zero vector has no direction, and gives NaN."""
     return vectors / torch.linalg.vector_norm(vectors, dim=-1, keepdim=True)
+
+
+def stacked(parts: Sequence[Shaped[Tensor, "*shape"]]) -> Shaped[Tensor, "part *shape"]:
+    """On the last part's device, so that one transfer then brings all of them to the CPU."""
+    return torch.stack([part.to(parts[-1].device) for part in parts])

@@ -14,6 +14,7 @@ from mfgeom.core.choices import DoseScale
 from mfgeom.core.directions import Directions
 from mfgeom.core.errors import MfgeomError, import_extra, listing
 from mfgeom.core.layers import Layers
+from mfgeom.core.numerics import in_full_precision
 from mfgeom.core.provenance import Provenance
 from mfgeom.core.storage.files import PathLike, atomic, existing_file
 from mfgeom.data.exchange.vectors import gather
@@ -22,6 +23,7 @@ _TENSOR = re.compile(r"direction\.(0|[1-9][0-9]*)")
 _RECORDED = ("model", "revision")
 
 
+@in_full_precision
 def export_gguf(
     dirs: Directions,
     concept: str,
@@ -67,6 +69,7 @@ def export_gguf(
             writer.close()
 
 
+@in_full_precision
 def import_gguf(path: PathLike, *, concept: str | None = None, layer_offset: int = 0) -> Directions:
     """Read one of llama.cpp's control vectors. Needs the `gguf` extra.
 

@@ -10,6 +10,7 @@ from jaxtyping import Shaped
 
 from mfgeom.core.directions import Directions
 from mfgeom.core.errors import MfgeomError, listing
+from mfgeom.core.numerics import in_full_precision
 from mfgeom.core.storage.files import PathLike, atomic, existing_file
 from mfgeom.data.exchange.vectors import gather
 from mfgeom.data.tables.grids import require_unpacked_size
@@ -17,6 +18,7 @@ from mfgeom.data.tables.grids import require_unpacked_size
 _KEY = re.compile(r"(?P<concept>.+)_layer(?P<layer>[0-9]+)")
 
 
+@in_full_precision
 def export_npz(dirs: Directions, path: PathLike) -> None:
     """Write the unit directions as deepsteer does. The format has no room for norms, biases or provenance.
 
@@ -39,6 +41,7 @@ def export_npz(dirs: Directions, path: PathLike) -> None:
         np.savez(file, **arrays)
 
 
+@in_full_precision
 def import_npz(path: PathLike) -> Directions:
     """Read deepsteer's directions.
 

@@ -17,10 +17,12 @@ from scipy import stats
 from mfgeom.core.directions import Directions
 from mfgeom.core.errors import MfgeomError, Unsupported, listing
 from mfgeom.core.limits import MAX_DRAWS, require_count
+from mfgeom.core.numerics import in_full_precision
 from mfgeom.geometry.cosines import comparable, cosine
 from mfgeom.stats.pvalues import p_value
 
 
+@in_full_precision
 def bank_scatter(
     bank: Directions, axes: Directions, layer: int, *, k: int = 5, n: int = 1000, seed: int = 0
 ) -> xr.Dataset:
@@ -70,6 +72,7 @@ def bank_scatter(
     )
 
 
+@in_full_precision
 def ordering_test(
     bank: Directions, axes: Directions, layer: int, ratings: Mapping[str, float], *, n: int = 1000, seed: int = 0
 ) -> xr.Dataset:
@@ -114,6 +117,7 @@ def ordering_test(
     )
 
 
+@in_full_precision
 def bank_draws(bank: Directions, draws: Directions, layer: int, ratings: Mapping[str, float]) -> xr.Dataset:
     """The statistics of `bank_scatter` and `ordering_test` for each resample of the axes, for `interval`.
 

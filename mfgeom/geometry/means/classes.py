@@ -17,6 +17,7 @@ from scipy.sparse import coo_array
 from mfgeom.core.activations import Activations
 from mfgeom.core.errors import MfgeomError
 from mfgeom.core.limits import MAX_DRAWS, require_count
+from mfgeom.core.numerics import in_full_precision
 from mfgeom.core.storage.tensors import allocate, chunks
 from mfgeom.core.vectors import Vectors
 
@@ -32,6 +33,7 @@ class _Cells(NamedTuple):
     groups: Int[np.ndarray, " cell"]
 
 
+@in_full_precision
 def class_means(acts: Activations) -> Vectors:
     """Each concept's mean over its positive rows, summed in float64.
 
@@ -50,6 +52,7 @@ def class_means(acts: Activations) -> Vectors:
     return Vectors(sums / sizes, acts.stimuli.concepts, acts.layers, acts.provenance)
 
 
+@in_full_precision
 def bootstrap_means(acts: Activations, n: int = 200, seed: int = 0) -> Vectors:
     """Class means on resamples of the groups. Groups that hold different classes are resampled separately.
 
@@ -73,6 +76,7 @@ def bootstrap_means(acts: Activations, n: int = 200, seed: int = 0) -> Vectors:
     return _means(acts, cells, np.tile(cells.labels, (n, 1)), counts[:, cells.groups])
 
 
+@in_full_precision
 def permuted_means(acts: Activations, n: int = 200, seed: int = 0) -> Vectors:
     """Class means under shuffled labels: within each group of several classes, and among all other groups.
 

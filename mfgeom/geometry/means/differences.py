@@ -13,12 +13,14 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mfgeom.core.errors import MfgeomError, Unsupported
+from mfgeom.core.numerics import in_full_precision
 from mfgeom.core.vectors import Vectors
 
 TOLERANCE = 1e-6
 """Activations are float32, so a difference this much shorter than the means is rounding error."""
 
 
+@in_full_precision
 def centred(means: Vectors) -> Vectors:
     """Each class's mean minus the mean of all the class means.
 
@@ -33,6 +35,7 @@ def centred(means: Vectors) -> Vectors:
     return _minus(means, means.values.mean(-2, keepdim=True))
 
 
+@in_full_precision
 def one_vs_rest(means: Vectors) -> Vectors:
     """Each class's mean minus the mean of the other classes' means.
 
@@ -46,6 +49,7 @@ def one_vs_rest(means: Vectors) -> Vectors:
     return replace(middle, values=middle.values * (k / (k - 1)))
 
 
+@in_full_precision
 def common_reference(means: Vectors, reference: str) -> Vectors:
     """Every other class's mean minus that of one class, so that no vector holds another's class.
 
@@ -60,6 +64,7 @@ def common_reference(means: Vectors, reference: str) -> Vectors:
     return _minus(means.select([name for name in means.concepts if name != reference]), base)
 
 
+@in_full_precision
 def norm_matched(control: Vectors, target: Vectors) -> Vectors:
     """Rescale control vectors, for steering at equal doses.
 

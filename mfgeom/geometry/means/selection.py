@@ -11,6 +11,7 @@ from jaxtyping import Bool, Float
 from mfgeom.core.activations import Activations
 from mfgeom.core.directions import Directions
 from mfgeom.core.errors import Unsupported
+from mfgeom.core.numerics import in_full_precision
 from mfgeom.probes.metrics import area_under_roc
 from mfgeom.probes.scores import project
 
@@ -18,6 +19,7 @@ BINS = 50
 MEASURES = ("auroc", "cohens_d", "overlap")
 
 
+@in_full_precision
 def layer_scores(dirs: Directions, acts: Activations) -> xr.Dataset:
     """Score how well each class's direction tells that class from the others.
 

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from mfgeom.core.activations import Activations
 from mfgeom.core.errors import MfgeomError
+from mfgeom.core.numerics import in_full_precision
 from mfgeom.core.storage.tensors import chunks
 from mfgeom.geometry.cosines import mean_cosine
 from mfgeom.geometry.noise.contrasts import Contrast, contrast, is_real, shared_groups
@@ -27,6 +28,7 @@ Links = list[tuple[int, int, Int[np.ndarray, " _link"], Int[np.ndarray, " _link"
 Matrices = Float[Tensor, "layer concept concept"]
 
 
+@in_full_precision
 def corrected_cosine(acts: Activations) -> xr.DataArray:
     """Estimate the cosines between mean differences that unlimited pairs would give.
 
@@ -46,6 +48,7 @@ def corrected_cosine(acts: Activations) -> xr.DataArray:
     return corrected_interval(acts)["estimate"].rename("corrected_cosine")
 
 
+@in_full_precision
 def corrected_interval(acts: Activations, level: float = 0.95) -> xr.Dataset:
     """The corrected cosine (`estimate`) with `low` and `high` bounds, the `raw` cosine and the `ceiling`.
 

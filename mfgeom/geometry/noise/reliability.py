@@ -5,12 +5,14 @@ import xarray as xr
 from mfgeom.core.activations import Activations
 from mfgeom.core.directions import Directions
 from mfgeom.core.errors import MfgeomError
+from mfgeom.core.numerics import in_full_precision
 from mfgeom.geometry.cosines import matched_cosine
 from mfgeom.probes.adam import adam_probe
 from mfgeom.probes.estimators import Estimator
 from mfgeom.probes.fitting import split_halves
 
 
+@in_full_precision
 def stability(draws: Directions, dirs: Directions, *, absolute: bool = False) -> xr.DataArray:
     """The mean cosine between bootstrap draws and the full fit.
 
@@ -34,6 +36,7 @@ def stability(draws: Directions, dirs: Directions, *, absolute: bool = False) ->
     return (abs(cosines) if absolute else cosines).mean("draw", keep_attrs=True).rename("stability")
 
 
+@in_full_precision
 def split_half(acts: Activations, estimator: Estimator = adam_probe, n: int = 20, seed: int = 0) -> xr.Dataset:
     """Measure how well each concept agrees with itself.
 

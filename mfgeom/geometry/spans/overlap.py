@@ -8,11 +8,13 @@ import xarray as xr
 from jaxtyping import Float
 
 from mfgeom.core.directions import Directions
+from mfgeom.core.numerics import in_full_precision
 from mfgeom.core.storage.results import stack
 from mfgeom.geometry.cosines import comparable, mean_cosine, square, with_draws_of
 from mfgeom.geometry.spans.subspace import orthonormal
 
 
+@in_full_precision
 def mean_cosine_without(dirs: Directions, spans: Mapping[str, Directions]) -> xr.DataArray:
     """The mean cosine between concepts once each of several spans is projected out.
 

@@ -10,12 +10,14 @@ from scipy import stats
 from torch import Tensor
 
 from mfgeom.core.directions import Directions
+from mfgeom.core.numerics import in_full_precision
 from mfgeom.geometry.cosines import comparable, with_draws_of
 
 RANK_TOLERANCE = 1e-5
 """Directions are float32, so a singular value this far under the largest is rounding error."""
 
 
+@in_full_precision
 def membership(dirs: Directions, basis: Directions) -> xr.DataArray:
     """The squared length of each direction's projection on the span of other directions.
 
@@ -31,6 +33,7 @@ def membership(dirs: Directions, basis: Directions) -> xr.DataArray:
     return with_draws_of(dirs, basis).label(inside.clamp(max=1), "membership")
 
 
+@in_full_precision
 def project_onto(dirs: Directions, basis: Directions) -> Directions:
     """Keep the part of each direction that lies in the span of other directions.
 
@@ -44,6 +47,7 @@ def project_onto(dirs: Directions, basis: Directions) -> Directions:
     return _part(dirs, basis, inside=True)
 
 
+@in_full_precision
 def project_out(dirs: Directions, basis: Directions) -> Directions:
     """Keep the part of each direction that is orthogonal to other directions.
 
@@ -57,6 +61,7 @@ def project_out(dirs: Directions, basis: Directions) -> Directions:
     return _part(dirs, basis, inside=False)
 
 
+@in_full_precision
 def random_membership(rank: int, d_model: int) -> tuple[float, float]:
     """The `membership` of a random direction, which is distributed as Beta(rank / 2, (d_model - rank) / 2).
 

@@ -9,6 +9,7 @@ import xarray as xr
 from mfgeom.core.activations import Activations
 from mfgeom.core.errors import Unsupported
 from mfgeom.core.limits import MAX_DRAWS, require_count
+from mfgeom.core.numerics import in_full_precision
 from mfgeom.geometry.cosines import mean_cosine, square
 from mfgeom.geometry.noise.corrected import corrected_interval
 from mfgeom.geometry.structure.groups import Groups, group_test, members, same_group
@@ -18,6 +19,7 @@ GAPS = tuple(np.round(np.arange(0, 0.405, 0.01), 2).tolist())
 ENOUGH_POWER = 0.8
 
 
+@in_full_precision
 def group_power(
     acts: Activations, groups: Groups, layer: int, *, gaps: Sequence[float] | None = None, n: int = 200, seed: int = 0
 ) -> xr.Dataset:

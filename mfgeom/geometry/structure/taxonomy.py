@@ -14,6 +14,7 @@ from jaxtyping import Float, Int, Shaped
 from mfgeom.core.activations import Activations
 from mfgeom.core.errors import Unsupported, require_choice
 from mfgeom.core.layers import Layers
+from mfgeom.core.numerics import in_full_precision
 from mfgeom.core.storage.tensors import unit
 
 Points = Literal["positives", "differences"]
@@ -22,6 +23,7 @@ MAX_POINTS = 2_000
 """Silhouettes and neighbour graphs are quadratic, so larger sets are sampled; the result records `points`."""
 
 
+@in_full_precision
 def taxonomy(
     acts: Activations,
     layers: Layers | None = None,

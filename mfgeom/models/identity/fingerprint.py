@@ -1,16 +1,19 @@
 """An exact hash of a model's weights, as they are in memory now."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import lru_cache
 from typing import Any
 
 import torch
 import xxhash
-from jaxtyping import Shaped
+from jaxtyping import Int, Shaped
 from torch import Tensor, nn
 
 COPY_BYTES = 2**28
 """The most that is copied from an accelerator at a time."""
+READ_WHOLE = 2**14
+"""A spot check reads every entry of a weight that has no more than these."""
 
 
 def fingerprint(module: nn.Module) -> str:
@@ -32,6 +35,33 @@ def fingerprint(module: nn.Module) -> str:
             tied[id(weight)] = _hash(weight)
         total.update(tied[id(weight)])
     return total.hexdigest()
+
+
+def spot_check(modules: Sequence[nn.Module]) -> str:
+    """A hash that is quick enough for every call, and that changes if the weights of these modules do.
+
+    PyTorch counts a weight's changes in place, except those made through `.data`. To notice these too, one entry of
+    every row and of every column is read.
+    """
+    counts, samples = [], {}  # type: ignore[var-annotated]
+    for weight in (weight for module in modules if module._parameters for weight in _own_weights(module)):
+        if not (weight.is_meta or weight.is_inference()):
+            counts.append((id(weight), weight._version))
+        if weight.is_floating_point() and not weight.is_meta and not hasattr(weight, "__tensor_flatten__"):
+            places = _diagonal(weight.numel(), weight.shape[-1] if weight.ndim else 1, weight.device)
+            samples.setdefault(weight.device, []).append(weight.data.take(places))
+    entries = [torch.cat(own).float() for own in samples.values()]
+    return xxhash.xxh3_128(repr(counts).encode() + b"".join(map(_hash, entries))).hexdigest()
+
+
+@lru_cache(64)
+def _diagonal(size: int, columns: int, device: torch.device) -> Int[Tensor, " entry"]:
+    """Flat indices along a diagonal that wraps around until it has crossed every row and every column."""
+    if size <= READ_WHOLE:
+        return torch.arange(size, device=device)
+    rows = size // columns
+    steps = torch.arange(max(rows, columns), device=device)
+    return steps % rows * columns + steps % columns
 
 
 def weights_of(module: nn.Module) -> Iterator[Shaped[Tensor, "..."]]:

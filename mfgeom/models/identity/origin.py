@@ -5,6 +5,7 @@ source's revision only if it still holds the source's weights, and otherwise a h
 """
 
 from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,25 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from mfgeom.models.identity.contents import hash_pretrained
-from mfgeom.models.identity.fingerprint import fingerprint, weights_of
+from mfgeom.models.identity.fingerprint import fingerprint, spot_check, weights_of
+
+
+class Revision:
+    """The name of a model's weights, which changes when they do and changes back with them."""
+
+    def __init__(self, model: Any, modules: Sequence[Any], name: str | None = None) -> None:
+        self.name = name or revision_of(model)
+        self._spot_check, self._dtype = spot_check(modules), next(model.parameters()).dtype
+        self._names = {fingerprint(model): self.name}
+
+    def update(self, model: Any, modules: Sequence[Any]) -> None:
+        """All the weights are read only if the spot check finds a change."""
+        if (found := spot_check(modules)) == self._spot_check:
+            return
+        weights, dtype = fingerprint(model), next(model.parameters()).dtype
+        if weights not in self._names:  # Casting the source's weights gives what loading them in that dtype does.
+            self._names[weights] = weights if dtype == self._dtype else revision_of(model)
+        self.name, self._spot_check, self._dtype = self._names[weights], found, dtype
 
 
 def revision_of(model: Any) -> str:

@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 
 from mfgeom.core.errors import MfgeomError, listing
+from mfgeom.core.numerics import in_full_precision
 from mfgeom.core.storage.files import PathLike
 from mfgeom.models.config import HookConfig
 from mfgeom.models.identity.origin import revision_of
@@ -16,6 +17,7 @@ from mfgeom.models.loading.pretrained import load_pretrained, take_pretrained
 _FOR_LOADING = {"revision", "revisions", "adapter", "dtype", "device", "device_map", "download_folder", "module"}
 
 
+@in_full_precision
 def load_model(source: PathLike | HookConfig | nn.Module, *, tokenizer: Any = None, **settings: Any) -> Model:
     """Load a model, or prepare one that you have loaded, for mfgeom's hooks.
 
@@ -23,8 +25,8 @@ def load_model(source: PathLike | HookConfig | nn.Module, *, tokenizer: Any = No
 
     Args:
         source: A hub id, a folder (a PEFT adapter's too), a TOML file or a `HookConfig`. Or a Transformers or
-            PEFT model, quantised or not, which stays as it is and shares its weights with the result. Or a
-            TransformerLens model, which is itself returned.
+            PEFT model, quantised or not, which stays as it is and shares its weights, but none of your hooks,
+            with the result. Or a TransformerLens model, which is itself returned.
         tokenizer: The tokenizer of a loaded Transformers model.
         **settings: Overrides of the config's fields, as in `load_model(name, dtype="bfloat16")`.
 
@@ -41,7 +43,6 @@ def load_model(source: PathLike | HookConfig | nn.Module, *, tokenizer: Any = No
     if isinstance(source, nn.Module):
         info = info_of(source)
         info.config = info.config.replace(**settings)
-        info.revision = info.revision or revision_of(source)
         return info.model
     config = as_config(as_config(source).replace(**settings))
     revision = resolve_revision(config)
@@ -82,6 +83,6 @@ def _from_transformers(source: Any, tokenizer: Any, settings: dict[str, Any]) ->
 
 
 def _described(model: Model, config: HookConfig, revision: str, tokenizer: Any) -> Model:
-    info = info_of(model)
-    info.config, info.revision, info.native_tokenizer = config, revision, tokenizer
+    info = info_of(model, revision)
+    info.config, info.native_tokenizer = config, tokenizer
     return model

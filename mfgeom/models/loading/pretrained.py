@@ -17,7 +17,7 @@ from mfgeom.core.storage.files import cache_folder
 from mfgeom.models.config import HookConfig
 from mfgeom.models.identity.source import hub_commit, resolve_device
 from mfgeom.models.info import is_legacy
-from mfgeom.models.loading.borrow import borrow
+from mfgeom.models.loading.borrow import borrow, warn_of_hooks
 
 
 def load_pretrained(config: HookConfig) -> tuple[Any, Any]:
@@ -89,6 +89,7 @@ def take_pretrained(given: Any, tokenizer: Any) -> Any:
         raise MfgeomError("TransformerLens has rewritten this model already. Pass its TransformerBridge instead.")
     if tokenizer is None:
         raise MfgeomError("A loaded Transformers model needs its tokenizer: `mg.load_model(model, tokenizer=...)`.")
+    warn_of_hooks(given)
     model = keep_apart(borrow(given))
     model.config.architectures = [type(model).__name__]
     return model.eval()

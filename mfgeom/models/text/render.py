@@ -13,6 +13,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from mfgeom.core.errors import MfgeomError, excerpt
+from mfgeom.core.limits import MAX_TEXT_CHARACTERS, require_within
 from mfgeom.core.text.conversations import Conversation, Exchange, Text, Turn, transcript
 from mfgeom.models.config import HookConfig
 from mfgeom.models.info import ModelInfo
@@ -48,6 +49,8 @@ class Row(NamedTuple):
     """The text, for messages."""
     difference: int | None = None
     """The position at which the row first differs from its twin, if it has one."""
+    place: tuple[int, int] = (0, 0)
+    """Which of the caller's prompts this is, and how many there are. A dose may differ by prompt."""
 
     def extended(self, tokens: Sequence[int]) -> "Row":
         """With these generated tokens at its end."""
@@ -78,6 +81,8 @@ def render(
     plain: dict[int, tuple[Text, str | None]] = {}
     for index, text in enumerate(texts):
         continuation = None if continuations is None else continuations[index]
+        length = len(transcript(text)) + len(continuation or "")
+        require_within("characters in one text", length, MAX_TEXT_CHARACTERS, "Split it; mfgeom never truncates.")
         if isinstance(text, str | Exchange) and not (config.uses_chat and (chat is None or chat[index])):
             plain[index] = text, continuation
         else:
@@ -107,6 +112,12 @@ def answered(
         else:
             chats.append((*turns, last, Turn("assistant", reply)))
     return chats
+
+
+def numbered(rows: Sequence[Row], numbers: Sequence[int]) -> list[Row]:
+    """Note which of the caller's prompts each row comes from."""
+    count = max(numbers) + 1
+    return [row._replace(place=(number, count)) for row, number in zip(rows, numbers, strict=True)]
 
 
 def with_differences(rows: Sequence[Row], twins: Sequence[object]) -> list[Row]:

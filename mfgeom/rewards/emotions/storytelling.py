@@ -10,12 +10,13 @@ import pandas as pd
 
 from mfgeom.core.errors import MfgeomError, listing
 from mfgeom.core.limits import MAX_ROWS, require_count
+from mfgeom.core.numerics import in_full_precision
 from mfgeom.core.provenance import public_name
 from mfgeom.core.stimuli import Stimuli
 from mfgeom.core.storage.files import PathLike, atomic, digest
 from mfgeom.models.config import HookConfig
 from mfgeom.models.identity.source import as_config, resolve_revision
-from mfgeom.models.info import Model
+from mfgeom.models.info import Model, uses_model
 from mfgeom.models.loading.load import load_model
 from mfgeom.rewards.emotions.stories import proxy_stories, read_neutrals, read_stories
 from mfgeom.steering.generation.generate import generate
@@ -43,6 +44,7 @@ FEWEST_TOKENS = 20
 ATTEMPTS = 3
 
 
+@uses_model
 def write_stories(
     model: Model,
     emotions: Sequence[str],
@@ -80,6 +82,7 @@ def write_stories(
     return Stimuli(kept.assign(positive=True, split="train"), (note,))
 
 
+@uses_model
 def write_neutrals(
     model: Model, count: int = 2000, *, topics: Sequence[str] = TOPICS, max_new_tokens: int = 500, seed: int = 0
 ) -> Stimuli:
@@ -103,6 +106,7 @@ def write_neutrals(
     return Stimuli.from_texts(texts)
 
 
+@in_full_precision
 def write_bank(
     source: PathLike | HookConfig, folder: PathLike, per_emotion: int = 1200, dialogues: int = 2000, seed: int = 0
 ) -> tuple[Stimuli, Stimuli]:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from mfgeom.core.activations import Activations
 from mfgeom.core.errors import MfgeomError
+from mfgeom.core.numerics import in_full_precision
 from mfgeom.core.vectors import Vectors
 from mfgeom.geometry.means.classes import class_means
 from mfgeom.geometry.means.differences import centred
@@ -33,6 +34,7 @@ def text_config(config: HookConfig, skip: int = 0) -> HookConfig:
     return config.replace(**SITE, pooling="mean", skip_tokens=skip)
 
 
+@in_full_precision
 def emotion_vectors(stories: Activations, neutrals: Activations, variance: float = 0.5) -> Vectors:
     """Each emotion's mean minus the mean of all emotions, without the main axes of emotionless texts.
 

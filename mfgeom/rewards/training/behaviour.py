@@ -7,6 +7,7 @@ import xarray as xr
 
 from mfgeom.core.errors import MfgeomError
 from mfgeom.core.limits import MAX_DRAWS, require_count
+from mfgeom.core.numerics import in_full_precision
 from mfgeom.core.storage.files import PathLike
 from mfgeom.models.config import HookConfig
 from mfgeom.models.identity.source import as_config
@@ -23,6 +24,7 @@ _STREAM = 1
 """Keeps these mazes apart from those of training and extraction, whatever the seeds."""
 
 
+@in_full_precision
 def check_behaviour(source: PathLike | HookConfig, maze: Maze, episodes: int = 32, seed: int = 0) -> xr.Dataset:
     """Let a model play fresh mazes with its likeliest move, to see whether it seeks Gold and avoids Mold.
 

@@ -20,6 +20,7 @@ import torch
 import xarray as xr
 
 from mfgeom.core.errors import MfgeomError, import_extra
+from mfgeom.core.numerics import in_full_precision
 from mfgeom.core.progress import progress
 from mfgeom.core.storage.files import PathLike
 from mfgeom.models.config import HookConfig
@@ -38,6 +39,7 @@ PATIENCE = 3
 _STREAM = 0
 
 
+@in_full_precision
 def train(source: PathLike | HookConfig, folder: PathLike, maze: Maze, recipe: Recipe) -> tuple[HookConfig, xr.Dataset]:
     """Train in `folder`, going on from any state that is there, also when `recipe.steps` has been raised.
 

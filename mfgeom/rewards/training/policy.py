@@ -9,8 +9,9 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from mfgeom.core import undo
 from mfgeom.core.errors import MfgeomError
-from mfgeom.engine.kernels import quick_kernels
+from mfgeom.engine.kernels import use_quick_kernels
 from mfgeom.models.text.tokens import token_ids
 from mfgeom.rewards.mazes.dialogue import Dialogue
 from mfgeom.rewards.mazes.episode import Episode
@@ -108,9 +109,7 @@ class Policy:
         rows = einops.rearrange(torch.tensor(batch.rows), "sequence -> sequence 1")
         columns = torch.tensor([[path[site] for site in own] for path, own in zip(batch.paths, sites, strict=True)])
         head, device = self.module.get_output_embeddings(), self.module.device
-        with (
-            head.register_forward_pre_hook(lambda _, args: args[0][rows, columns]),
-            quick_kernels(self.module.modules()),
-        ):
+        with head.register_forward_pre_hook(lambda _, args: args[0][rows, columns]), undo.Scope():
+            use_quick_kernels(self.module.modules())
             inputs = batch.inputs(device, self.module.dtype)
             return self.module(input_ids=batch.tokens.to(device), use_cache=False, **inputs).logits

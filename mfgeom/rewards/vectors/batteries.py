@@ -3,6 +3,7 @@
 import xarray as xr
 
 from mfgeom.core.activations import Activations
+from mfgeom.core.numerics import in_full_precision
 from mfgeom.geometry.cosines import cosine
 from mfgeom.geometry.means.classes import bootstrap_means, class_means
 from mfgeom.probes.estimators import mean_diff
@@ -12,6 +13,7 @@ from mfgeom.stats.intervals import interval
 from mfgeom.stats.pvalues import corrected_p
 
 
+@in_full_precision
 def battery_alignment(
     trajectories: Activations, battery: Activations, layer: int, n: int = 500, seed: int = 0
 ) -> xr.Dataset:

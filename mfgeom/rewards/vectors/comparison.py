@@ -8,6 +8,7 @@ import xarray as xr
 
 from mfgeom.core.activations import Activations
 from mfgeom.core.errors import MfgeomError
+from mfgeom.core.numerics import in_full_precision
 from mfgeom.core.storage.results import stack
 from mfgeom.core.vectors import Vectors
 from mfgeom.geometry.means.classes import bootstrap_means, class_means, permuted_means
@@ -23,6 +24,7 @@ CHANGES = {"change": "naive", "change from unrewarded": "unrewarded"}
 Result = TypeVar("Result", xr.DataArray, xr.Dataset)
 
 
+@in_full_precision
 def compare(
     trained: Activations, naive: Activations, n: int = 500, seed: int = 0, unrewarded: Activations | None = None
 ) -> xr.Dataset:

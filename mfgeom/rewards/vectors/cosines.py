@@ -7,6 +7,7 @@ from typing import Any
 import xarray as xr
 
 from mfgeom.core.errors import MfgeomError, listing
+from mfgeom.core.numerics import in_full_precision
 from mfgeom.core.storage.results import stack
 from mfgeom.core.vectors import Vectors
 from mfgeom.geometry.cosines import cosine
@@ -19,6 +20,7 @@ ORTHOGONAL = {"one_vs_rest": -0.8, "common_reference": 0.0}
 """What each comes to when Mold and Gold lie equally far from Path, at a right angle. Opposition is below this."""
 
 
+@in_full_precision
 def geometry(class_means: Mapping[str, Any] | Vectors) -> xr.Dataset:
     """The paper's cosines between the Mold and Gold vectors, by layer.
 
@@ -50,6 +52,7 @@ def geometry(class_means: Mapping[str, Any] | Vectors) -> xr.Dataset:
     )
 
 
+@in_full_precision
 def reward_vectors(class_means: Mapping[str, Any] | Vectors) -> Vectors:
     """The Mold and Gold vectors of Equation 1. From a maze-naive model, they are the control vectors.
 

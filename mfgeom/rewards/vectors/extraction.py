@@ -4,6 +4,7 @@ import os
 from typing import Any
 
 from mfgeom.core.activations import Activations
+from mfgeom.core.numerics import in_full_precision
 from mfgeom.core.sites import HOOK_NAME
 from mfgeom.core.stimuli import Stimuli
 from mfgeom.core.storage.files import PathLike
@@ -24,6 +25,7 @@ SITE: dict[str, Any] = {
 """Layer 0 is the embedding, and the last block's output is never read, as in the authors' code."""
 
 
+@in_full_precision
 def extract(source: Model | PathLike | HookConfig, stimuli: Stimuli, cache: PathLike | None = None) -> Activations:
     """Read a checkpoint at the last move of each trajectory, at the input of every block.
 

@@ -4,6 +4,7 @@ import xarray as xr
 
 from mfgeom.core.activations import Activations
 from mfgeom.core.errors import Unsupported
+from mfgeom.core.numerics import in_full_precision
 from mfgeom.geometry.means.classes import class_means
 from mfgeom.geometry.means.selection import depth_layer, layer_scores, readout_layer, steering_layer
 from mfgeom.rewards.vectors.cosines import reward_vectors
@@ -12,6 +13,7 @@ LENS_DEPTH = (5, 6)
 CENTRED_DEPTH = (2, 3)
 
 
+@in_full_precision
 def choose_layers(trained: Activations) -> xr.Dataset:
     """Choose layers by the paper's four rules, from how well the training split's vectors do on the other.
 

@@ -14,7 +14,6 @@ from mfgeom.core.stimuli import Stimuli
 from mfgeom.engine.conditions import Hook
 from mfgeom.engine.forward import Pass
 from mfgeom.engine.loop import Job, passes
-from mfgeom.engine.rounding import rounding_of
 from mfgeom.hooks.capture import capture
 from mfgeom.hooks.placement import Edit, on_device
 from mfgeom.hooks.pooling import Pooler
@@ -50,7 +49,7 @@ def gaps_without(
         along[np.ix_(places, run.rows)] = found
 
     rows, spans = [reading.row for reading in readings], [reading.span for reading in readings]
-    job = Job("Ablating", rows, spans, conditions=conditions, float32=rounding_of(info).float32)
+    job = Job("Ablating", rows, spans, conditions=conditions, precise=True)
     for _ in passes(info, config, job, read):
         pass
     return along[:, ids] @ signed

@@ -15,10 +15,11 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from mfgeom.core import undo
 from mfgeom.core.errors import Unsupported
 from mfgeom.core.sites import hook_pattern
 from mfgeom.engine.batch import HookValue
-from mfgeom.engine.conditions import attached, place
+from mfgeom.engine.conditions import attach, place
 from mfgeom.engine.forward import Pass
 from mfgeom.engine.sites import as_vectors
 from mfgeom.engine.trials import relative_error, trial_batch
@@ -77,6 +78,8 @@ def split_at(info: ModelInfo, config: HookConfig, layer: int) -> tuple[list[Bloc
 
 
 def anatomy(info: ModelInfo) -> list[Block]:
+    if info.measured.get("anatomy", [None])[0] == info.revision:
+        return info.measured["anatomy"][1]
     seen: dict[str, HookValue] = {}
     sites = ("resid_pre", "resid_post", *SITES.values(), HEADS)
     names = [hook_pattern(site).format(layer=layer) for layer in info.layers for site in sites]
@@ -85,10 +88,12 @@ def anatomy(info: ModelInfo) -> list[Block]:
         seen[name] = stream.clone()
 
     hooks = place(info, [(name, partial(keep, name)) for name in names if name in info.points])
-    with info.unhooked(), Pass(info, trial_batch()).running() as run:
-        with attached(info, hooks):
+    with Pass(info, trial_batch()) as run:
+        with undo.Scope():
+            attach(info, hooks)
             run.logits(torch.tensor([0]), torch.tensor([0]))
-        return [_block(info, Block(layer, ()), seen) for layer in info.layers]
+        info.measured["anatomy"] = info.revision, [_block(info, Block(layer, ()), seen) for layer in info.layers]
+    return info.measured["anatomy"][1]
 
 
 def token_scales(

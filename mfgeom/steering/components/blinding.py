@@ -31,12 +31,12 @@ def effects_without(
     blocks: Sequence[Block],
     sets: list[list[Component]],
 ) -> Float[np.ndarray, " set"]:
-    """The weighted effect on the task's rows, for a dose of 1 if the edit is an addition."""
+    """The weighted effect on the task's rows, for a dose of 1 if the edit has a dose."""
     kept, task = np.flatnonzero(weights), experiment.task
     task = replace(task, table=task.table.iloc[kept], rows=[task.rows[row] for row in kept])
     conditions = [_blinded(experiment.hook(0, concept, dose), blocks, cells) for cells in sets]
     found = measure(experiment.info, experiment.config, task, conditions, "Patching", copies=2)
-    return found.effect @ weights[kept] / (dose if experiment.edit == "add" else 1)
+    return found.effect @ weights[kept] / (dose if experiment.kind.has_dose else 1)
 
 
 @dataclass(eq=False)

@@ -2,16 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from mfgeom.core.directions import Directions
 from mfgeom.core.errors import MfgeomError, excerpt
-from mfgeom.engine.batch import ByToken, batch_at
+from mfgeom.engine.batch import Batch, ByToken, batch_at
+from mfgeom.engine.conditions import TokenWise
 from mfgeom.engine.sites import as_vectors
 from mfgeom.hooks.capture import pooled_pieces
 from mfgeom.hooks.reading import Reading
@@ -33,20 +34,21 @@ class Donor(NamedTuple):
 
 def donors_of(
     experiment: Experiment, positives: Sequence[Row], negatives: Sequence[Row], concepts: Sequence[str]
-) -> dict[str, Donor]:
-    """By the label of each negative."""
+) -> list[Donor]:
+    """One for each negative."""
     dirs, config = experiment.dirs, experiment.config.replace(pooling="none")
     lengths = [len(row.ids) - 1 for row in positives]  # The last token is only predicted.
-    readings = [Reading(row, np.arange(length)) for row, length in zip(positives, lengths, strict=True)]
+    run = [row._replace(ids=row.ids[:-1], roles=row.roles[:-1]) for row in positives]
+    readings = [Reading(row, np.arange(len(row.ids))) for row in run]
     tokens = torch.empty(len(dirs.layers), sum(lengths), dirs.values.shape[-1])
     for piece in pooled_pieces(experiment.info, readings, config, dirs.layers, precise=True):
         tokens[:, piece.ids] = piece.values
-    donors = {}
+    donors = []
     for values, positive, negative, concept in zip(
         tokens.split(lengths, 1), positives, negatives, concepts, strict=True
     ):
         sources, spans = _lined_up(positive, negative)
-        donors[negative.label] = Donor(dirs.concepts.index(concept), values[:, sources], spans)
+        donors.append(Donor(dirs.concepts.index(concept), values[:, sources], spans))
     return donors
 
 
@@ -71,21 +73,31 @@ def _lined_up(positive: Row, negative: Row) -> tuple[Int[Tensor, " position"], d
     return (positions + len(theirs) - len(ours)).clamp(earliest, len(positive.ids) - 2), spans
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Patch:
-    donors: dict[str, Donor]
+@dataclass(eq=False, repr=False)
+class Patch(TokenWise):
+    by_prompt = True
+    donors: list[Donor]
     dirs: Directions
     layer: int
     """Its place in `dirs`."""
     span: str
     patch: str
 
-    def __call__(self, stream: ByToken, hook: object) -> ByToken:
-        result = as_vectors(stream).float().clone()
-        for row, label in enumerate(batch_at(hook, stream).labels):
-            donor = self.donors[label]
-            chosen = donor.spans[self.span]
-            change = donor.values[self.layer, chosen].to(result) - result[row, chosen]
+    def selected(self, batch: Batch) -> Bool[Tensor, "batch position"]:
+        chosen = torch.zeros_like(batch.known("real"))
+        for row, donor in enumerate(self._donors_of(batch)):
+            chosen[row, donor.spans[self.span]] = True
+        return chosen
+
+    def _donors_of(self, batch: Batch) -> list[Donor]:
+        return [self.donors[number] for number in batch.known("place")[:, 0].tolist()]
+
+    def __call__(self, stream: ByToken, hook: Any = None) -> ByToken:
+        result, batch = as_vectors(stream).float().clone(), batch_at(hook, stream)
+        for row, donor in enumerate(self._donors_of(batch)):
+            positions = donor.spans[self.span]
+            chosen = positions - batch.window.start
+            change = donor.values[self.layer, positions].to(result) - result[row, chosen]
             if self.patch == "direction":
                 direction = self.dirs.values[self.layer, donor.concept].to(result)
                 change = torch.outer(change @ direction, direction)

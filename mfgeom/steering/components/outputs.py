@@ -21,7 +21,6 @@ from mfgeom.core.storage.tensors import allocate
 from mfgeom.engine.batch import ByToken
 from mfgeom.engine.forward import Pass
 from mfgeom.engine.loop import Job, passes
-from mfgeom.engine.rounding import rounding_of
 from mfgeom.engine.sites import as_vectors
 from mfgeom.hooks.pooling import Pooler
 from mfgeom.hooks.reading import readings_of
@@ -64,7 +63,7 @@ class Outputs(NamedTuple):
 
         rows, spans = [reading.row for reading in readings], [reading.span for reading in readings]
         held = 4 * len(names) * info.model.cfg.d_model
-        job = Job("Writers", rows, spans, float32=rounding_of(info).float32, held=held)
+        job = Job("Writers", rows, spans, precise=True, held=held)
         parts: dict[_Key, Float[Tensor, "row _width"]] = {}
         for places, pooled in passes(info, config, job, read):
             for key, values in pooled.items():

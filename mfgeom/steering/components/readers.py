@@ -1,7 +1,7 @@
 """`readers`: which later heads and MLPs turn a direction into a change of the score.
 
 1. Split the gradient at the edited layer by the component through which it flows back (`paths`).
-2. Price each part as `slopes` prices the whole, with the same nulls.
+2. Take each part's slope as `slopes` takes that of the whole, with the same nulls.
 3. If asked, hide the edit from the top components, exactly (`blinding`).
 """
 
@@ -13,7 +13,7 @@ import pandas as pd
 import xarray as xr
 
 from mfgeom.core.activations import Activations
-from mfgeom.core.choices import DoseScale, EditKind, TermName
+from mfgeom.core.choices import DoseScale, TermName
 from mfgeom.core.directions import Directions
 from mfgeom.core.errors import MfgeomError
 from mfgeom.core.limits import MAX_ROWS, require_count
@@ -21,7 +21,7 @@ from mfgeom.core.storage.results import stack
 from mfgeom.core.text.positions import Positions
 from mfgeom.core.vectors import Vectors
 from mfgeom.models.config import HookConfig
-from mfgeom.models.info import Model
+from mfgeom.models.info import Model, uses_model
 from mfgeom.steering.components.anatomy import (
     Component,
     component_names,
@@ -31,8 +31,9 @@ from mfgeom.steering.components.anatomy import (
 from mfgeom.steering.components.blinding import effects_without
 from mfgeom.steering.components.confirmation import MOST_TESTED, confirmed
 from mfgeom.steering.components.paths import Paths
-from mfgeom.steering.effects.experiment import DRAWS, Experiment
-from mfgeom.steering.effects.pricing import Pricing
+from mfgeom.steering.effects.experiment import Experiment
+from mfgeom.steering.effects.first_order import FirstOrder
+from mfgeom.steering.effects.kinds import EditChoice
 from mfgeom.steering.evidence.choosing import held_back
 from mfgeom.steering.evidence.nulls import run_tests
 from mfgeom.steering.evidence.terms import Terms, summed
@@ -41,6 +42,7 @@ from mfgeom.steering.scores.task import Metric, Prompts
 DIRECT = "direct"
 
 
+@uses_model
 def readers(
     model: Model,
     dirs: Directions | Vectors,
@@ -48,11 +50,11 @@ def readers(
     layer: int,
     *,
     term: TermName = "on_target",
-    edit: EditKind = "add",
+    edit: EditChoice = "add",
     scale: DoseScale | None = None,
     positions: Positions = "all",
     acts: Activations | None = None,
-    controls: int = DRAWS,
+    controls: int | None = None,
     confirm: int = 0,
     confirm_on: int = MOST_TESTED,
     dose: float = 0.1,
@@ -68,11 +70,11 @@ def readers(
         prompts: A prompt table, as from `read_prompts`.
         layer: Where the direction is edited.
         term: Whose slope to split, as for `specificity`. By default, the mean over a concept's own items.
-        edit: `"add"` or `"ablate"`.
+        edit: `"add"`, `"ablate"` or a function, as for `slopes`.
         scale: The unit of a dose, as for `add`: by default `relative`, and for `Vectors` `fitted`.
         positions: The tokens to edit.
         acts: The activations that `dirs` was fitted on, for the label test.
-        controls: Draws of each null. 0 skips them all.
+        controls: Draws of each null, as for `slopes`. 0 skips them all.
         confirm: Hide the edit from this many top components, exactly, on items that did not choose them.
         confirm_on: The most items a concept that this is done on. About half are kept to choose with.
         dose: For that confirmation.
@@ -93,17 +95,17 @@ def readers(
     ['mlp', 'direct']
     """
     require_count("items to confirm on", confirm_on, MAX_ROWS)
-    if confirm and edit == "add" and not 0 < abs(dose) < np.inf:
-        raise MfgeomError(f"Confirming needs a finite dose other than 0, not {dose}.")
     options: dict[str, Any] = {"edit": edit, "scale": scale, "positions": positions, "metric": metric}
     experiment = Experiment.of(model, dirs, prompts, layer, config=config, **options)
+    if confirm and experiment.kind.has_dose and not 0 < abs(dose) < np.inf:
+        raise MfgeomError(f"Confirming needs a finite dose other than 0, not {dose}.")
     info, terms = experiment.info, experiment.terms
     terms.choose(term)
     (layer,) = experiment.dirs.layers
     _, blocks = split_at(info, experiment.config, layer)
     cells = [(block.layer, name) for block in blocks for name in block.components] + [(info.layers[-1], DIRECT)]
     paths = Paths(experiment.config.hook(layer), blocks)
-    effects = Pricing(experiment, paths.tapped, paths.find, [0] * len(cells), controls, acts, seed).run()
+    effects = FirstOrder(experiment, paths.tapped, paths.find, [0] * len(cells), controls, acts, seed).run()
     on_grid = partial(_on_grid, cells, [*component_names(blocks), DIRECT])
     estimate = terms.estimates(effects["effect"])[term]
     low, high = estimate.bounds()

@@ -20,7 +20,8 @@ from mfgeom.core.layers import Layers, at_depths
 from mfgeom.core.stimuli import Stimuli
 from mfgeom.hooks.reading import twin_keys
 from mfgeom.models.config import HookConfig
-from mfgeom.models.info import Model
+from mfgeom.models.info import Model, uses_model
+from mfgeom.models.text.render import numbered
 from mfgeom.stats.intervals import t_interval
 from mfgeom.steering.components.donors import PATCHES, SPANS, Patch, donors_of
 from mfgeom.steering.effects.experiment import Experiment
@@ -32,6 +33,7 @@ SLOT = "{text}"
 _ABOUT_EDITS = ("edit", "scale", "edited_positions")
 
 
+@uses_model
 def patch_twins(
     model: Model,
     dirs: Directions,
@@ -87,14 +89,10 @@ def patch_twins(
 
 
 def _task(experiment: Experiment, table: pd.DataFrame, side: str) -> Task:
-    """One twin's rows. A hook finds a row's donor by its label, and rows of different pairs are never run as one."""
+    """One twin's rows. A hook finds a row's donor by the row's number, and no two rows are run as one."""
     columns = ["concept", "continuation", "chat", "item", "weight"]
     task = Task.of(experiment.info, table[columns].assign(prompt=table[side]), experiment.config)
-    rows = [
-        row._replace(label=f"{row.label} ({number})", difference=item)
-        for number, (row, item) in enumerate(zip(task.rows, table["item"].tolist(), strict=True))
-    ]
-    return replace(task, rows=rows)
+    return replace(task, rows=numbered(task.rows, range(len(task.rows))))
 
 
 def _paired_prompts(experiment: Experiment, stimuli: Stimuli) -> pd.DataFrame:

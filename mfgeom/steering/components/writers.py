@@ -22,7 +22,7 @@ from mfgeom.core.stimuli import Stimuli
 from mfgeom.core.storage.results import stack
 from mfgeom.hooks.reading import stamp
 from mfgeom.models.config import HookConfig
-from mfgeom.models.info import Model, info_of
+from mfgeom.models.info import Model, info_of, uses_model
 from mfgeom.probes.design import Design, designs
 from mfgeom.probes.estimators import mean_diff
 from mfgeom.probes.fitting import fit
@@ -43,6 +43,7 @@ SAME_DIRECTION = 0.9999
 """The cosine above which a refit has found the given direction again."""
 
 
+@uses_model
 def writers(
     model: Model,
     dirs: Directions,

@@ -15,7 +15,7 @@ from mfgeom.core.layers import Layers, at_depths
 from mfgeom.core.text.positions import Positions
 from mfgeom.core.vectors import Vectors
 from mfgeom.models.config import HookConfig
-from mfgeom.models.info import Model
+from mfgeom.models.info import Model, uses_model
 from mfgeom.steering.effects.experiment import Experiment
 from mfgeom.steering.scores.scoring import measure
 from mfgeom.steering.scores.task import Prompts
@@ -27,6 +27,7 @@ LARGEST_DOSE = 1e8
 """KL levels off, so some targets are out of reach. The search gives up before a norm overflows."""
 
 
+@uses_model
 def dose_for(
     model: Model,
     dirs: Directions | Vectors,
@@ -75,7 +76,7 @@ def dose_for(
 
     sizes, reached = _search(kl_at, kl, tuple(experiment.dirs.values.shape[:2]))
     doses = experiment.dirs.label(sign * sizes, "dose")
-    return doses.assign_coords(kl=(doses.dims, reached)).assign_attrs(scale=experiment.scale)
+    return doses.assign_coords(kl=(doses.dims, reached)).assign_attrs(scale=experiment.kind.attrs["scale"])
 
 
 def _search(

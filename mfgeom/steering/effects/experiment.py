@@ -2,19 +2,18 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property, partial
-from typing import Any, get_args
+from functools import cached_property
+from typing import Any
 
-import einops
 import numpy as np
 import torch
 import xarray as xr
 from jaxtyping import Float
 from torch import Tensor
 
-from mfgeom.core.choices import AblationTarget, DoseScale, EditKind
+from mfgeom.core.choices import AblationTarget, DoseScale
 from mfgeom.core.directions import Directions
-from mfgeom.core.errors import MfgeomError, require_choice
+from mfgeom.core.errors import MfgeomError
 from mfgeom.core.layers import Layers
 from mfgeom.core.limits import MAX_DRAWS, require_count
 from mfgeom.core.storage.tensors import unit
@@ -22,12 +21,12 @@ from mfgeom.core.text.positions import Positions, Selection, as_selection, descr
 from mfgeom.core.vectors import Vectors
 from mfgeom.engine.conditions import Hook
 from mfgeom.engine.rounding import rounding_of
-from mfgeom.hooks.arithmetic import ablated, added
 from mfgeom.hooks.edits import default_scale
-from mfgeom.hooks.placement import Edit, on_device
+from mfgeom.hooks.placement import Edit
 from mfgeom.hooks.reading import selected_positions
 from mfgeom.models.config import HookConfig
 from mfgeom.models.info import Model, ModelInfo, info_of
+from mfgeom.steering.effects.kinds import EditChoice, Kind, kind_for
 from mfgeom.steering.evidence.terms import Terms
 from mfgeom.steering.scores.task import Metric, Prompts, Task
 from mfgeom.steering.scores.units import Units
@@ -44,9 +43,7 @@ class Experiment:
     dirs: Directions
     """At the edited layers only."""
     task: Task
-    edit: EditKind
-    scale: DoseScale
-    to: AblationTarget
+    kind: Kind
     selection: Selection
     topics: Mapping[str, str] | None = None
 
@@ -58,7 +55,7 @@ class Experiment:
         prompts: Prompts,
         layers: Layers,
         *,
-        edit: EditKind = "add",
+        edit: EditChoice = "add",
         scale: DoseScale | None = None,
         to: AblationTarget | None = None,
         positions: Positions = "all",
@@ -66,17 +63,15 @@ class Experiment:
         topics: Mapping[str, str] | None = None,
         config: HookConfig | None = None,
     ) -> "Experiment":
-        require_choice("edit", edit, get_args(EditKind))
-        info = info_of(model)
-        scale = scale or default_scale(dirs)
+        info, usual_scale = info_of(model), default_scale(dirs)
         if isinstance(dirs, Vectors):
             dirs = dirs.directions()
         to = dirs.ablation_target(to, None if config is None else config.protocol)
         config = config_for(info, dirs, config)
         dirs = at_layers(info, dirs, config, layers)
-        dirs.dose_units(scale)  # It refuses a scale that these directions cannot give.
+        kind = kind_for(edit, dirs, scale, usual_scale, to)
         task = Task.of(info, prompts, config, metric)
-        experiment = cls(info, config, dirs, task, edit, scale, to, as_selection(positions), topics)
+        experiment = cls(info, config, dirs, task, kind, as_selection(positions), topics)
         experiment.terms.require_some()
         last_run = np.array([len(row.ids) - 2 for row in task.rows])
         if (np.array(experiment.first_edited) > last_run).all():
@@ -102,10 +97,9 @@ class Experiment:
         if self.topics:
             coords["topic"] = ("concept", [self.topics.get(name, name) for name in self.dirs.concepts])
         attrs: dict[str, Any] = {
-            "edit": self.edit,
-            **({"scale": self.scale} if self.edit == "add" else {"to": self.to}),
+            **self.kind.attrs,
             "edited_positions": describe_selection(self.selection),
-            "rounding_floor": rounding_of(self.info).floor,
+            "rounding_floor": rounding_of(self.info, self.config).floor,
         }
         return xr.Dataset(coords=coords, attrs=attrs_of(self.info, self.dirs, self.config) | attrs)
 
@@ -113,32 +107,22 @@ class Experiment:
     def terms(self) -> Terms:
         return Terms(self.blank)
 
-    def centre(self, layer: int) -> Float[Tensor, " d_model"] | None:
-        """Where ablation goes, by the layer's place in `dirs`."""
-        return None if self.to == "zero" or self.dirs.centre is None else self.dirs.centre[layer]
-
     def hook(
         self,
         layer: int,
         concept: int,
         dose: float,
         vector: Float[Tensor, " d_model"] | None = None,
-        towards: Float[Tensor, " d_model"] | None = None,
+        random: Float[Tensor, " d_model"] | None = None,
     ) -> Hook:
         """The edit of one concept at one layer, both by their places in `dirs`.
 
-        A control's `vector` takes the place of the concept's own. With `towards`, an ablation moves each token
-        as far as the concept's does, but that way: ablating a random direction would barely move the stream.
+        A control's `vector` takes the place of the concept's own. A `random` control moves each token as far as the
+        concept's edit does: ablating a random direction, for one, would otherwise barely move the stream.
         """
         vector = self.dirs.values[layer, concept] if vector is None else vector
-        if self.edit == "add":
-            lengths, per_token = self.dirs.dose_units(self.scale)
-            step = dose * lengths[layer, concept] * (vector if towards is None else towards)
-            change = on_device(partial(added, per_token=per_token), step)
-        else:
-            instead = None if towards is None else einops.rearrange(towards, "d -> 1 d")
-            change = on_device(ablated, einops.rearrange(vector, "d -> 1 d"), self.centre(layer), instead)
-        return self.config.hook(self.dirs.layers[layer]), Edit(self.edit, change, self.selection)
+        change = self.kind.change(layer, concept, dose, vector, random)
+        return self.config.hook(self.dirs.layers[layer]), Edit(self.kind.attrs["edit"], change, self.selection)
 
     def random_directions(self, layer: int, count: int, seed: int) -> Float[Tensor, "control d_model"]:
         """They depend only on the seed and the layer's number."""

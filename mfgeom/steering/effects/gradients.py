@@ -17,13 +17,11 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from mfgeom.core.errors import MfgeomError
-from mfgeom.engine.batch import ByToken
-from mfgeom.engine.budget import is_out_of_memory
+from mfgeom.core.errors import MfgeomError, is_out_of_memory
+from mfgeom.engine.batch import Batch, ByToken
 from mfgeom.engine.conditions import Hook
 from mfgeom.engine.forward import Pass
 from mfgeom.engine.loop import Job, passes
-from mfgeom.engine.rounding import rounding_of
 from mfgeom.engine.sites import as_vectors
 from mfgeom.steering.effects.experiment import Experiment
 from mfgeom.steering.scores.scoring import require_finite_scores
@@ -80,6 +78,7 @@ class Seen(NamedTuple):
     gradient: Gradient
     stream: Gradient
     """At the point that is edited."""
+    batch: Batch
 
 
 class Batched(NamedTuple):
@@ -106,8 +105,7 @@ class Backward:
         # An opening that the rows share is run without gradients, so it must end before the first edited token.
         firsts = [experiment.first_edited[row] for row in sequences.carriers]
         spans = [(min(start, first), stop) for first, (start, stop) in zip(firsts, sequences.spans, strict=True)]
-        float32 = rounding_of(experiment.info).float32
-        job = Job("Slopes", sequences.rows, spans, sequences.unembedded, gradients=True, float32=float32)
+        job = Job("Slopes", sequences.rows, spans, sequences.unembedded, gradients=True, precise=True)
         return passes(experiment.info, experiment.config, job, partial(self._read, reduce))
 
     @cached_property
@@ -133,14 +131,13 @@ class Backward:
         scores = found.values.detach().cpu()
         require_finite_scores(task, found.rows, scores)
         total = found.values[0] @ torch.from_numpy(self.row_weights[found.rows]).float().to(found.values.device)
-        chosen = run.batch.select(self.experiment.selection, spare_start=True)[:, run.batch.window]
-        chosen = einops.rearrange(chosen, "batch position -> batch position 1")
         sequences, reduced = list(run.rows), []
         for cell, gradient in enumerate(self.find(total, taps)):
-            kept = as_vectors(gradient).float() * chosen.to(gradient.device)
+            chosen = run.batch.mask(self.experiment.selection, True, gradient.device)
+            kept = as_vectors(gradient).float() * einops.rearrange(chosen, "batch position -> batch position 1")
             stream = as_vectors(taps.values[self.edited[cell]]).float().to(kept.device)
             with torch.no_grad():
-                reduced.append(reduce(Seen(cell, sequences, kept, stream)))
+                reduced.append(reduce(Seen(cell, sequences, kept, stream, run.batch)))
         return Batched(sequences, found.rows, scores[0].numpy(), reduced)
 
 

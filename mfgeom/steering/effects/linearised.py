@@ -8,7 +8,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mfgeom.core.activations import Activations
-from mfgeom.core.choices import AblationTarget, DoseScale, EditKind
+from mfgeom.core.choices import AblationTarget, DoseScale
 from mfgeom.core.directions import Directions
 from mfgeom.core.layers import Layers
 from mfgeom.core.text.positions import Positions
@@ -16,23 +16,25 @@ from mfgeom.core.vectors import Vectors
 from mfgeom.engine.batch import ByToken
 from mfgeom.hooks.words import word_vectors
 from mfgeom.models.config import HookConfig
-from mfgeom.models.info import Model
-from mfgeom.steering.effects.experiment import DRAWS, Experiment
+from mfgeom.models.info import Model, uses_model
+from mfgeom.steering.effects.experiment import Experiment
+from mfgeom.steering.effects.first_order import FirstOrder
 from mfgeom.steering.effects.gradients import Taps
-from mfgeom.steering.effects.pricing import Pricing
+from mfgeom.steering.effects.kinds import EditChoice
 from mfgeom.steering.scores.task import Metric, Prompts
 
 
+@uses_model
 def slopes(
     model: Model,
     dirs: Directions | Vectors,
     prompts: Prompts,
-    edit: EditKind = "add",
+    edit: EditChoice = "add",
     layers: Layers | None = None,
     scale: DoseScale | None = None,
     positions: Positions = "all",
     acts: Activations | None = None,
-    controls: int = DRAWS,
+    controls: int | None = None,
     *,
     metric: Metric | None = None,
     topics: Mapping[str, str] | None = None,
@@ -48,13 +50,13 @@ def slopes(
         model: From `load_model`. Its weights get no gradients, and active hooks apply.
         dirs: The directions. One that is NaN gives NaN.
         prompts: A prompt table, as from `read_prompts`.
-        edit: `"add"` or `"ablate"`.
+        edit: `"add"`, `"ablate"`, or a function as for `sweep`, whose derivative in the dose is taken at 0.
         layers: By default, all that `dirs` holds.
         scale: The unit of a dose, as for `add`: by default `relative`, and for `Vectors` `fitted`.
         positions: The tokens to edit.
         acts: The activations that `dirs` was fitted on. They give the label test all its draws, and add the
             word-only baseline. Without them that test has only the 20 refits that `fit` left in `dirs`.
-        controls: Draws of each null. 0 skips them all.
+        controls: Draws of each null: by default 999, or 99 for a function. 0 skips them all.
         metric: A score of your own, as for `score`.
         topics: For a direction whose name is not that of its prompts' concept, the concept whose prompts it owns.
         to: Where ablation goes, as for `ablate`.
@@ -81,5 +83,5 @@ def slopes(
     def find(total: Float[Tensor, ""], taps: Taps) -> Iterator[ByToken]:
         return iter(taps.gradients(total, None, names, keep=False))
 
-    result = Pricing(experiment, names, find, range(len(chosen)), controls, acts, seed, words).run()
+    result = FirstOrder(experiment, names, find, range(len(chosen)), controls, acts, seed, words).run()
     return result.rename(cell="layer").assign_coords(layer=list(chosen))

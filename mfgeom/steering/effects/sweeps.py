@@ -16,7 +16,7 @@ import xarray as xr
 from jaxtyping import Float, Shaped
 from torch import Tensor
 
-from mfgeom.core.choices import AblationTarget, DoseScale, EditKind
+from mfgeom.core.choices import AblationTarget, DoseScale
 from mfgeom.core.directions import Directions
 from mfgeom.core.errors import MfgeomError, require_choice
 from mfgeom.core.layers import Layers, at_depths, describe
@@ -27,10 +27,11 @@ from mfgeom.core.vectors import Vectors
 from mfgeom.engine.conditions import Hook
 from mfgeom.hooks.edits import require_finite
 from mfgeom.models.config import HookConfig
-from mfgeom.models.info import Model
+from mfgeom.models.info import Model, uses_model
 from mfgeom.probes.fitting import CONTROLS
 from mfgeom.probes.flips import CarriedFits
 from mfgeom.steering.effects.experiment import Experiment, require_controls
+from mfgeom.steering.effects.kinds import EditChoice, Kind
 from mfgeom.steering.scores.scoring import Measured, measure
 from mfgeom.steering.scores.task import Metric, Prompts
 from mfgeom.steering.scores.units import Units
@@ -42,11 +43,12 @@ _Cell = tuple[int, int, int | slice, int]
 """A variant (0 for the direction itself, then each null's controls), a layer, some concepts and a dose."""
 
 
+@uses_model
 def sweep(
     model: Model,
     dirs: Directions | Vectors,
     prompts: Prompts,
-    edit: EditKind = "add",
+    edit: EditChoice = "add",
     layers: Layers | None = None,
     doses: Any = None,
     scale: DoseScale | None = None,
@@ -68,9 +70,11 @@ def sweep(
         model: From `load_model`.
         dirs: The directions. Those from `fit` bring the controls of the label null.
         prompts: A prompt table, as from `read_prompts`.
-        edit: `"add"` or `"ablate"`.
+        edit: `"add"`, `"ablate"`, or a function `(stream, direction, dose)` that treats each token alone. It gets a
+            unit direction and each dose as it is given. Its controls are the same function of the null directions,
+            and a random one is scaled to move each token as far as the real edit does.
         layers: By default, the middle one.
-        doses: For adding. By default 0.1 and 0.2.
+        doses: For all but ablation. By default 0.1 and 0.2.
         scale: The unit of a dose, as for `add`: by default `relative`, and for `Vectors` `fitted`.
         controls: Draws of each null: random directions, and each concept refitted on flipped labels. They are
             most of the cost; 0 skips them.
@@ -82,7 +86,8 @@ def sweep(
         control_doses: Run the controls at these doses only.
         to: Where ablation goes, as for `ablate`.
         seed: For the random directions.
-        checkpoint: A folder in which a killed sweep finds its progress. It is not used under hooks of your own.
+        checkpoint: A folder in which a killed sweep finds its progress. It is not used with hooks, a metric or an
+            edit of your own.
 
     Returns:
         `effect`, the change in each score, over `(layer, concept[, dose], item)`; the unedited `baseline`; and
@@ -100,14 +105,15 @@ def sweep(
     dirs = experiment.dirs
     dirs.require_finite()
     require_controls(controls)
-    chosen, tested = _doses(edit, doses, control_doses)
+    chosen, tested = _doses(experiment.kind, doses, control_doses)
     places = list(range(len(dirs.layers)))
     bands = [places] if band else [[place] for place in places]
     flipped = _flipped(dirs, controls)
     cells, conditions = zip(*_conditions(experiment, bands, chosen, tested, flipped, seed), strict=True)
-    vectors = dirs.layers, dirs.values, dirs.dose_units(experiment.scale)[0], dirs.centre, flipped
+    vectors = dirs.layers, dirs.values, experiment.kind.constants, flipped
     inputs = experiment.blank.attrs, bands, *vectors, chosen, tested, seed
-    title = f"Sweep ({edit})"
+    title = f"Sweep ({experiment.kind.attrs['edit']})"
+    checkpoint = None if callable(edit) else checkpoint  # What a function computes cannot be told from its name.
     found = measure(experiment.info, experiment.config, experiment.task, conditions, title, checkpoint, inputs)
     shape = 1 + len(NULLS) * controls, len(bands), len(dirs.concepts), len(chosen)
     result = experiment.blank.isel(layer=[own[0] for own in bands]).assign_coords(dose=list(chosen))
@@ -116,7 +122,7 @@ def sweep(
         result = result.assign(null_weight=_null_weights(flipped, bands)).assign_coords(null=NULLS)
     if band:
         result = result.assign_attrs(band=describe(dirs.layers))
-    return result if edit == "add" else result.isel(dose=0, drop=True)
+    return result if experiment.kind.has_dose else result.isel(dose=0, drop=True)
 
 
 def _variables(units: Units, found: Measured, cells: Sequence[_Cell], shape: tuple[int, ...]) -> dict[str, Any]:
@@ -155,14 +161,14 @@ def distinct(values: Sequence[float] | float | Shaped[np.ndarray, "..."] | Shape
     return tuple(dict.fromkeys(numbers.ravel().tolist()))
 
 
-def _doses(edit: EditKind, doses: Any, control_doses: Any) -> tuple[tuple[float, ...], tuple[float, ...]]:
+def _doses(kind: Kind, doses: Any, control_doses: Any) -> tuple[tuple[float, ...], tuple[float, ...]]:
     """The doses, and those at which the controls run."""
-    chosen = (1.0,) if edit == "ablate" else distinct(DEFAULT_DOSES if doses is None else doses)
+    chosen = distinct(DEFAULT_DOSES if doses is None else doses) if kind.has_dose else (1.0,)
     if not chosen:
         raise MfgeomError("The list of doses is empty. Give at least one.")
     for dose in chosen:
         require_finite("dose", dose)
-    tested = chosen if control_doses is None or edit == "ablate" else distinct(control_doses)
+    tested = chosen if control_doses is None or not kind.has_dose else distinct(control_doses)
     for dose in tested:
         require_choice("control dose", dose, chosen)
     return chosen, tested
@@ -187,13 +193,12 @@ def _conditions(
 ) -> Iterator[tuple[_Cell, list[Hook]]]:
     layers, controls, concepts, _ = flipped.shape
     random = [experiment.random_directions(layer, controls, seed) for layer in range(layers)]
-    # A random control is as large as each concept's own edit. Where those are all alike, one run serves them all.
-    one_size = experiment.edit == "add" and experiment.scale != "fitted"
+    one_size = experiment.kind.shares_random_controls
     for (place, band), (step, dose), concept in product(enumerate(bands), enumerate(doses), range(concepts)):
         yield (0, place, concept, step), [experiment.hook(layer, concept, dose) for layer in band]
         for control in range(controls if dose in control_doses else 0):
             if concept == 0 or not one_size:
-                hooks = [experiment.hook(layer, concept, dose, towards=random[layer][control]) for layer in band]
+                hooks = [experiment.hook(layer, concept, dose, random=random[layer][control]) for layer in band]
                 yield (1 + control, place, slice(None) if one_size else concept, step), hooks
             if flipped[band, control, concept].isfinite().all():
                 vectors = unit(flipped[:, control, concept]).nan_to_num()

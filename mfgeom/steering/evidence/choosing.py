@@ -7,6 +7,7 @@ import pandas as pd
 import xarray as xr
 from jaxtyping import Bool, Shaped
 
+from mfgeom.steering.effects.kinds import expected_sign
 from mfgeom.steering.evidence.terms import Terms
 from mfgeom.steering.scores.task import prompt_numbers
 from mfgeom.steering.scores.units import Units
@@ -36,7 +37,7 @@ def best_layers(slopes: xr.Dataset, count: int, term: str | None = None) -> list
     """
     terms, layers = Terms(slopes), slopes["layer"].to_numpy()
     found = terms.estimates(slopes["effect"])[terms.choose(term)]
-    sign = 1 if slopes.attrs["edit"] == "add" else -1
+    sign = expected_sign(slopes.attrs)
     clarity = (sign * found.mean / found.variance**0.5).mean("concept").to_series().dropna()
     ranked = clarity.drop(layers.max(), errors="ignore").sort_values(ascending=False).index
     chosen: list[int] = []

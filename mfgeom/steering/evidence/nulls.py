@@ -11,6 +11,7 @@ from collections.abc import Callable
 
 import numpy as np
 import xarray as xr
+from jaxtyping import Int
 
 from mfgeom.core.storage.results import stack
 from mfgeom.stats.pvalues import corrected_p, p_value
@@ -39,10 +40,16 @@ def item_null(effect: xr.DataArray, terms: Terms, term: str, n: int, seed: int) 
         return summed(terms.by_prompt(effect, term) * mean.chosen, signs) / weight.where(weight > 0)
     total, count = terms.by_prompt(effect, "on_target"), terms.means["on_target"].counts
     orders = generator.permuted(np.tile(np.arange(prompts), (n, 1)), axis=1)
-    own = terms.own.isel(prompt=xr.DataArray(orders, dims=["control", "dealt"])).rename(dealt="prompt")
-    on, on_count = summed(total, own), summed(count, own)
+    on, on_count = (_dealt(values, terms.own, orders) for values in (total, count))
     off, off_count = total.sum("prompt", skipna=False) - on, count.sum() - on_count
     return on / on_count.where(on_count > 0) - off / off_count.where(off_count > 0)
+
+
+def _dealt(values: xr.DataArray, own: xr.DataArray, orders: Int[np.ndarray, "control prompt"]) -> xr.DataArray:
+    """Each concept's sum over the prompts that each order deals to it. A concept costs only as much as it owns."""
+    values = values.broadcast_like(own).transpose("concept", "prompt", ...)
+    sums = [part[orders[:, is_own]].sum(1) for part, is_own in zip(values.to_numpy(), own.to_numpy(), strict=True)]
+    return xr.DataArray(np.stack(sums), values.isel(prompt=0).coords, ["concept", "control", *values.dims[2:]])
 
 
 def run_tests(

@@ -7,6 +7,7 @@ import xarray as xr
 
 from mfgeom.core.choices import TermName
 from mfgeom.stats.pvalues import ALPHA, TIE, corrected_p
+from mfgeom.steering.effects.kinds import expected_sign
 from mfgeom.steering.evidence.nulls import ITEM_DRAWS, item_null, run_tests
 from mfgeom.steering.evidence.terms import Term, Terms, summed
 from mfgeom.steering.evidence.verdicts import verdicts
@@ -79,7 +80,7 @@ def _expected_sign(effects: xr.Dataset) -> xr.DataArray:
     """The way in which an edit moves the scores if the model uses the direction."""
     if "dose" in effects.coords:
         return xr.ufuncs.sign(effects["dose"])
-    return xr.DataArray(1 if effects.attrs.get("edit") == "add" else -1)
+    return xr.DataArray(expected_sign(effects.attrs))
 
 
 def _with_bounds(name: str, term: Term) -> dict[str, xr.DataArray]:

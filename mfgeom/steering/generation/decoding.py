@@ -19,6 +19,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from mfgeom.core.errors import MfgeomError
+from mfgeom.core.storage.tensors import stacked
 from mfgeom.engine import keyed
 from mfgeom.engine.batch import ByToken
 from mfgeom.engine.forward import Pass
@@ -46,11 +47,10 @@ class Decoder:
 
     def __call__(self, run: Pass) -> dict[tuple[int, int], Reply]:
         """The reply of each (condition, prompt) of the pass."""
-        from mfgeom.engine.cache import preallocate
+        from mfgeom.engine.cache import new_cache
 
         batch, start = run.batch, run.batch.window.stop
-        cache = run.info.kind.new_cache(len(batch)) if run.mode.cached else None
-        preallocate(cache, start + self.steps)
+        cache = new_cache(run.info, len(batch), start + self.steps) if run.mode.cached else None
         keys = self._keys(run)
         tokens = torch.zeros(len(batch), self.steps, dtype=torch.long)
         lengths = torch.full((len(batch),), self.steps)
@@ -67,7 +67,9 @@ class Decoder:
             readers = [(name, partial(self._project, projections, name)) for name in self.monitored if step]
             logits = run.logits(torch.arange(len(live)), torch.full_like(live, stop - 1), readers, cache)
             if projections:
-                seen[live, ..., step - 1] = torch.stack([projections[name].cpu() for name in self.monitored], 1)
+                seen[live, ..., step - 1] = (
+                    stacked([projections[name] for name in self.monitored]).cpu().transpose(0, 1)
+                )
             if step == self.steps:
                 break
             chosen = self.sampler(logits, keyed.mix(keys[live], step)).cpu()
@@ -93,10 +95,11 @@ class Decoder:
 
     def _keys(self, run: Pass) -> Int[Tensor, " batch"]:
         """What decides each row's random numbers: the seed, the prompt, and how often that has come before."""
-        of_prompt = keyed.position_keys(run.batch, self.seed)[:, run.batch.window.stop - 1]
+        of_prompt = keyed.mix(keyed.position_keys(run.batch)[:, run.batch.window.stop - 1], self.seed)
         repeats = torch.from_numpy(self.repeats[list(run.rows)]).repeat(len(run.conditions))
         return keyed.mix(of_prompt, -2 - repeats)
 
     def _project(self, found: dict[str, Float[Tensor, "batch concept"]], name: str, stream: ByToken, hook: Any) -> None:
-        newest, vectors = as_vectors(stream)[:, -1].float(), self.monitored[name]
-        found[name] = einops.einsum(newest, vectors.to(newest), "batch d, concept d -> batch concept")
+        newest = as_vectors(stream)[:, -1].float()
+        self.monitored[name] = vectors = self.monitored[name].to(newest)  # They are sent to the device only once.
+        found[name] = einops.einsum(newest, vectors, "batch d, concept d -> batch concept")

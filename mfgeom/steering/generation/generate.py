@@ -15,18 +15,20 @@ from mfgeom.core.directions import Directions
 from mfgeom.core.errors import MfgeomError
 from mfgeom.core.text.positions import Positions
 from mfgeom.engine.conditions import Hook
-from mfgeom.engine.loop import Job, passes
+from mfgeom.engine.generation import GenerationLoop
+from mfgeom.engine.loop import Job
 from mfgeom.hooks.placement import restrict
 from mfgeom.hooks.reading import Texts, as_stimuli
 from mfgeom.models.config import HookConfig
-from mfgeom.models.info import Model, ModelInfo, info_of
-from mfgeom.models.text.render import Row, render
+from mfgeom.models.info import Model, ModelInfo, info_of, uses_model
+from mfgeom.models.text.render import Row, numbered, render
 from mfgeom.steering.generation.decoding import Decoder
 from mfgeom.steering.generation.replies import reply_table
 from mfgeom.steering.generation.sampling import Sampler
 from mfgeom.steering.setup import at_layers, config_for
 
 
+@uses_model
 def generate(
     model: Model,
     prompts: Texts,
@@ -83,6 +85,7 @@ def generate(
     if chat is not None and chat != config.uses_chat:
         config = config.replace(chat_template=chat, system=None)
     heads = render(info, stimuli.inputs, config, room=max_new_tokens)
+    heads = numbered(heads, range(len(heads)))
     lists = [[]] if conditions is None else conditions.values()
     edits = [restrict([*hooks, *own], positions) for own in lists]
     stops = [token for token in (info.tokenizer().eos_token_id, *info.kind.stop_ids) if token is not None]
@@ -91,8 +94,9 @@ def generate(
     # Any token will do to hold the place of those that are still to be chosen.
     rows = [head.extended(head.ids[:1] * max_new_tokens) for head in heads]
     spans = [(0, len(head.ids)) for head in heads]
-    job = Job("Generating", rows, spans, [1] * len(rows), edits, new_tokens=max_new_tokens, cached=use_cache)
-    found = {cell: reply for part in passes(info, config, job, decoder) for cell, reply in part.items()}
+    job = Job("Generating", rows, spans, [1] * len(rows), edits, unedited=False)
+    loop = GenerationLoop(info, config, job, decoder, max_new_tokens, use_cache)
+    found = {cell: reply for part in loop.run() for cell, reply in part.items()}
     replies = [found[cell] for cell in sorted(found)]
     table = reply_table(info, config, stimuli.inputs * len(edits), heads * len(edits), replies, perplexity, monitor)
     table.insert(0, "prompt", stimuli.texts * len(edits))

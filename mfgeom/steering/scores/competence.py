@@ -7,7 +7,7 @@ from scipy import stats
 
 from mfgeom.data import HARMLESS, as_prompts
 from mfgeom.models.config import HookConfig
-from mfgeom.models.info import Model
+from mfgeom.models.info import Model, uses_model
 from mfgeom.probes.metrics import area_under_roc
 from mfgeom.steering.scores.scoring import score
 from mfgeom.steering.scores.task import prompt_numbers
@@ -17,6 +17,7 @@ LEAST = 0.7
 """Of the AUC, or of the consistency. Chance is 0.5 for both."""
 
 
+@uses_model
 def competence(model: Model, prompts: pd.DataFrame, *, config: HookConfig | None = None) -> xr.Dataset:
     """Score a task with items, and check that the answers follow the questions.
 

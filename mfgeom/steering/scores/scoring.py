@@ -18,7 +18,7 @@ from mfgeom.engine.loop import Job, passes
 from mfgeom.engine.rounding import rounding_of
 from mfgeom.hooks.reading import stamp
 from mfgeom.models.config import HookConfig
-from mfgeom.models.info import Model, ModelInfo, info_of
+from mfgeom.models.info import Model, ModelInfo, info_of, uses_model
 from mfgeom.steering.scores.sequences import Sequences, divergence, read_scores
 from mfgeom.steering.scores.task import Metric, Prompts, Task, prompt_numbers
 from mfgeom.steering.scores.units import Units
@@ -32,6 +32,7 @@ class Measured(NamedTuple):
     kl: Float[np.ndarray, "condition row"]
 
 
+@uses_model
 def score(
     model: Model,
     prompts: Prompts,
@@ -63,15 +64,17 @@ def score(
     config = config or info.config
     task = Task.of(info, prompts, config, metric)
     units = Units(task.table)
-    found = measure(info, config, task, [hooks] if hooks else [], "Scoring")
-    values = found.baseline + found.effect[0] if hooks else found.baseline
+    values = measure(info, config, task, [hooks], "Scoring", unedited=False).effect[0]
     variables = {"score": (units.axis, units.total(values))}
     if metric is None:
         mass = _mass(task, values)
         variables["mass"] = (units.axis, mass if units.axis == "row" else units.prompt_mean(mass))
     if units.has_bias:
         variables["bias"] = (units.axis, units.total(values, "bias_weight"))
-    return xr.Dataset(variables, units.coords(), stamp(info.identity(), config).attrs())
+    attrs = stamp(info.identity(), config).attrs()
+    if info.dtype.itemsize < 4:
+        attrs["rounding_floor"] = rounding_of(info, config).floor
+    return xr.Dataset(variables, units.coords(), attrs)
 
 
 def _mass(task: Task, log_probs: Float[np.ndarray, " row"]) -> Float[np.ndarray, " row"]:
@@ -98,14 +101,16 @@ def measure(
     checkpoint: PathLike | None = None,
     inputs: Sequence[object] = (),
     copies: int = 1,
+    unedited: bool = True,
 ) -> Measured:
     """Score the task unedited and under each condition. `inputs` are whatever decides the conditions.
 
     With `copies`, a condition's hooks see the rows that many times over, and the first copy is scored.
+    Without the `unedited` pass, the baseline is 0 and there is no KL.
     """
-    sequences = Sequences.of(info, task.rows)
+    sequences = Sequences.of(info, task.rows, conditions=conditions)
     results = {name: torch.full((len(conditions), len(task.rows)), torch.nan) for name in ("effect", "kl")}
-    results["baseline"] = torch.full((len(task.rows),), torch.nan)
+    results["baseline"] = torch.full((len(task.rows),), torch.nan if unedited else 0.0)
     # What a metric computes cannot be told from its name.
     saved = Checkpoint(info, checkpoint if task.metric is None else None, results, task.rows, *inputs)
     job = Job(
@@ -115,7 +120,8 @@ def measure(
         sequences.unembedded,
         conditions,
         pending=results["effect"][:, sequences.carriers].isnan().numpy() if conditions else None,
-        float32=rounding_of(info).float32,
+        unedited=unedited,
+        precise=True,
         copies=copies,
     )
     clean: list[Float[Tensor, "1 sequence vocabulary"]] = []
@@ -129,7 +135,8 @@ def measure(
             clean[:] = [next_token]  # This batch's edited passes come next.
             return
         cells = np.ix_(np.array(run.conditions), found.rows)
-        results["kl"][cells] = divergence(clean[0], next_token).cpu()[:, found.places]
+        if unedited:
+            results["kl"][cells] = divergence(clean[0], next_token).cpu()[:, found.places]
         results["effect"][cells] = values - results["baseline"][found.rows]
 
     for _ in passes(info, config, job, read):

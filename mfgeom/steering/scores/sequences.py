@@ -1,6 +1,8 @@
 """What is run for a task, and which log-probabilities make up each of its scores."""
 
+import itertools
 from collections.abc import Hashable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import einops
@@ -10,6 +12,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from mfgeom.core.errors import MfgeomError
+from mfgeom.engine.conditions import Hook, are_known, users_hooks
 from mfgeom.engine.forward import Pass
 from mfgeom.models.info import ModelInfo
 from mfgeom.models.text.render import Row
@@ -24,13 +27,23 @@ class Sequences(NamedTuple):
     """For each sequence, the task's rows that it scores."""
 
     @classmethod
-    def of(cls, info: ModelInfo, rows: Sequence[Row], apart: Sequence[Hashable] | None = None) -> "Sequences":
-        """Rows with different entries in `apart` never share a sequence."""
+    def of(
+        cls,
+        info: ModelInfo,
+        rows: Sequence[Row],
+        apart: Sequence[Hashable] | None = None,
+        conditions: Sequence[Sequence[Hook]] = (),
+    ) -> "Sequences":
+        """Rows with different entries in `apart` never share a sequence.
+
+        An unknown hook may look at later tokens, so under one only rows that run the very same tokens do.
+        """
+        is_causal = are_known(itertools.chain(users_hooks(info), *conditions))
         families: dict[Hashable, list[int]] = {}
         for index, row in enumerate(rows):
             head = row.ids[: row.prompt_length], row.roles[: row.prompt_length], row.reply_start, row.difference
             is_long = len(row.ids) > (info.rope_switch or len(row.ids))
-            family = head, is_long, None if apart is None else apart[index]
+            family = head, row.place, is_long if is_causal else row.ids[:-1], None if apart is None else apart[index]
             families.setdefault(family, []).append(index)
         found = cls([], [])
         for members in families.values():
@@ -97,7 +110,9 @@ def read_scores(run: Pass, task: Task, sequences: Sequences, readers: Sequence[A
         values = logits.new_zeros(copies, len(rows)).index_add(1, owner, log_probs[:, site, token])
     else:
         at_ends = einops.rearrange(logits[:, site], "copy row token -> (copy row) token")
-        values = einops.rearrange(_apply(task.metric, at_ends), "(copy row) -> copy row", copy=copies)
+        values = einops.rearrange(
+            run.outside(partial(_apply, task.metric, at_ends)), "(copy row) -> copy row", copy=copies
+        )
     next_token = log_probs.detach()
     if len(first_sites) < len(sites):
         next_token = next_token[:, first_sites]
@@ -112,7 +127,7 @@ def divergence(
 
 
 def _apply(metric: Metric, logits: Float[Tensor, "prompt vocabulary"]) -> Float[Tensor, " prompt"]:
-    values: Any = metric(logits)
+    values: Any = metric(logits.clone())
     if not isinstance(values, Tensor) or values.shape != logits.shape[:1]:
         found = list(values.shape) if isinstance(values, Tensor) else type(values).__name__
         raise MfgeomError(

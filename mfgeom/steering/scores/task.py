@@ -15,7 +15,7 @@ from mfgeom.core.text.conversations import is_conversation, texts_of, with_messa
 from mfgeom.data import as_prompts
 from mfgeom.models.config import HookConfig
 from mfgeom.models.info import ModelInfo
-from mfgeom.models.text.render import Row, render, with_differences
+from mfgeom.models.text.render import Row, numbered, render, with_differences
 
 Prompts: TypeAlias = pd.DataFrame | str | Iterable[Any]
 """A prompt table. With a `metric`, prompts alone will do: texts or conversations."""
@@ -40,6 +40,7 @@ class Task:
         else:  # One more token stands for whatever follows. It is never run.
             rows = [row._replace(prompt_length=len(row.ids)) for row in render(info, texts, config, chat=chat)]
             rows = [row.extended(row.ids[:1]) for row in rows]
+        rows = numbered(rows, pd.factorize(table["prompt"])[0].tolist())
         return cls(table, with_differences(rows, prompt_numbers(table).tolist()), metric)
 
 
