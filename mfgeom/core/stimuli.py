@@ -221,8 +221,10 @@ def _complete(frame: pd.DataFrame) -> pd.DataFrame:
 
 
 def _check_split(frame: pd.DataFrame) -> None:
-    for split in frame["split"].unique():
+    for split in (present := frame["split"].unique()):
         require_choice("split", split, ["train", "test"])
+    if len(present) == 1:
+        return
     splits = frame.groupby(["concept", "group"], sort=False)["split"].nunique()
     if (splits > 1).any():
         concept, group = (splits > 1).idxmax()

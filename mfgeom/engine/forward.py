@@ -21,6 +21,7 @@ from mfgeom.engine.conditions import (
     Hook,
     Placed,
     attach,
+    first_block_after,
     is_between_blocks,
     place,
     require_fired,
@@ -30,6 +31,7 @@ from mfgeom.engine.kernels import PackedWeights, use_quick_kernels
 from mfgeom.engine.precision import freeze, widen
 from mfgeom.engine.resume import Replay
 from mfgeom.engine.sharing import share_positions
+from mfgeom.engine.wrappers import unwrap
 from mfgeom.models.attached import set_aside, uncompiled
 from mfgeom.models.info import ModelInfo
 from mfgeom.models.kinds import Logits
@@ -52,6 +54,7 @@ class Mode:
     """Quicker copies of the weights, which the passes of a long job fill in and share."""
     share: bool = False
     fuse: bool = False
+    unwrap: bool = False
     cached: bool = False
     """Generate with a key-value cache."""
     float32: bool = False
@@ -194,11 +197,17 @@ class Pass:
 
             cache = for_every_row(info, self.prefix, len(batch))
         info.batch = batch
+        points = {hook.point for hook in (*edits, *readers)}
+        is_fused = mode.fuse and not any(".attn." in point.name for point in points)
+        if is_fused:
+            fuse_attention(info)
+        unwrapped = {}
+        if mode.unwrap:
+            inside = {first_block_after(info, point) for point in points if not is_between_blocks(info, point)}
+            unwrapped = unwrap(info, inside, is_fused)
         if mode.share and self._repays_sharing():
             only_linear = mode.gradients or self._looks_inside(edits, readers)
-            share_positions(info, batch, edits, read_at_end, only_linear, mode.gradients)
-        if mode.fuse and not any(".attn." in hook.point.name for hook in (*edits, *readers)):
-            fuse_attention(info)
+            share_positions(info, batch, edits, read_at_end, only_linear, mode.gradients, unwrapped)
         return info.kind.forward(tokens.to(info.device), real.to(info.device), cache)
 
     def _repays_sharing(self) -> bool:

@@ -25,13 +25,12 @@ def use_quick_kernels(modules: Iterable[Any], packed: PackedWeights | None = Non
         packed: Where to keep a second copy of each weight that is used, in oneDNN's own layout.
         widened: Whether half-precision weights will be float32 by the time that they are used.
     """
-    for module in (leaf for leaf in modules if "forward" not in vars(leaf)):
-        if is_linear(module) and packed is not None and suits_onednn(module.weight):
-            undo.set_forward(module, partial(_packed_linear, packed, module))
-        elif is_linear(module) and (widened or suits_onednn(module.weight)):
-            undo.set_forward(module, partial(_linear, module))
-        elif _kind(module) == _SPELLED_OUT_GELU:
+    for module in (leaf for leaf in modules if not leaf._modules and "forward" not in vars(leaf)):
+        if _kind(module) == _SPELLED_OUT_GELU:
             undo.set_forward(module, partial(nn.functional.gelu, approximate="tanh"))
+        elif is_linear(module) and (widened or suits_onednn(module.weight)):
+            kernel = _linear if packed is None or widened else partial(_packed_linear, packed)
+            undo.set_forward(module, partial(kernel, module))
 
 
 def is_linear(module: nn.Module) -> bool:

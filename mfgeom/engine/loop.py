@@ -116,7 +116,7 @@ class Loop(Generic[Result]):
         packed: PackedWeights = {}
         packs = self._repays_packing() and has_room_to_pack(info) and trials.packing(packed)
         mode = replace(mode, kernels=trials.kernels(), packed=packed if packs else None)
-        return replace(mode, share=trials.sharing(), fuse=trials.fusing())
+        return replace(mode, share=trials.sharing(), fuse=trials.fusing(), unwrap=trials.unwrapping())
 
     def _repays_packing(self) -> bool:
         tokens = self.pending.sum(0) @ np.array([stop for _, stop in self.job.spans])
@@ -190,7 +190,7 @@ class Loop(Generic[Result]):
 
     def _batch_mode(self, rows: list[int], memory_share: float) -> Mode:
         if self.job.gradients and (self.mode.recompute or (memory_share > 1 and self.trials.recomputing())):
-            return replace(self.mode, recompute=True, share=False, fuse=False)
+            return replace(self.mode, recompute=True, share=False, fuse=False, unwrap=False)
         return self.mode
 
     def _run_batch(self, clean: Pass, memory_share: float) -> Iterator[Result]:

@@ -11,7 +11,7 @@ Gradients cannot be shared, since each row needs its own. With them, or with hoo
 forward products are.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -54,6 +54,7 @@ def share_positions(
     read_at_end: Bool[Tensor, "batch new"] | None,
     only_linear: bool,
     gradients: bool,
+    unwrapped: Mapping[Any, Any],
 ) -> None:
     """Nothing attends to the last block's MLP, so that runs only for the positions that are `read_at_end`."""
     real, keys = batch.known("real")[:, batch.window], keyed.position_keys(batch)
@@ -72,7 +73,8 @@ def share_positions(
     plan = plans[0]
     for index, parts in enumerate(_position_wise(info, only_linear)):
         plan = plans.get(index, plan)
-        for is_mlp, module in parts:
+        for is_mlp, part in parts:
+            module = unwrapped.get(part, part)
             own = plans.get(None, plan) if is_mlp and index == info.layers[-1] else plan
             if len(own.sources) <= WORTHWHILE * real.numel():
                 shared = partial(_linear, own, module) if gradients else partial(_forward, own, module.forward)

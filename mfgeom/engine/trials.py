@@ -23,6 +23,7 @@ from mfgeom.engine.kernels import PackedWeights
 from mfgeom.engine.prefixes import run_prefix
 from mfgeom.engine.resume import Replay
 from mfgeom.engine.rounding import measured_rounding
+from mfgeom.engine.wrappers import has_wrappers
 from mfgeom.models.info import FLOAT32_TOLERANCE, ModelInfo
 from mfgeom.models.text.render import Role, Row
 
@@ -68,13 +69,15 @@ class Trials:
         can_be_fused = has_fused_attention(self.info)
         return can_be_fused and self._passes("fused attention", _outcome, Mode(self.kernels(), fuse=True))
 
+    def unwrapping(self) -> bool:
+        mode = Mode(self.kernels(), share=self.sharing(), fuse=self.fusing(), unwrap=True)
+        return has_wrappers(self.info) and self._passes("unwrapped modules", _outcome, mode)
+
     def opening(self) -> bool:
-        takes_cache = self.info.kind.new_cache(1) is not None
-        return takes_cache and self._passes("shared openings", _after_opening, Mode(self.kernels(), fuse=self.fusing()))
+        return self._passes_with_cache("shared openings", _after_opening)
 
     def caching(self) -> bool:
-        takes_cache = self.info.kind.new_cache(1) is not None
-        return takes_cache and self._passes("key-value cache", _stepwise, Mode(self.kernels(), fuse=self.fusing()))
+        return self._passes_with_cache("key-value cache", _stepwise)
 
     def resuming(self, block: int) -> bool:
         """Tried for each block, since some models hand more than the stream from certain blocks to later ones."""
@@ -82,6 +85,10 @@ class Trials:
 
     def recomputing(self) -> bool:
         return self._passes("recomputed blocks", _outcome, Mode(self.kernels(), recompute=True))
+
+    def _passes_with_cache(self, path: str, outcome: Callable[[ModelInfo, Mode], Outcome]) -> bool:
+        mode = Mode(self.kernels(), fuse=self.fusing(), unwrap=self.unwrapping())
+        return self.info.kind.new_cache(1) is not None and self._passes(path, outcome, mode)
 
     def _passes(self, path: str, outcome: Callable[[ModelInfo, Mode], Outcome], mode: Mode) -> bool:
         """A lack of memory says nothing about a path. It is not used this time, and is tried again the next."""

@@ -19,7 +19,7 @@ Entry = tuple[Any, str]
 
 def forward_hooks(info: ModelInfo) -> Iterator[tuple[Any, Any]]:
     """Each hook point and function of TransformerLens's forward hooks. The function is None if it cannot be seen."""
-    for point in dict.fromkeys(point for point in info.points.values() if point._forward_hooks):
+    for point in [point for point in info.distinct_points if point._forward_hooks]:
         if len(point.fwd_hooks) != len(point._forward_hooks):  # One of them was registered through PyTorch.
             yield point, None
             continue
@@ -31,7 +31,7 @@ def forward_hooks(info: ModelInfo) -> Iterator[tuple[Any, Any]]:
 
 def other_hooks(info: ModelInfo) -> list[Entry]:
     """Everything else of the user's: backward hooks, PyTorch's hooks and replaced `forward`s."""
-    found = [(point, name) for point in info.points.values() for name in _TABLES[1:] if vars(point)[name]]
+    found = [(point, name) for point in _with_hooks(info.distinct_points) for name in _TABLES[1:] if vars(point)[name]]
     found += [(nn.modules.module, f"_global{name}") for name in _TABLES if vars(nn.modules.module)[f"_global{name}"]]
     return list(dict.fromkeys([*found, *users_entries([info.model, *info.modules])]))
 
@@ -42,7 +42,7 @@ def is_hooked(info: ModelInfo) -> bool:
 
 
 def users_entries(modules: Iterable[Any]) -> Iterator[Entry]:
-    for module in modules:
+    for module in _with_hooks(modules):
         own = vars(module)
         for name in _TABLES:
             if own[name] and not all(map(is_from_a_library, own[name].values())):
@@ -81,6 +81,14 @@ def library_hooks(owner: Any, table: str) -> OrderedDict[int, Any]:
 def uncompiled(forward: Any) -> Any:
     """The function that `torch.compile` was given, or the function itself."""
     return getattr(forward, "_torchdynamo_orig_callable", forward)
+
+
+def _with_hooks(modules: Iterable[Any]) -> Iterator[Any]:
+    """A quick first look, since a model has thousands of modules and hook points."""
+    for module in modules:
+        own = module.__dict__
+        if own[_TABLES[0]] or own[_TABLES[1]] or own[_TABLES[2]] or own[_TABLES[3]] or "forward" in own:
+            yield module
 
 
 def _is_usual_forward(module: Any, forward: Any) -> bool:

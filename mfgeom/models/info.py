@@ -88,11 +88,12 @@ class ModelInfo:
         """What trials have shown holds only for the same modules, in the same dtype, on the same device."""
         self.modules = modules_of(self.kind.root)
         self.weights.update(self.model, self.modules)
-        layout = self.dtype, self.device, self.modules
+        layout = self.dtype, self.device, self.modules, self.kind.is_processed
         if self._layout not in (None, layout):
             self.fast_paths.clear()
             self.measured.clear()
             vars(self).pop("points", None)
+            vars(self).pop("distinct_points", None)
         self._layout = layout
 
     @property
@@ -135,6 +136,10 @@ class ModelInfo:
     def points(self) -> dict[str, Any]:
         """Hook points by name and alias."""
         return dict(self.model.hook_dict)
+
+    @cached_property
+    def distinct_points(self) -> list[Any]:
+        return list(dict.fromkeys(self.points.values()))
 
     def point(self, name: str) -> Any:
         if name not in self.points:
