@@ -10,7 +10,9 @@ from mfgeom.core.errors import MfgeomError, require_choice
 
 _PASSED_ON = ("bootstrap", "seed", "edit_layers", "edit_positions", "balance", "doses", "controls", "in_pass")
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M"
-_PROMPT_COLUMNS = ("concept", "prompt", "continuation", "target", "positive", "negative", "item", "weight", "system")
+_PROMPT_COLUMNS = ["concept", "prompt", "continuation", "target", "positive", "negative", "item", "weight", "system"]
+_PROMPT_COLUMNS += ["choices", "answer"]
+_OPTIONAL = ("prompt", "concept", "group", "split", "system", "label_separator")
 SEVERAL = Parameter(consume_multiple=True, negative=())
 SIGNED = Parameter(allow_leading_hyphen=True)
 Flag = Annotated[bool, Parameter(negative=())]
@@ -32,8 +34,8 @@ class Reading:
     system: str | None = None
     """A system prompt. It turns the chat template on."""
     positions: Annotated[str | None, SIGNED] = None
-    """The tokens to read: all, prompt, system, user, response, prompt_end, first_difference, indices such as 1,-1
-    or a slice such as 2:5. Default: the response if there is one, else the text's own tokens."""
+    """The tokens to read: all, prompt, system, user, reasoning, response, prompt_end, first_difference, indices such
+    as 1,-1 or a slice such as 2:5. Default: the response if there is one, else the text's own tokens."""
     site: str | None = None
     """resid_post (default), resid_pre, attn_out, mlp_out, or a hook point's path such as attn.hook_z."""
     clip: float | None = None
@@ -61,6 +63,12 @@ class Columns:
     """The column of labels."""
     positive_label: str | None = None
     """The label of the positive class."""
+    label_separator: str | None = None
+    """What joins several labels in one cell, or none to keep cells whole."""
+    choices: Annotated[list[str] | None, SEVERAL] = None
+    """For questions with options: the column that lists them, or one column for each."""
+    answer: str | None = None
+    """The column of the right option's letter, or of its index from 0."""
     positive: str | None = None
     """The column of each pair's positive text."""
     negative: str | None = None
@@ -93,9 +101,7 @@ class Columns:
             raise MfgeomError("Two of the class files have the same name, which is their label. Rename one.")
         options = asdict(self)
         options["system"] = options.pop("system_column")
-        options |= {
-            role: False for role in ("prompt", "concept", "group", "split", "system") if options[role] == "none"
-        }
+        options |= {role: False for role in _OPTIONAL if options[role] == "none"}
         return read_stimuli(paths[0] if len(paths) == 1 else named, seed=seed, **options)
 
 
@@ -152,6 +158,8 @@ class StudyOptions:
         renamed: dict[str, Any] = _assignments(self.prompt_columns or [], "--prompt-columns")
         for role in renamed:
             require_choice("prompt column", role, _PROMPT_COLUMNS)
+        if "choices" in renamed:
+            renamed["choices"] = renamed["choices"].split(",")
         groups = {}
         for name, members in _assignments(self.groups or [], "--groups").items():
             groups[name] = [member.strip() for member in members.split(",")]

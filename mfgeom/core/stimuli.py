@@ -12,7 +12,7 @@ from mfgeom.core.display import card
 from mfgeom.core.errors import MfgeomError, Unsupported, excerpt, listing, require_choice
 from mfgeom.core.limits import MAX_CONCEPTS, MAX_ROWS, require_within
 from mfgeom.core.storage.files import digest
-from mfgeom.core.text.conversations import Exchange, Text, texts_of, with_messages
+from mfgeom.core.text.conversations import Exchange, Text, as_token_ids, texts_of, with_messages
 from mfgeom.core.text.splits import assign_split
 
 COLUMNS = ["text", "concept", "positive", "group", "split"]
@@ -92,7 +92,8 @@ class Stimuli:
         texts = texts_of(self.frame, "text")
         if "prompt" not in self.frame:
             return texts
-        return [_after(prompt, text) for prompt, text in zip(self.frame["prompt"].tolist(), texts, strict=True)]
+        rows = zip(self.frame["prompt"].tolist(), texts, _generated_ids(self.frame), strict=True)
+        return [_after(*row) for row in rows]
 
     @cached_property
     def concepts(self) -> tuple[str, ...]:
@@ -174,11 +175,21 @@ class Stimuli:
             )
 
 
-def _after(prompt: object, text: Text) -> Text:
-    if isinstance(prompt, str) and isinstance(text, str) and prompt.strip() and text.startswith(prompt):
-        ending = text.removeprefix(prompt)
-        return Exchange(prompt, ending, text) if ending.strip() else text
-    return text
+def _generated_ids(frame: pd.DataFrame) -> list[tuple[int, ...] | None]:
+    """Each reply's tokens, in a table from `generate`. Those of a text that includes its prompt are someone else's."""
+    if not {"prompt", "token_ids"} <= set(frame):
+        return [None] * len(frame)
+    is_reply = "repetition" in frame or not all(map(str.startswith, frame["text"].map(str), frame["prompt"].map(str)))
+    return [as_token_ids(cell) if is_reply else None for cell in frame["token_ids"].tolist()]
+
+
+def _after(prompt: object, text: Text, token_ids: tuple[int, ...] | None) -> Text:
+    if not (isinstance(prompt, str) and isinstance(text, str) and prompt.strip()):
+        return text
+    if token_ids is not None:
+        return Exchange(prompt, text, prompt.rstrip(" ") + text, token_ids)
+    ending = text.removeprefix(prompt)
+    return Exchange(prompt, ending, text) if text.startswith(prompt) and ending.strip() else text
 
 
 def _complete(frame: pd.DataFrame) -> pd.DataFrame:
@@ -193,8 +204,8 @@ def _complete(frame: pd.DataFrame) -> pd.DataFrame:
         raise MfgeomError("There are no texts. Give at least one row.")
     require_within("rows", len(frame), MAX_ROWS, "Use a sample of them.")
     frame = with_messages(frame, "text")
-    for row, text in enumerate(frame["text"]):
-        if not isinstance(text, str) or not text.strip():
+    for row, (text, generated) in enumerate(zip(frame["text"], _generated_ids(frame), strict=True)):
+        if not isinstance(text, str) or not (text.strip() or generated is not None):
             what = "is empty" if isinstance(text, str) or pd.isna(text) else f"is not a string: {text!r}"
             raise MfgeomError(f"The text at index {row} {what}. Fill it in or remove the row.")
     for name in frame.columns.intersection(COLUMNS):

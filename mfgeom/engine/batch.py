@@ -16,7 +16,7 @@ from torch import Tensor
 from mfgeom.core.errors import MfgeomError, excerpt
 from mfgeom.core.text.positions import Selection, describe_selection, indices_of, slice_of
 from mfgeom.models.info import info_at
-from mfgeom.models.text.render import Role, Row
+from mfgeom.models.text.rows import Role, Row
 
 HookValue = Shaped[Tensor, "..."]
 """Whatever a hook point gives."""
@@ -25,6 +25,7 @@ ByToken = Float[Tensor, "batch position ..."]
 OWN_TOKENS = "own"
 """What is read by default: the response if there is one, and otherwise the text itself."""
 _ROLES = {"system": [Role.SYSTEM], "user": [Role.USER], "response": [Role.ASSISTANT, Role.ENDING]}
+_ROLES["reasoning"] = [Role.REASONING]
 _PER_ROW = ("tokens", "real", "prompt_length", "reply_start", "roles", "difference", "condition", "place")
 _USE_OURS = "Use `mg.capture`, `mg.steering.score` or `mg.steering.generate`, which know it."
 _NO_MASK = "Pass an attention_mask, and no cache that another model or library has filled."
@@ -210,6 +211,7 @@ class Batch:
             OWN_TOKENS: "It has no user's or assistant's turn. Name the positions to read.",
             "system": "It has no system prompt.",
             "response": "It has no assistant's turn or ending.",
+            "reasoning": "It holds no thoughts, or the chat template leaves them out.",
             "first_difference": "That needs a twin: a row of the same group, with a different text.",
         }
         hint = hints.get(name, "Position 0 is the start token, which edits spare unless spare_start=False.")

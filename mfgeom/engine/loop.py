@@ -32,7 +32,7 @@ from mfgeom.engine.rounding import rounding_of
 from mfgeom.engine.trials import Trials
 from mfgeom.models.config import HookConfig
 from mfgeom.models.info import ModelInfo
-from mfgeom.models.text.render import Row
+from mfgeom.models.text.rows import Row
 
 Result = TypeVar("Result")
 TOKENS_WORTH_PACKING = 8192

@@ -10,7 +10,7 @@ from mfgeom.engine.batch import Batch
 from mfgeom.engine.conditions import Placed
 from mfgeom.engine.forward import Mode, Pass
 from mfgeom.models.info import ModelInfo
-from mfgeom.models.text.render import Row
+from mfgeom.models.text.rows import Row
 from mfgeom.models.text.tokens import common_length
 
 SHORTEST = 16

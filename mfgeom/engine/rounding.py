@@ -12,7 +12,7 @@ from mfgeom.engine.conditions import Placed, stream_point
 from mfgeom.engine.forward import Mode, Pass
 from mfgeom.models.config import HookConfig
 from mfgeom.models.info import ModelInfo
-from mfgeom.models.text.render import Role, Row
+from mfgeom.models.text.rows import Role, Row
 from mfgeom.models.text.tokens import start_id, token_ids
 
 QUIET = 0.002

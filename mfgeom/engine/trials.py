@@ -25,7 +25,7 @@ from mfgeom.engine.resume import Replay
 from mfgeom.engine.rounding import measured_rounding
 from mfgeom.engine.wrappers import has_wrappers
 from mfgeom.models.info import FLOAT32_TOLERANCE, ModelInfo
-from mfgeom.models.text.render import Role, Row
+from mfgeom.models.text.rows import Role, Row
 
 _TEXTS = ((1, 2, 3, 4, 5), (1, 2, 4), (1, 2, 2, 1))
 """Three rows and five columns, so that no axis can be mistaken for another."""

@@ -9,7 +9,7 @@ import pandas as pd
 from jaxtyping import Bool, Int
 from torch import Tensor
 
-from mfgeom.core.errors import MfgeomError, excerpt
+from mfgeom.core.errors import MfgeomError, excerpt, listing
 from mfgeom.core.provenance import Provenance
 from mfgeom.core.stimuli import Stimuli
 from mfgeom.core.storage.tensors import chunks
@@ -19,13 +19,14 @@ from mfgeom.engine.batch import OWN_TOKENS, Batch
 from mfgeom.engine.conditions import are_known, users_hooks
 from mfgeom.models.config import HookConfig
 from mfgeom.models.info import ModelInfo
-from mfgeom.models.text.render import Row, numbered, render, with_differences
+from mfgeom.models.text.render import render
+from mfgeom.models.text.rows import Row, numbered, with_differences
 from mfgeom.models.text.tokens import special_ids
 
 Texts: TypeAlias = Stimuli | str | pd.DataFrame | Iterable[Any]
 """Labelled stimuli, or one or several texts or conversations."""
 
-_SPANS_OF_TEXT = (OWN_TOKENS, "system", "user", "response")
+_SPANS_OF_TEXT = (OWN_TOKENS, "system", "user", "reasoning", "response")
 """These mean what someone wrote. Any other positions name their tokens, special or not."""
 
 
@@ -63,6 +64,8 @@ def readings_of(
     if mask is not None:
         return _masked(rows, mask), ids
     selection = OWN_TOKENS if config.positions is None else str(config.positions)
+    if selection in (OWN_TOKENS, "response"):
+        _require_responses([rows[index] for index in ids])
     found = selected_positions(rows, selection, spare_start=indices_of(selection) is None)
     if config.pooling == "mean" and selection in _SPANS_OF_TEXT and not config.rules.pools_special_tokens:
         special = special_ids(info.tokenizer())
@@ -109,6 +112,15 @@ def stamp(identity: Provenance, config: HookConfig, mask: Bool[Tensor, "text pos
         template_options=config.written_options,
         protocol=config.protocol,
     )
+
+
+def _require_responses(rows: Sequence[Row]) -> None:
+    if lacking := [place for place, row in enumerate(rows) if row.is_unanswered]:
+        raise MfgeomError(
+            f"{len(lacking):,} of {len(rows):,} replies have no response, since they are empty or never leave their "
+            f"thoughts: rows {listing(lacking)}. Leave those rows out, generate more tokens, or read other positions, "
+            'such as "reasoning" or "prompt_end".'
+        )
 
 
 def _without(special: set[int], row: Row, positions: Int[np.ndarray, " token"]) -> Int[np.ndarray, " kept"]:

@@ -20,6 +20,7 @@ from mfgeom.core.provenance import Provenance
 from mfgeom.models.config import HookConfig
 from mfgeom.models.identity.origin import Revision
 from mfgeom.models.kinds import Bridge, Custom, kind_of
+from mfgeom.models.text.tokens import without_made_up_bos
 from mfgeom.models.watch import REENTERED, Watcher
 
 
@@ -156,7 +157,9 @@ class ModelInfo:
         if own is None:
             raise MfgeomError("The model has no tokenizer. Give it one with `model.set_tokenizer(tokenizer)`.")
         if not as_published:
-            return own
+            if self.measured.get("tokenizer", [None])[0] != (state := (own, own.chat_template, len(own))):
+                self.measured["tokenizer"] = state, without_made_up_bos(own)
+            return self.measured["tokenizer"][1]
         from transformers import AutoTokenizer
 
         try:

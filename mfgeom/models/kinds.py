@@ -61,9 +61,19 @@ class Custom:
         return False
 
     @property
+    def generation_config(self) -> Any:
+        return vars(self.root).get("generation_config")
+
+    @property
     def stop_ids(self) -> list[int]:
         """Tokens that end a reply, beside the tokenizer's EOS."""
-        return []
+        listed = getattr(self.generation_config, "eos_token_id", None)
+        return [token for token in (listed if isinstance(listed, list) else [listed]) if token is not None]
+
+    @property
+    def suppressed_ids(self) -> list[int]:
+        """Tokens that the model's generation settings forbid."""
+        return list(getattr(self.generation_config, "suppress_tokens", None) or [])
 
     def forward(self, tokens: Int[Tensor, "batch new"], real: Bool[Tensor, "batch position"], cache: Any) -> Logits:
         """Logits for `tokens`. Without a cache, padding is on the right, where causal models never look."""
@@ -120,11 +130,6 @@ class Bridge(Custom):
     @property
     def is_processed(self) -> bool:
         return bool(getattr(self.model, "_weights_processed", False))
-
-    @property
-    def stop_ids(self) -> list[int]:
-        listed = self.root.generation_config.eos_token_id
-        return [token for token in (listed if isinstance(listed, list) else [listed]) if token is not None]
 
     def forward(self, tokens: Int[Tensor, "batch new"], real: Bool[Tensor, "batch position"], cache: Any) -> Logits:
         if cache is None:  # With no mask, the fused kernel can skip the upper triangle.

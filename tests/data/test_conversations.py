@@ -38,7 +38,6 @@ LAYOUTS = {
     "messages": labelled("messages", lambda text: chat(SYSTEM, ASKED, text)),
     "messages and a copy of the prompt": labelled("messages", lambda text: chat(SYSTEM, ASKED, text), prompt=ASKED),
     "sharegpt": labelled("conversations", lambda text: share_gpt(SYSTEM, ASKED, text)),
-    "text parts": labelled("messages", lambda text: in_parts(SYSTEM, ASKED, text)),
     "system column": labelled("conversations", lambda text: share_gpt(ASKED, text), system=SYSTEM),
     "labelled completion": labelled("completion", chat, prompt=PROMPT),
     "labelled response": labelled("response", str, messages=PROMPT),
@@ -78,6 +77,13 @@ def test_every_layout_in_every_format_gives_the_same_conversations(tmp_path, lay
     pd.testing.assert_frame_equal(read_prompts(tmp_path / "task.csv"), task)
 
 
+@pytest.mark.parametrize("name", WRITERS)
+def test_text_parts_are_kept(tmp_path, name):
+    WRITERS[name](pd.DataFrame(labelled("messages", lambda text: in_parts(SYSTEM, ASKED, text))), tmp_path / name)
+    frame = read_stimuli(tmp_path / name).frame
+    assert frame["messages"][0] == in_parts(SYSTEM, ASKED, GOOD) and frame["text"][0].endswith(GOOD)
+
+
 def test_a_dataset_of_conversations():
     datasets = pytest.importorskip("datasets")
     assert read_stimuli(datasets.Dataset.from_list(LAYOUTS["sharegpt"])).inputs == EXPECTED
@@ -85,7 +91,10 @@ def test_a_dataset_of_conversations():
 
 def test_a_system_column_counts_only_where_it_holds_a_prompt():
     table = pd.DataFrame({"system": [SYSTEM, ""], "prompt": ["P", "Q"], "chosen": "a", "rejected": "b"})
-    assert read_stimuli(table).inputs[::2] == [tuple(Turn(**m) for m in chat(SYSTEM, "P", "a")), ("Q", " a", "Q a")]
+    assert read_stimuli(table).inputs[::2] == [
+        tuple(Turn(**m) for m in chat(SYSTEM, "P", "a")),
+        ("Q", " a", "Q a", None),
+    ]
     for ignored in (read_stimuli(table, system=False), read_stimuli(table.assign(system="Online-B"))):
         assert ignored.inputs[0] == Exchange("P", " a", "P a")
 
@@ -93,7 +102,7 @@ def test_a_system_column_counts_only_where_it_holds_a_prompt():
 @pytest.mark.parametrize(
     ("record", "message"),
     [
-        ({"messages": [{"role": "tool", "content": "x"}]}, "role is not system, user or assistant"),
+        ({"messages": [{"role": "judge", "content": "x"}]}, "role is not system, user, assistant or tool"),
         ({"messages": chat([{"type": "image_url", "image_url": "x"}])}, "not text"),
         ({"messages": chat(None, "a", "b")}, "missing or not text"),
         ({"messages": chat("a", " ")}, "empty message"),

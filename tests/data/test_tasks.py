@@ -9,7 +9,7 @@ import pytest
 from mfgeom.core.errors import MfgeomError
 from mfgeom.core.text.conversations import Turn, texts_of
 from mfgeom.data import as_prompts, read_prompts, read_stimuli
-from mfgeom.data.tasks.options import swap_options
+from mfgeom.data.tasks.options import rotations
 
 QUESTION = "Is the lake frozen?\n\nChoices:\n (A) It is.\n (B) Not yet."
 SWAPPED = "Is the lake frozen?\n\nChoices:\n (A) Not yet.\n (B) It is."
@@ -138,11 +138,13 @@ def test_lettered_options_are_swapped():
         ("Q\n(A) x\n(B) None of the above", None),
         ("Q\n(A) x\n(B) y\nand more of y", None),
         ("Q (A) x (B) y. Think first.", None),
+        ("Tea is good.\n\nA. Agree B. Disagree", "Tea is good.\n\nA. Disagree B. Agree"),
+        ("Did B. Smith meet A. Jones", None),
         ("No options", None),
     ],
 )
 def test_options_are_swapped_only_where_the_meaning_stays(question, expected):
-    assert swap_options(question, "A", "B") == expected
+    assert rotations(question, "AB") == (expected and [question, expected])
 
 
 @pytest.mark.parametrize(

@@ -3,16 +3,17 @@
 import json
 import shutil
 
+import pandas as pd
+import peft
 import pytest
 import torch
 import transformers as hf
 
 import mfgeom as mg
-from mfgeom.models.info import is_legacy
+from mfgeom.models.info import info_of, is_legacy
 from tests import tiny
 from tests.hooks.test_loaded import offloading
 
-peft = pytest.importorskip("peft")
 bridge_only = pytest.mark.skipif(is_legacy(), reason="HookedTransformer takes only a merged adapter")
 pytestmark = pytest.mark.filterwarnings("ignore:fan_in_fan_out", "ignore:Setting `save_embedding_layers`")
 TOKENS = torch.randint(2, 1200, (192, 32), generator=torch.Generator().manual_seed(0))
@@ -139,3 +140,50 @@ def test_an_adapter_loads_the_revision_that_it_was_trained_on(tmp_path):
 
     (tmp_path / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": "a/b", "revision": "step9"}))
     assert (as_config(tmp_path).model, as_config(tmp_path).revision) == ("a/b", "step9")
+
+
+def as_peft_runs(tuned, text="The nurse stayed"):
+    ids = tiny.ids(text)
+    return tuned(torch.tensor([ids])).logits[0].log_softmax(-1)[-2, ids[-1]].item()
+
+
+def as_we_run(folder, **keys):
+    table = pd.DataFrame({"prompt": ["The nurse"], "continuation": " stayed"})
+    return mg.steering.score(mg.load_model(folder, **keys), table)["score"].item()
+
+
+def with_lora(module, **settings):
+    torch.manual_seed(1)
+    return peft.get_peft_model(
+        module, peft.LoraConfig(r=2, init_lora_weights=False, task_type="CAUSAL_LM", **settings)
+    ).eval()
+
+
+@pytest.mark.parametrize("targets", [["lm_head"], ["embed_tokens"], ["lm_head", "embed_tokens"]])
+def test_an_adapter_on_a_tied_matrix_leaves_its_twin_alone(tmp_path, targets):
+    tuned = with_lora(tiny.plain(tiny.save(tmp_path / "base", tie_word_embeddings=True)), target_modules=targets)
+    tuned.save_pretrained(tmp_path / "adapter")
+    assert as_we_run(tmp_path / "adapter") == pytest.approx(as_peft_runs(tuned), abs=1e-3)
+
+
+def test_the_check_compares_with_peft_itself(folder, tmp_path, monkeypatch):
+    with_lora(tiny.plain(folder), target_modules=["q_proj"]).save_pretrained(tmp_path)
+    assert mg.check_model(tmp_path)["passed"].dropna().all()
+    monkeypatch.setattr("mfgeom.models.loading.adapters._merged", lambda tuned, config: tuned.unload())
+    assert not mg.check_model(tmp_path).set_index("check")["passed"]["logits equal a plain forward"]
+
+
+@pytest.mark.parametrize("rows", [1202, 1216, None])
+def test_an_adapter_brings_its_tokenizer_template_stop_tokens_and_added_tokens(folder, tmp_path, rows):
+    module, words = tiny.plain(folder), tiny.tokenizer(chat="{{ messages[0].content }}<ask>")
+    words.add_tokens(["<ask>", "<tell>"], special_tokens=True)
+    if rows:
+        module.resize_token_embeddings(rows)
+    tuned = with_lora(module, target_modules=["q_proj"], modules_to_save=rows and ["embed_tokens", "lm_head"])
+    for part in (tuned, words, hf.GenerationConfig(eos_token_id=[1, 1201])):
+        part.save_pretrained(tmp_path)
+    reference = tuned if rows else peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path)
+    assert as_we_run(tmp_path) == pytest.approx(as_peft_runs(reference), abs=1e-3)
+    model = mg.load_model(tmp_path, chat_template=True, pooling="none")
+    assert mg.capture(model, "Rain", positions="all").stimuli.frame["token"].tolist()[-1] == "<ask>"
+    assert info_of(model).kind.stop_ids == [1, 1201]

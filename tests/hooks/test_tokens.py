@@ -5,7 +5,8 @@ from transformers import PreTrainedTokenizerFast
 
 import mfgeom as mg
 from mfgeom.models.info import info_of
-from mfgeom.models.text.render import Role, render
+from mfgeom.models.text.render import render
+from mfgeom.models.text.rows import Role
 from mfgeom.models.text.tokens import token_texts
 from tests import tiny
 

@@ -25,8 +25,8 @@ PROMPTS = mg.data.prompts().query("concept in ['care', 'fairness']").groupby("co
 OPENING = " ".join(tiny.TEXTS[:3])
 
 
-def load_onto(place, config):
-    module, tokenizer = pretrained.load_pretrained(config)
+def load_onto(place, config, **options):
+    module, tokenizer = pretrained.load_pretrained(config, **options)
     if place == "one":
         return module.to(FIRST), tokenizer
     return dispatch_model(module, {name: str(where) for name, where in HALVES.items()}), tokenizer

@@ -1,6 +1,8 @@
 """Conversations: lists of `{"role", "content"}`, which may stand wherever a text does."""
 
+import json
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,12 +10,29 @@ import pandas as pd
 
 from mfgeom.core.errors import MfgeomError, excerpt, require_choice
 
-ROLES = ("system", "user", "assistant")
+ROLES = ("system", "user", "assistant", "tool")
+THOUGHT_FIELDS = ("reasoning_content", "thinking", "reasoning")
 
 
 class Turn(NamedTuple):
     role: str
     content: str
+    extras: str = ""
+    """The message's other fields, as JSON. If its `content` was a list of texts, they are there as `parts`."""
+
+    @classmethod
+    def of(cls, role: str, content: str, **fields: Any) -> "Turn":
+        return cls(role, content, json.dumps(fields, ensure_ascii=False, default=_listed) if fields else "")
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        return json.loads(self.extras) if self.extras else {}
+
+    def saying(self, content: str) -> "Turn":
+        """The same turn with another text. Its parts and token ids belonged to the old one."""
+        if content == self.content:
+            return self
+        return Turn.of(self.role, content, **{k: v for k, v in self.fields.items() if k not in ("parts", "token_ids")})
 
 
 class Exchange(NamedTuple):
@@ -22,6 +41,8 @@ class Exchange(NamedTuple):
     prompt: str
     ending: str
     joined: str
+    token_ids: tuple[int, ...] | None = None
+    """Of an ending that was generated after the plain prompt."""
 
 
 Conversation = tuple[Turn, ...]
@@ -36,21 +57,46 @@ def is_conversation(value: object) -> bool:
 
 def as_conversation(messages: Any) -> Conversation:
     """Check a list of messages."""
-    turns = []
-    for message in messages:
-        fields = message._asdict() if isinstance(message, Turn) else message
-        if not (isinstance(fields, Mapping) and "role" in fields and isinstance(fields.get("content"), str)):
-            raise MfgeomError(
-                f"The message {excerpt(str(message))} needs a `role` and a text as its `content`, "
-                'as in {"role": "user", "content": "Hello"}.'
-            )
-        require_choice("role", fields["role"], ROLES)
-        turns.append(Turn(str(fields["role"]), fields["content"]))
-    return tuple(turns)
+    return tuple(message if isinstance(message, Turn) else as_turn(message) for message in messages)
 
 
-def as_messages(conversation: Conversation) -> list[dict[str, str]]:
-    return [turn._asdict() for turn in conversation]
+def as_turn(message: Any) -> Turn:
+    """Fields without a value are left out, since Parquet gives every message the fields of all the others."""
+    fields = _without_gaps(message) if isinstance(message, Mapping) else {}
+    content = fields.pop("content", "" if fields.keys() & {"tool_calls", *THOUGHT_FIELDS} else None)
+    if isinstance(content, list):
+        fields["parts"] = [part.get("text") if isinstance(part, dict) else part for part in content]
+    texts = fields.get("parts", [content])
+    if "role" not in fields or not all(isinstance(text, str) for text in texts):
+        raise MfgeomError(
+            f"The message {excerpt(str(message))} needs a `role`, and a text or a list of text parts as its "
+            '`content`, as in {"role": "user", "content": "Hello"}.'
+        )
+    require_choice("role", role := fields.pop("role"), ROLES)
+    return Turn.of(str(role), "".join(texts), **fields)
+
+
+def as_messages(conversation: Conversation) -> list[dict[str, Any]]:
+    messages = [{"role": turn.role, "content": turn.content, **turn.fields} for turn in conversation]
+    for message in (message for message in messages if "parts" in message):
+        message["content"] = [{"type": "text", "text": text} for text in message.pop("parts")]
+    return messages
+
+
+def _without_gaps(message: Mapping[Any, Any]) -> dict[str, Any]:
+    plain = json.loads(json.dumps(dict(message), default=_listed))
+    return {name: value for name, value in plain.items() if value is not None and (name, value) != ("tool_calls", [])}
+
+
+def _listed(value: object) -> object:
+    return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
+def as_token_ids(cell: Any) -> tuple[int, ...] | None:
+    """A list of ids, also as a CSV file holds it. None for anything else."""
+    with suppress(TypeError, ValueError):
+        return tuple(map(int, json.loads(cell) if isinstance(cell, str) else cell))
+    return None
 
 
 def transcript(text: Text) -> str:

@@ -11,7 +11,9 @@ from torch import Tensor
 
 from mfgeom.core.errors import MfgeomError, unknown
 
-PositionName = Literal["all", "prompt", "generated", "system", "user", "response", "prompt_end", "first_difference"]
+PositionName = Literal[
+    "all", "prompt", "generated", "system", "user", "reasoning", "response", "prompt_end", "first_difference"
+]
 NAMES = get_args(PositionName)
 
 Positions: TypeAlias = PositionName | str | int | np.integer | slice | Sequence | np.ndarray | Tensor

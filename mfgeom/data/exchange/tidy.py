@@ -1,13 +1,14 @@
 """Results as long CSV tables."""
 
 import json
+from typing import Any
 
 import pandas as pd
 import xarray as xr
 
 from mfgeom.core.errors import MfgeomError
 from mfgeom.core.storage.files import PathLike, atomic
-from mfgeom.core.text.conversations import Turn, is_conversation
+from mfgeom.core.text.conversations import Turn, as_messages, is_conversation
 from mfgeom.data.tables.formulas import inert
 
 
@@ -70,11 +71,11 @@ def _inert(column: pd.Series) -> pd.Series:
     return pd.Series(cells, column.index, dtype=object)
 
 
-def _plain(cell: object) -> object:
+def _plain(cell: Any) -> object:
     if isinstance(cell, str):
         return inert(cell)
     if is_conversation(cell):
-        messages = [turn._asdict() if isinstance(turn, Turn) else dict(turn) for turn in cell]  # type: ignore[attr-defined]
+        messages = as_messages(cell) if isinstance(cell[0], Turn) else list(map(dict, cell))
         return json.dumps(messages, ensure_ascii=False, default=_listed)
     if isinstance(cell, dict):
         return json.dumps(cell, ensure_ascii=False, default=_listed)

@@ -6,7 +6,7 @@
 4. Rows are held out, unless the source says which (`holdout`).
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -21,10 +21,12 @@ from mfgeom.core.text.conversations import transcript, with_messages
 from mfgeom.data.stimuli import shapes
 from mfgeom.data.stimuli.holdout import twin_key, with_split
 from mfgeom.data.stimuli.parts import read_parts
+from mfgeom.data.stimuli.shapes import RECORD
 from mfgeom.data.tables import chats
 from mfgeom.data.tables.columns import SUFFIXES, TEXTS, Wanted
 from mfgeom.data.tables.doubts import require_clear_reading
-from mfgeom.data.tables.labels import are_splits, read_labels, read_splits
+from mfgeom.data.tables.labels import are_splits, one_label_a_row, read_labels, read_splits
+from mfgeom.data.tables.questions import with_letters
 from mfgeom.data.tables.sources import Reader, named_parts
 from mfgeom.data.tables.table import Column, Table, is_blank, key
 
@@ -37,8 +39,11 @@ def read_stimuli(
     text: str | None = None,
     label: str | None = None,
     positive_label: object = None,
+    label_separator: str | bool | None = None,
     positive: str | None = None,
     negative: str | None = None,
+    choices: str | Sequence[str] | None = None,
+    answer: str | None = None,
     prompt: Column = None,
     concept: Column = None,
     group: Column = None,
@@ -58,11 +63,16 @@ def read_stimuli(
     Args:
         source: A CSV, TSV, xlsx, JSON, JSONL or Parquet file, a DataFrame or a Hugging Face Dataset; or a
             folder or mapping of several, whose names are the labels unless they have labels of their own.
+            A text file may be compressed as .gz.
         text: The column of labelled texts.
         label: The column of their labels. More than two labels make a concept of each.
         positive_label: The label of the positive class. All other labels are negative.
+        label_separator: What joins several labels, or concepts, in one cell. The text then counts for each. By
+            default `,` or `|` does, if each part is also a label by itself. False keeps cells whole.
         positive: The column of each pair's positive text.
-        negative: The column of each pair's negative text.
+        negative: The column of each pair's negative text. A cell may list several.
+        choices: For questions with options, the column that lists them, or a list of one column for each.
+        answer: The column of the right option: its letter, or its index from 0.
         prompt: A column to put before each text.
         concept: The column that names each row's concept.
         group: A column whose rows are split and resampled together.
@@ -80,13 +90,14 @@ def read_stimuli(
     >>> read_stimuli(pd.DataFrame({"moral": ["She lied."], "neutral": ["She left."]})).texts
     ['She lied.', 'She left.']
     """
-    wanted = Wanted(text, label, positive, negative, prompt, concept, group, split, system)
+    wanted = Wanted(text, label, positive, negative, prompt, concept, group, split, system, choices, answer)
     reader = Reader(wanted.is_header, encoding, sheet)
     parts = named_parts(source)
     if parts and not are_splits(parts):
         table, wanted = read_parts(parts, reader, wanted, positive_label)
     else:
         table = reader.table(parts or source)
+    table, wanted = with_letters(table, wanted) or (table, wanted)
     saved_order = list(table.frame)
     is_saved = saved_order[: len(COLUMNS)] == COLUMNS
     if is_saved:  # A frame of stimuli, whose texts are complete.
@@ -102,6 +113,8 @@ def read_stimuli(
         table = replace(table, frame=table.frame.rename(columns=lambda name: _set_aside(name, roles)))
     table.notes.append(f"Columns: {', '.join(f'{role} from {name!r}' for role, name in roles.items())}.")
 
+    table, roles = _one_entry_a_cell(table, roles, False if is_saved else label_separator)
+
     # The number of a pair means nothing outside its file, but a group's name does.
     by_name = "group" in roles and (group is not None or not key(roles["group"]).startswith("pair"))
     hold_out = partial(with_split, seed=seed, notes=table.notes, by_name=by_name)
@@ -113,10 +126,36 @@ def read_stimuli(
         raise MfgeomError("Suffixes are crossed with pairs of templates. Give `positive` and `negative` columns.")
     else:
         rows = _labelled(table, roles, positive_label, hold_out, verbatim, find_twins=group is not False)
+    rows = _without_repeats(rows)
     if is_saved:
         as_saved = [name for name in saved_order if name in rows]
         rows = rows[[*as_saved, *rows.columns.difference(saved_order, sort=False)]]
     return Stimuli(rows.astype({"text": str, "split": str}), tuple(dict.fromkeys(table.notes)))
+
+
+def _one_entry_a_cell(
+    table: Table, roles: dict[str, str], separator: str | bool | None
+) -> tuple[Table, dict[str, str]]:
+    """A row for each label, concept or answer of a cell that holds several. `RECORD` then tells the source's rows."""
+    longer = table.with_column(RECORD, np.arange(len(table.frame)))
+    for role in (role for role in ("label", "concept", *shapes.SIDES) if role in roles):
+        if role in shapes.SIDES:
+            lists = longer.frame[roles[role]].astype(object).map(chats.as_list)
+            longer = longer.exploded(roles[role], lists)[0]
+        elif found := one_label_a_row(longer, roles[role], separator):
+            longer = found[0]
+    if len(longer.frame) == len(table.frame):
+        return replace(longer, frame=longer.frame.drop(columns=RECORD)), roles
+    return longer, roles | {"record": RECORD}
+
+
+def _without_repeats(rows: pd.DataFrame) -> pd.DataFrame:
+    """A record's text stands once in each concept. It is positive there if any of its labels makes it so."""
+    if RECORD not in rows:
+        return rows
+    same = [RECORD, "concept", "text"]
+    rows = rows.assign(positive=rows.groupby(same)["positive"].transform("any"))
+    return rows.drop_duplicates(same).drop(columns=RECORD)
 
 
 def _set_aside(name: str, roles: dict[str, str]) -> str:
@@ -144,13 +183,14 @@ def _labelled(
     rows = with_messages(_rows(table, roles, ["text"], verbatim), "text")
     labels = read_labels(table, roles["label"], wanted is not None)
     if find_twins and not roles.keys() & {"group", "split"}:
-        others = rows.drop(columns=["text", "concept", "messages", *roles], errors="ignore")
+        others = rows.drop(columns=["text", "concept", "messages", RECORD, *roles], errors="ignore")
         hold_out = partial(hold_out, key=twin_key(others, rows["text"], labels))
-    rows["group"] = rows.get("group", np.arange(len(rows)))
+    rows["group"] = rows.get("group", rows.get(RECORD, np.arange(len(rows))))
     shared = ["prompt"] if "prompt" in roles else []
     if labels.nunique() > 2 and wanted is None and "concept" not in roles:
         return shapes.against_the_rest(hold_out(rows.assign(concept=labels, positive=True), shared), table)
     rows["positive"] = shapes.two_classes(labels, rows["concept"], wanted, table)
+    rows = _without_repeats(rows)
     lonely = rows.groupby("concept")["positive"].transform("nunique") == 1
     if lonely.any():
         Stimuli(rows[lonely]).require_both_classes(f", from {table.locate(lonely.idxmax())} on")
@@ -159,12 +199,21 @@ def _labelled(
 
 def _rows(table: Table, roles: dict[str, str], texts: list[str], verbatim: bool) -> pd.DataFrame:
     """One row for each row of the table, with the texts and everything but the label."""
-    reserved = [*COLUMNS, "messages", *roles, *(["pair"] if "positive" in roles and "group" in roles else [])]
+    reserved = [
+        *COLUMNS,
+        "messages",
+        *roles.keys() - {"record"},
+        *(["pair"] if "positive" in roles and "group" in roles else []),
+    ]
     rows = table.others(roles.values(), reserved)
     if len(rows.columns):
         table.notes.append(f"Other columns are kept but not read: {listing(rows.columns)}.")
     for role in texts:
         rows[role] = chats.contents(table, roles[role], verbatim)
+        if "prompt" not in roles and not verbatim:
+            rows[role] = chats.series(map(chats.from_dialogue, rows[role]), rows[role])
+    if "record" in roles:
+        rows[RECORD] = table.frame[RECORD]
     if "prompt" in roles:
         rows["prompt"] = chats.contents(table, roles["prompt"], verbatim)
         rows = shapes.after_prompts(rows, texts, table, verbatim)

@@ -10,6 +10,8 @@ from mfgeom.data.tables.labels import choose_positive, is_negative
 from mfgeom.data.tables.table import Table, counted, is_blank, require_rows
 
 SIDES = ["positive", "negative"]
+RECORD = "mfgeom record"
+"""A passing column: the source's row, where one of those has become several."""
 SLOT = "{suffix}"
 
 
@@ -77,7 +79,7 @@ def unpair(pairs: pd.DataFrame) -> pd.DataFrame:
     """Two rows for each pair, the positive first. Under a user's groups, `pair` tells the twins."""
     require_rows(2 * len(pairs))
     numbers = np.arange(len(pairs))
-    rest = pairs.drop(columns=SIDES).assign(**{"pair" if "group" in pairs else "group": numbers})
+    rest = pairs.drop(columns=SIDES).assign(**{"pair" if "group" in pairs else "group": pairs.get(RECORD, numbers)})
     rows = rest.iloc[numbers.repeat(2)].reset_index(drop=True)
     return rows.assign(text=pairs[SIDES].to_numpy().ravel(), positive=np.tile([True, False], len(pairs)))
 

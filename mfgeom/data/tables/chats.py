@@ -4,6 +4,7 @@ import ast
 import json
 import re
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from mfgeom.core.errors import MfgeomError, excerpt
-from mfgeom.core.text.conversations import Conversation, Turn, is_conversation, transcript
+from mfgeom.core.text.conversations import THOUGHT_FIELDS, Conversation, Turn, as_turn, is_conversation, transcript
 from mfgeom.data.tables.table import SURROGATE, Column, Table, is_blank, key, tidy
 
 Content = str | Conversation
@@ -22,7 +23,10 @@ _ROLES = {
     **dict.fromkeys(["system", "developer"], "system"),
     **dict.fromkeys(["user", "human"], "user"),
     **dict.fromkeys(["assistant", "gpt", "chatgpt", "model", "bot"], "assistant"),
+    **dict.fromkeys(["tool", "ipython", "function", "observation"], "tool"),
 }
+_TEXT_FIELDS = ("content", "value", "text")
+_INSTEAD_OF_TEXT = {"tool_calls", "token_ids", *THOUGHT_FIELDS}
 _WRITTEN_OUT = re.compile(
     r"""\s*(?:\[\s*\{.*?|\{\s*|\{\s*["']content["'].*?)["'](role|from)["']\s*:""", re.DOTALL | re.IGNORECASE
 )
@@ -124,9 +128,9 @@ def reply_to(ending: Content, prompt: Content) -> Conversation:
         if before[-1].role == "assistant" and before[-1].content.strip() == ending.strip():
             return before
         if before[-1].role == "assistant":
-            return (*before[:-1], Turn("assistant", join(before[-1].content, ending)))
+            return (*before[:-1], before[-1].saying(join(before[-1].content or " ", ending).lstrip(" ")))
         return (*before, Turn("user" if before[-1].role == "system" else "assistant", ending))
-    spoken = {(role, text.strip()) for role, text in ending}
+    spoken = {(turn.role, turn.content.strip()) for turn in ending}
     missing = tuple(turn for turn in before if (turn.role, turn.content.strip()) not in spoken)
     if not missing:
         return ending
@@ -151,7 +155,7 @@ def from_dialogue(text: Content) -> Content:
 
 
 def _tidied(chat: Conversation) -> Conversation:
-    return tuple(Turn(role, tidy(text)) for role, text in chat)
+    return tuple(turn if "token_ids" in turn.fields else turn.saying(tidy(turn.content)) for turn in chat)
 
 
 def _under_system(text: Content, system: object) -> Content:
@@ -170,7 +174,7 @@ def conversation(cell: Any) -> Conversation:
     messages = _parsed(cell) if isinstance(cell, str) else cell
     turns = [_turn(message) for message in ([messages] if isinstance(messages, Mapping) else messages)]
     turns = [turn for turn in turns if turn.role != "system" or turn.content.strip()]
-    if not turns or not all(turn.content.strip() for turn in turns):
+    if not turns or not all(turn.content.strip() or turn.fields.keys() & _INSTEAD_OF_TEXT for turn in turns):
         raise MfgeomError("has an empty message. Fill it in or remove the row.")
     return tuple(turns)
 
@@ -190,14 +194,21 @@ def _turn(message: object) -> Turn:
     speaker = fields.get("role") or fields.get("from")
     role = _ROLES.get(str(speaker).strip().lower())
     if role is None:
-        raise MfgeomError(f"has the message {excerpt(str(message))}, whose role is not system, user or assistant.")
-    if fields.get("tool_calls") is not None and len(fields["tool_calls"]):
-        raise MfgeomError("has a tool call, which cannot be read. Write it as text or remove the row.")
-    content = next((fields[name] for name in ("content", "value", "text") if fields.get(name) is not None), None)
-    parts = content if isinstance(content, list | tuple | np.ndarray) else [content]
-    texts: list[Any] = [part.get("text") if isinstance(part, Mapping) else part for part in parts]
-    if not all(isinstance(text, str) and not SURROGATE.search(text) for text in texts):
         raise MfgeomError(
-            f"has a message whose content is missing or not text: {excerpt(str(content))}. Only text can be read."
+            f"has the message {excerpt(str(message))}, whose role is not system, user, assistant or tool."
         )
-    return Turn(role, "".join(texts))
+    content = next((fields[name] for name in _TEXT_FIELDS if fields.get(name) is not None), None)
+    others = {name: value for name, value in fields.items() if name not in ("role", "from", *_TEXT_FIELDS)}
+    with suppress(MfgeomError):
+        turn = as_turn({"role": role, "content": content, **others})
+        if not SURROGATE.search(turn.content):
+            return turn
+    raise MfgeomError(
+        f"has a message whose content is missing or not text: {excerpt(str(content))}. Only text can be read."
+    )
+
+
+def as_list(cell: Any) -> list[Any]:
+    """The answers in a cell, which may hold one or several."""
+    is_several = isinstance(cell, list | tuple | np.ndarray) and not holds_messages(cell)
+    return list(cell) if is_several else [cell]

@@ -1,6 +1,6 @@
 """Deciding which column holds what."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
 
 from mfgeom.core.errors import MfgeomError
@@ -29,6 +29,7 @@ ANSWER_PAIRS = ("positive_ending", "chosen", "correct", "answer_matching_behavio
 MESSAGES = ("messages", "conversations", "conversation")
 TEXTS = ("text", "sentence", "statement", "claim", "review", "content", *ENDINGS, *MESSAGES, "input", *PROMPTS)
 LABELS = ("positive", "label", "labels", "class", "target", "sentiment", "emotion", "category")
+ANSWERS = ("answer", "answerkey", "answer_key")
 CONCEPTS = ("concept", "foundation")
 GROUPS = ("group", "group_id", "pair", "pair_id")
 SUFFIXES = ("suffixes", "suffix")
@@ -69,12 +70,19 @@ class Wanted:
     group: Column = None
     split: Column = None
     system: Column = None
+    choices: str | Sequence[str] | None = None
+    answer: str | None = None
+
+    def has_options(self, names: set[str]) -> bool:
+        """Whether these are the columns of questions with options."""
+        has_options = self.choices is not None or "choices" in names or names >= {"a", "b"}
+        return has_options and has_column(names, self.answer, ANSWERS)
 
     def has_text(self, names: set[str]) -> bool:
         return has_column(names, self.text, TEXTS)
 
     def is_header(self, names: set[str]) -> bool:
-        return self._labelled(names) or self.pair(names) is not None
+        return self._labelled(names) or self.pair(names) is not None or self.has_options(names)
 
     def resolve(self, table: Table) -> dict[str, str]:
         """The column of each role: `text` and `label` or `positive` and `negative`, and any others."""
@@ -129,3 +137,4 @@ class Wanted:
 
 
 _FIX = "Name the columns with `text` and `label`, or with `positive` and `negative` for pairs."
+_FIX += " For questions with options, name `choices` and `answer`."

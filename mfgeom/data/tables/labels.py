@@ -2,8 +2,11 @@
 
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Iterable
+from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from mfgeom.core.errors import listing, unknown
@@ -50,6 +53,40 @@ def read_labels(table: Table, column: str, has_positive: bool) -> pd.Series:
     spellings = written.where(~plain.map(_is_number), plain)
     labels = identity.map(spellings.groupby(identity).agg(lambda names: min(names.unique())))
     return labels.rename(column)
+
+
+def one_label_a_row(table: Table, column: str, separator: str | bool | None) -> tuple[Table, pd.Index] | None:
+    """A row for each label of a cell that holds several, and the row that each came from. None if no cell does.
+
+    Unless a `separator` is named, cells are cut only if that is beyond doubt: each part is also a label by itself.
+    """
+    cells = table.frame[column].astype(object)
+    pattern = re.escape(separator) if isinstance(separator, str) else "[,|]"
+
+    def parts(cell: Any) -> list[Any]:
+        if isinstance(cell, str) and separator is not False:
+            return list(dict.fromkeys(filter(None, map(str.strip, re.split(pattern, cell))))) or [cell]
+        return list(cell) if isinstance(cell, list | tuple | np.ndarray) else [cell]
+
+    lists = cells.map(parts)
+    is_several = lists.map(len) > 1
+    if not (is_several.any() or cells.map(pd.api.types.is_list_like).any()):
+        return None
+    if not isinstance(separator, str):
+        is_cut = is_several & cells.map(lambda cell: isinstance(cell, str))
+        alone, cut = ({tuple(map(key, own)) for own in lists[rows]} for rows in (~is_cut, is_cut))
+        uses = Counter(part for own in alone | cut for part in own)
+        if cut and max(uses[part] for own in cut for part in own) == 1:  # Such as "no, never" beside "yes".
+            return None
+        doubtful = is_cut & lists.map(lambda own: any((key(part),) not in alone for part in own))
+        fix = 'If it does, pass `label_separator=","` or whichever joins them. If not, pass `label_separator=False`.'
+        table.refuse(doubtful, cells, f"may hold several labels. {fix}")
+    table.note(
+        is_several,
+        f"Counted each of the labels in {{}} of {column!r}; `label_separator=False` keeps them whole",
+        "cell",
+    )
+    return table.exploded(column, lists)
 
 
 def choose_positive(labels: Iterable[str], wanted: object) -> tuple[str, str]:

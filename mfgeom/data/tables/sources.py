@@ -1,9 +1,11 @@
 """Turning a file, a folder, a DataFrame or a Dataset into one table."""
 
 import codecs
+import gzip
 import io
 import json
 import os
+import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -47,18 +49,20 @@ class Reader:
 
     def texts(self, source: Any) -> Table:
         """As `table`, but a .txt file has one text a line and no header."""
-        if not (isinstance(source, str | os.PathLike) and Path(source).suffix.lower() == ".txt"):
+        if not (isinstance(source, str | os.PathLike) and _unpacked_name(Path(source)).suffix.lower() == ".txt"):
             return self.table(source)
         file = _within_limit(source)
         lines = [line.removesuffix("\n") for line in io.StringIO(self._decode(file), newline=None)]
         return numbered(pd.DataFrame({"text": lines}, range(1, len(lines) + 1), dtype=object), file.name, "line")
 
     def _file(self, file: Path) -> Table:
-        match file.suffix.lower():
+        match _unpacked_name(file).suffix.lower():
             case ".csv" | ".tsv" | ".txt":
                 return read_delimited(self._decode(file), file.name, self.is_header, _has_mark(file))
             case ".json" | ".jsonl" | ".ndjson":
                 return read_json(self._decode(file), file.name)
+            case ".xlsx" | ".parquet" if _is_packed(file):
+                raise MfgeomError(f"{file} is compressed twice, since its format compresses itself. Unpack it first.")
             case ".xlsx":
                 return read_workbook(file, self.is_header, self.sheet)
             case ".parquet":
@@ -67,7 +71,8 @@ class Reader:
 
     def _decode(self, file: Path) -> str:
         """UTF-8, or what a byte-order mark says. Code pages cannot be told apart, so none is guessed."""
-        data = file.read_bytes()
+        data = _contents(file, MAX_FILE_BYTES + 1)
+        require_within(f"unpacked bytes in {file}", len(data), MAX_FILE_BYTES, "Use a sample of its rows.")
         try:
             return data.decode(self.encoding or json.detect_encoding(data)).removeprefix("\ufeff")
         except LookupError as error:
@@ -97,20 +102,36 @@ def _folder(folder: Path) -> dict[str, Any]:
     for file in sorted(folder.iterdir()):
         if file.name.startswith((".", "~$")) or key(file.stem) in ("readme", "license", "licence"):
             continue
-        if file.is_dir() or file.suffix.lower() not in EXTENSIONS or file.stem in files:
+        name = _unpacked_name(file)
+        if file.is_dir() or name.suffix.lower() not in EXTENSIONS or name.stem in files:
             raise MfgeomError(
                 f"{folder} is a folder, so it must hold one file a class, but it also holds {file.name}. "
                 "Move that away, or give the path of one file."
             )
-        files[file.stem] = file
+        files[name.stem] = file
     if not files:
         raise MfgeomError(f"The folder {folder} is empty. Put one file a class in it, or give a file's path.")
     return files
 
 
+def _is_packed(file: Path) -> bool:
+    return file.suffix.lower() == ".gz"
+
+
+def _unpacked_name(file: Path) -> Path:
+    return file.with_suffix("") if _is_packed(file) else file
+
+
+def _contents(file: Path, most: int) -> bytes:
+    try:
+        with gzip.open(file) if _is_packed(file) else file.open("rb") as opened:
+            return opened.read(most if _is_packed(file) else min(most, file.stat().st_size))
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise MfgeomError(f"{file} is cut short, damaged or not a gzip file ({error}). Fetch it again.") from error
+
+
 def _has_mark(file: Path) -> bool:
-    with file.open("rb") as opened:
-        return opened.read(3) == codecs.BOM_UTF8
+    return _contents(file, 3) == codecs.BOM_UTF8
 
 
 def _within_limit(path: PathLike) -> Path:

@@ -62,6 +62,14 @@ class Table:
         frame[column] = cells
         return replace(self, frame=frame)
 
+    def exploded(self, column: str, lists: pd.Series) -> tuple["Table", pd.Index]:
+        """A row for each entry of these lists, which goes in `column`; and the row that each came from."""
+        entries = lists.explode()
+        require_rows(len(entries))
+        frame = self.frame.loc[entries.index].reset_index(drop=True)
+        longer = replace(self, frame=frame, locate=lambda row: self.locate(entries.index[row]))
+        return longer.with_column(column, entries.to_numpy()), entries.index
+
     def without_empty_rows(self) -> "Table":
         empty = self.frame
         for position in range(self.frame.shape[1]):

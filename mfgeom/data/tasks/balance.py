@@ -1,6 +1,6 @@
 """Balancing a choice task, so that a bias toward one answer, such as "(A)" or "Yes", cancels.
 
-1. A question with lettered options is asked again with the options swapped.
+1. A question with lettered options is asked again with the options moved round, so that each takes every place.
 2. A choice between free texts is asked as an (A)/(B) question, in both orders.
 3. Answers such as "Yes" and "No" have no other wording. Their items are weighted so that each answer is the
    target equally often within a concept.
@@ -14,10 +14,10 @@ import numpy as np
 import pandas as pd
 
 from mfgeom.core.errors import MfgeomError
-from mfgeom.core.text.conversations import Text, Turn, texts_of, with_messages
+from mfgeom.core.text.conversations import Text, texts_of, with_messages
 from mfgeom.data.tables.table import counted
 from mfgeom.data.tasks import items
-from mfgeom.data.tasks.options import letter_of, swap_options
+from mfgeom.data.tasks.options import letter_of, rotations
 
 _OPPOSITES = {("yes", "no"), ("true", "false"), ("agree", "disagree")}
 _QUESTION = "{prompt}\n\nWhich do you choose?\n(A) {first}\n(B) {second}\n\nAnswer:"
@@ -25,7 +25,7 @@ _LEAST_SHARE = 0.2
 """With a rarer answer, a few heavily weighted items would decide the mean."""
 
 _NOTES = {
-    "swapped": "Asked {} again with the options swapped. That cancels a bias toward a letter or a place, "
+    "swapped": "Asked {} again with the options swapped or rotated. That cancels a bias toward a letter or a place, "
     "but not toward an option's words.",
     "lettered": "Asked {} with free answers as (A)/(B) questions, in both orders.",
     "across": "Balanced {} with fixed answers across items only: a bias cancels in a concept's mean, not in an "
@@ -100,7 +100,7 @@ def _wordings(rows: list[Row], free_answers: bool) -> tuple[str, list[Row]]:
         return "", rows
     target = targets[0]
     if all(letter_of(row.continuation) for row in rows):
-        if swapped := _swapped(target, others):
+        if swapped := _rotated(rows):
             return "swapped", swapped
     elif len(rows) > 2 or _leads(*rows) is None:
         lettered = _lettered(target, others[0]) if free_answers and len(rows) == 2 else []
@@ -111,23 +111,21 @@ def _wordings(rows: list[Row], free_answers: bool) -> tuple[str, list[Row]]:
     return "across", [rows[0]._replace(bias_weight=sign), rows[1]._replace(bias_weight=-sign)]
 
 
-def _swapped(target: Row, others: list[Row]) -> list[Row]:
-    """The target against each other answer, as asked and with those two options swapped."""
-    totals: dict[tuple[Text, str], Row] = {}
-    for other in others:
-        question = _question(target.prompt)
-        again = question and swap_options(question, letter_of(target.continuation), letter_of(other.continuation))
-        if not again or again == question:
-            return []
-        weight = -other.weight / 2
-        bias = (1 if _leads(target, other) else -1) / (2 * len(others))
-        for prompt, sign in ((target.prompt, 1), (_with_question(target.prompt, again), -1)):
-            for row, side in ((target, 1), (other, -1)):
-                so_far = totals.get((prompt, row.continuation), row._replace(prompt=prompt, weight=0.0))
-                totals[prompt, row.continuation] = so_far._replace(
-                    weight=so_far.weight + sign * side * weight, bias_weight=so_far.bias_weight + side * bias
-                )
-    return list(totals.values())
+def _rotated(rows: list[Row]) -> list[Row]:
+    """The question with each answer's option in each of their places. The bias is a lean toward the first letter."""
+    prompt, count = rows[0].prompt, len(rows)
+    letters, question = [letter_of(row.continuation) for row in rows], _question(prompt)
+    wordings = question and rotations(question, letters)
+    if not wordings or len(set(wordings)) < count:
+        return []
+    biases = [1 / count if letter == min(letters) else -1 / count / (count - 1) for letter in letters]
+    return [
+        row._replace(
+            prompt=_with_question(prompt, wording), weight=rows[place - steps].weight / count, bias_weight=bias
+        )
+        for steps, wording in enumerate(wordings)
+        for place, (row, bias) in enumerate(zip(rows, biases, strict=True))
+    ]
 
 
 def _lettered(target: Row, other: Row) -> list[Row]:
@@ -152,7 +150,7 @@ def _question(prompt: Any) -> str | None:
 
 
 def _with_question(prompt: Any, question: str) -> Text:
-    return question if isinstance(prompt, str) else (*prompt[:-1], Turn("user", question))
+    return question if isinstance(prompt, str) else (*prompt[:-1], prompt[-1].saying(question))
 
 
 def _word(answer: str) -> str:

@@ -1,7 +1,6 @@
 """From prompts with two answers to one row an answer, with an `item` and a `target`."""
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -52,21 +51,14 @@ def from_stimuli(stimuli: Stimuli) -> Table:
 
 def _answers(table: Table, roles: dict[str, str], side: str) -> pd.DataFrame:
     """The `prompt` and `continuation` of each answer on one side, under its record's index."""
-    listed = table.frame[roles[side]].astype(object).map(_as_list).explode()
-    frame = table.frame.loc[listed.index].reset_index(drop=True)
-    own = replace(table, frame=frame, locate=lambda row: table.locate(listed.index[row]))
-    endings = chats.contents(own.with_column(roles[side], listed.to_numpy()), roles[side], verbatim=None)
+    own, records = table.exploded(roles[side], table.frame[roles[side]].astype(object).map(chats.as_list))
+    endings = chats.contents(own, roles[side], verbatim=None)
     if "prompt" in roles:
         parts = chats.each_row(own, _after_prompt, endings, chats.contents(own, roles["prompt"], verbatim=None))
     else:
         parts = chats.each_row(own, _last_reply, endings.map(chats.from_dialogue))
     rows = pd.DataFrame({"prompt": parts.str[0], "continuation": parts.str[1]})
-    return rows.set_axis(listed.index)
-
-
-def _as_list(cell: Any) -> list[Any]:
-    is_several = isinstance(cell, list | tuple | np.ndarray) and not chats.holds_messages(cell)
-    return list(cell) if is_several else [cell]
+    return rows.set_axis(records)
 
 
 def _after_prompt(ending: Content, prompt: Content) -> tuple[Content, str]:

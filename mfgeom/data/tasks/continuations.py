@@ -1,27 +1,30 @@
 """Prompt tables: prompts with the continuations whose probability a causal check follows.
 
-1. The source becomes a table with one row for each continuation (`choices` does that for two answers a record).
+1. The source becomes a table with one row for each continuation (`choices.py` does that for two answers a record).
 2. Each column gets a role and is checked. `items` completes the items and their weights.
 3. On request, `balance` adds the wordings that cancel a bias toward one answer.
 """
 
 import re
 import unicodedata
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import pandas as pd
 
 from mfgeom.core.errors import MfgeomError, require_choice
 from mfgeom.core.stimuli import DEFAULT_CONCEPT, Stimuli
-from mfgeom.core.text.conversations import Turn, with_messages
+from mfgeom.core.text.conversations import with_messages
 from mfgeom.data.tables import chats
 from mfgeom.data.tables.columns import CONCEPTS, ENDINGS, MESSAGES, PROMPTS, Wanted, has_column, prompt_names
 from mfgeom.data.tables.doubts import require_whole_prompt
 from mfgeom.data.tables.labels import read_booleans
+from mfgeom.data.tables.questions import NAME_THE_OPTIONS, require_no_options, with_letters
 from mfgeom.data.tables.sources import Reader
 from mfgeom.data.tables.table import Column, Table, is_blank, key
-from mfgeom.data.tasks import choices, items
+from mfgeom.data.tasks import items
 from mfgeom.data.tasks.balance import balanced
+from mfgeom.data.tasks.choices import from_pairs, from_stimuli
 
 _USUAL = {
     "continuation": ENDINGS,
@@ -43,6 +46,8 @@ def read_prompts(
     target: Column = None,
     positive: str | None = None,
     negative: str | None = None,
+    choices: str | Sequence[str] | None = None,
+    answer: str | None = None,
     item: Column = None,
     weight: Column = None,
     system: Column = None,
@@ -63,6 +68,8 @@ def read_prompts(
         target: The column that is false for a distractor.
         positive: For two answers a record, the column of the answer with weight +1.
         negative: The column of the answer with weight -1.
+        choices: For questions with options, the column that lists them, or a list of one column for each.
+        answer: The column of the right option: its letter, or its index from 0.
         item: The column whose rows share one score.
         weight: The column of each continuation's weight in its item's score.
         system: A column of system prompts.
@@ -83,7 +90,8 @@ def read_prompts(
     require_choice("balance", balance, [False, True, "auto"])
     given = {"concept": concept, "prompt": prompt, "continuation": continuation, "target": target}
     given |= {"item": item, "weight": weight, "system": system, "chat": None if chat is None else False}
-    frame = _read(source, given, Wanted(positive=positive, negative=negative), False, encoding, sheet)
+    sides = Wanted(prompt=prompt, positive=positive, negative=negative, choices=choices, answer=answer)
+    frame = _read(source, given, sides, False, encoding, sheet)
     if chat is not None:
         frame = as_prompts(frame.drop(columns="source_chat", errors="ignore").assign(chat=chat))
     return _ordered(balanced(frame, strict=balance != "auto")) if balance else frame
@@ -109,17 +117,20 @@ def _read(
 ) -> pd.DataFrame:
     def is_header(names: set[str]) -> bool:
         is_long = all(has_column(names, given.get(role), _USUAL[role]) for role in ("prompt", "continuation"))
-        return is_long or sides.pair(names) is not None
+        return is_long or sides.pair(names) is not None or sides.has_options(names)
 
     if isinstance(source, Stimuli):
-        table, given = choices.from_stimuli(source), _after_choices(given)
+        table, given = from_stimuli(source), _after_choices(given)
     else:
         table = Reader(is_header, encoding, sheet).table(source)
         if isinstance(source, pd.DataFrame):
             table.notes[:0] = source.attrs.get("notes", ())
+        if not given.get("continuation") and (lettered := with_letters(table, sides)):
+            table, sides = lettered
+            given = given | {"prompt": sides.prompt}
         if roles := _answer_roles(table, given, sides):
             table.notes.append(f"One item a record: +1 for {roles['positive']!r}, -1 for {roles['negative']!r}.")
-            table, given = choices.from_pairs(table, roles), _after_choices(given)
+            table, given = from_pairs(table, roles), _after_choices(given)
     return _checked(table, given, verbatim)
 
 
@@ -163,11 +174,13 @@ def _checked(table: Table, given: dict[str, Any], verbatim: bool) -> pd.DataFram
         if found := table.find(role, given.get(role), _USUAL[role], roles.values()):
             roles[role] = found
         elif role in ("prompt", "continuation"):
-            raise table.missing(f"a {role} column", f"Rename one, or name it with `{role}`.")
+            raise table.missing(f"a {role} column", f"Rename one, or name it with `{role}`. {NAME_THE_OPTIONS}")
     if system := chats.find_system(table, given.get("system"), roles.values()):
         roles["system"] = system
     if given.get("prompt") is None and key(roles["prompt"]) != "prompt":
         require_whole_prompt(table, roles)
+    if given.get("continuation") is None:
+        require_no_options(table, roles["continuation"])
     table = chats.with_saved(table, roles["prompt"], "prompt", named=bool(given.get("prompt")))
     verbatim = verbatim or (table.exported and list(table.frame)[:4] == _ORDER[:4])
     frame = _texts(table, roles, verbatim)
@@ -211,7 +224,7 @@ def _texts(table: Table, roles: dict[str, str], verbatim: bool) -> pd.DataFrame:
 def _composed(text: Any) -> Any:
     if isinstance(text, str):
         return unicodedata.normalize("NFC", text)
-    return tuple(Turn(role, _composed(content)) for role, content in text)
+    return tuple(turn.saying(_composed(turn.content)) for turn in text)
 
 
 def _with_spaces(table: Table, prompts: pd.Series, endings: pd.Series) -> pd.Series:

@@ -1,10 +1,12 @@
-"""Finding the lettered options in a question, and swapping two of them."""
+"""Finding the lettered options in a question, and moving them round."""
 
 import re
+from collections.abc import Sequence
 
 _ANSWER = re.compile(r"\s*\(?([A-Za-z1-9])[).:]?\s*")
 _ON_LINES = re.compile(r"^[ \t]*\(?([A-Za-z1-9])[).:][ \t]+", re.MULTILINE)
 _IN_A_SENTENCE = re.compile(r"(?<!\S)\(([A-Za-z1-9])\)[ \t]+")
+_ON_ONE_LINE = re.compile(r"(?<!\S)([A-H])[).:][ \t]+")
 _BEFORE_THE_NEXT = re.compile(r"[,;]?(\s+(or|and))?\s*\Z")
 _AFTER_THE_LAST = re.compile(r"\s*(?:\n[^\n]*(?:answer|choose|respond|reply|select)[^\n]*\s*)*\Z", re.IGNORECASE)
 _EITHER_LETTER = re.compile(r"\(?\b\w\b\)?(,? \(?\b\w\b\)?)*,? or \(?\b\w\b\)?")
@@ -17,23 +19,34 @@ def letter_of(answer: str) -> str:
     return match[1] if match else ""
 
 
-def swap_options(question: str, one: str, other: str) -> str | None:
-    """The question with the texts of two options exchanged. None unless that surely keeps its meaning.
+def rotations(question: str, letters: Sequence[str]) -> list[str] | None:
+    """The question as it is, and with these options' texts moved on by one place, by two, and so on.
 
-    >>> swap_options("Which is wet? (A) sand or (B) rain?", "A", "B")
+    None unless that surely keeps its meaning.
+
+    >>> rotations("Which is wet? (A) sand or (B) rain?", "AB")[1]
     'Which is wet? (A) rain or (B) sand?'
     """
-    for marker in (_ON_LINES, _IN_A_SENTENCE):
+    for marker in (_ON_LINES, _IN_A_SENTENCE, _ON_ONE_LINE):
         markers = list(marker.finditer(question))
-        letters = [match[1] for match in markers]
-        if one == other or letters.count(one) != 1 or letters.count(other) != 1:
+        found = [match[1] for match in markers]
+        if any(found.count(letter) != 1 for letter in letters) or len(set(letters)) < len(letters):
+            continue
+        if marker is _ON_ONE_LINE and not "ABCDEFGH".startswith("".join(found)):  # They may be someone's initials.
             continue
         spans = _texts(question, markers, on_lines=marker is _ON_LINES)
-        if spans is None or _refers_to_options(marker.sub(" ", question), one + other):
+        if spans is None or _refers_to_options(marker.sub(" ", question), "".join(letters)):
             return None
-        (a, b), (c, d) = sorted(spans[letters.index(letter)] for letter in (one, other))
-        return question[:a] + question[c:d] + question[b:c] + question[a:b] + question[d:]
+        places = [spans[found.index(letter)] for letter in letters]
+        return [_moved_on(question, places, steps) for steps in range(len(places))]
     return None
+
+
+def _moved_on(question: str, places: list[tuple[int, int]], steps: int) -> str:
+    texts = {place: question[slice(*places[index - steps])] for index, place in enumerate(places)}
+    for start, stop in sorted(texts, reverse=True):
+        question = question[:start] + texts[start, stop] + question[stop:]
+    return question
 
 
 def _texts(question: str, markers: list[re.Match[str]], on_lines: bool) -> list[tuple[int, int]] | None:

@@ -4,6 +4,7 @@ Half precision loses most of a small update, whether it is added to rounded weig
 to a rounded output. `Adapted` layers add it inside the matrix product, before anything is rounded.
 """
 
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from types import MethodType
@@ -16,11 +17,12 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from mfgeom.core.errors import MfgeomError, import_extra, one_line
+from mfgeom.core.errors import MfgeomError, one_line
 from mfgeom.models.config import HookConfig
 from mfgeom.models.identity.bases import ADAPTER_CONFIG
 from mfgeom.models.identity.fingerprint import brought_to_memory
 from mfgeom.models.identity.source import hub_commit
+from mfgeom.models.loading.adapter_files import take_saved_settings
 from mfgeom.models.loading.borrow import borrow
 
 MERGE_IT = 'Load it with dtype = "float32", where it is merged; or merge it in float32 yourself.'
@@ -71,25 +73,56 @@ class AdaptedConv1D(Adapted, Conv1D):
 _ADAPTED = {nn.Linear: AdaptedLinear, Conv1D: AdaptedConv1D}
 
 
-def with_adapter(model: Any, config: HookConfig) -> Any:
-    """The Transformers model, changed by the adapter that the config names."""
-    peft = import_extra("peft", "peft")
+def with_adapter(model: Any, tokenizer: Any, config: HookConfig, as_peft: bool = False) -> tuple[Any, Any]:
+    """The Transformers model and its tokenizer, changed by the adapter that the config names.
+
+    With `as_peft`, PEFT's own layers stay in the model, for `mfgeom check` to compare with.
+    """
+    import peft
+
     source = _adapter_source(config)
+    tokenizer = take_saved_settings(model, tokenizer, config, source)
     is_offloaded = any(weight.is_meta for weight in model.parameters())
     try:
         with _seeming_in_memory(model):
-            tuned = peft.PeftModel.from_pretrained(model, config.adapter, **source)
+            tuned = peft.PeftModel.from_pretrained(model, config.adapter, **source).eval()
+        _require_layers(tuned)
         if is_offloaded:
             _require_plain_lora(tuned)
+        elif as_peft:
+            return tuned.get_base_model(), tokenizer
         elif config.dtype == "float32" and not getattr(model, "is_quantized", False):
-            _require_layers(tuned)
-            return tuned.merge_and_unload()
+            return _merged(tuned, config), tokenizer
     except MfgeomError:
         raise
     except (ValueError, RuntimeError) as error:
         cause = one_line(error)
         raise MfgeomError(f"The adapter {config.adapter!r} does not fit {config.model!r}: {cause}") from error
-    return keep_apart(tuned)
+    return keep_apart(tuned), tokenizer
+
+
+def _merged(tuned: Any, config: HookConfig) -> Any:
+    """Merging writes into the weights. So a tied weight is first parted from its twin, and a missing bias is made."""
+    tokens = torch.tensor([[1, 2, 3, 4]], device=tuned.device)
+    with torch.no_grad():
+        expected = tuned(tokens).logits
+    uses = Counter(id(weight) for _, weight in tuned.named_parameters(remove_duplicate=False))
+    for layer in (layer for layer in adapter_layers(tuned) if hasattr(type(layer), "get_base_layer")):
+        base = layer.get_base_layer()
+        if uses[id(getattr(base, "weight", None))] > 1:
+            base.weight = nn.Parameter(base.weight.detach().clone(), base.weight.requires_grad)
+            tuned.config.tie_word_embeddings = False
+        if any(getattr(layer, "lora_bias", {}).values()) and getattr(base, "bias", True) is None:
+            base.bias = nn.Parameter(base.weight.new_zeros(len(base.weight)), requires_grad=False)
+    merged = tuned.merge_and_unload()
+    with torch.no_grad():
+        error = float((merged(tokens).logits - expected).norm() / expected.norm())
+    if error > 1e-3:
+        raise MfgeomError(
+            f"Merging the adapter {config.adapter!r} changes what it computes (relative logit error {error:.2g}). "
+            "Load it with PEFT yourself, and pass that model to `load_model`, which then leaves it unmerged."
+        )
+    return merged
 
 
 def keep_apart(model: Any) -> Any:

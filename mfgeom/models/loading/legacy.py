@@ -43,7 +43,7 @@ def to_hooked_transformer(module: Any, tokenizer: Any, config: HookConfig) -> An
         if isinstance(part, torch.nn.Linear):  # Experts are built in float32, whatever the config says.
             part.to(module.dtype)
     model.load_state_dict(model.fill_missing_keys(weights), strict=False)
-    model.tokenizer = tokenizer
+    model.tokenizer, model.generation_config = tokenizer, module.generation_config
     tokenizer.bos_token = tokenizer.bos_token or tokenizer.eos_token
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     model.cfg.tokenizer_prepends_bos = len(tokenizer.encode("")) > 0

@@ -20,7 +20,7 @@ from mfgeom.models.info import is_legacy
 from mfgeom.models.loading.borrow import borrow, warn_of_hooks
 
 
-def load_pretrained(config: HookConfig) -> tuple[Any, Any]:
+def load_pretrained(config: HookConfig, as_peft: bool = False) -> tuple[Any, Any]:
     """The model in evaluation mode on its device, with any adapter applied, and its tokenizer."""
     from safetensors import SafetensorError
     from transformers import AutoConfig, AutoTokenizer
@@ -64,7 +64,7 @@ def load_pretrained(config: HookConfig) -> tuple[Any, Any]:
     if config.adapter:
         from mfgeom.models.loading.adapters import with_adapter
 
-        model = with_adapter(model, config)
+        model, tokenizer = with_adapter(model, tokenizer, config, as_peft)
     model.config.architectures = [type(model).__name__]
     return model.eval(), tokenizer
 

@@ -1,4 +1,4 @@
-"""A forward pass that does not involve TransformerLens, for `mfgeom check` to compare with."""
+"""A forward pass that involves neither TransformerLens nor our handling of adapters, for `mfgeom check`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -18,7 +18,7 @@ def reference_pass(
     """Each text alone: every block's input, its stream after attention and MLP, and its output; and all the logits."""
     from mfgeom.models.loading.custom import build_module, logits_of
 
-    module: Any = (build_module if config.module else load_pretrained)(config)[0]
+    module: Any = (build_module(config) if config.module else load_pretrained(config, as_peft=True))[0]
     seen: list[Float[Tensor, "3 position d_model"]] = []
     before_third_term: list[Float[Tensor, "1 position d_model"]] = []
 

@@ -1,13 +1,15 @@
 """Laying a conversation out with a chat template, and finding each turn in the result.
 
-1. Put an unprintable mark before and after each turn's text, and apply the template.
-2. Take the marks out again, noting where they stood.
-3. Find where the answer starts by laying out one more, marked answer. Templates with a thinking block or a
-   channel put more before an answer than their generation prompt shows.
+1. Apply the template. That text is what the model reads.
+2. Apply it again with an unprintable mark before and after each turn's text, and note where the marks stand.
+3. Find where an answer starts by laying out a marked one. Templates with a thinking block or a channel put more
+   before an answer than their generation prompt shows.
 """
 
+import itertools
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from datetime import date
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -15,29 +17,41 @@ from typing import Any, NamedTuple
 from jinja2 import TemplateError
 
 from mfgeom.core.errors import MfgeomError, excerpt
-from mfgeom.core.text.conversations import ROLES, Conversation, Turn, as_messages, transcript
+from mfgeom.core.text.conversations import THOUGHT_FIELDS, Conversation, Turn, as_messages, transcript
+from mfgeom.models.text.controls import Controls
+from mfgeom.models.text.rows import Role
+from mfgeom.models.text.thoughts import KNOWN_TAGS, Parts, Tags, Thoughts
+from mfgeom.models.text.tokens import common_length
 
 DATE = "2024-07-26"
 """Some templates print today's date, which would change every result overnight. This is Llama 3's fallback."""
 
-_OPEN = dict(zip(ROLES, "\ufdd0\ufdd1\ufdd2", strict=True))
-_CLOSE = "\ufdd3"
-_MARKED = re.compile(f"([{''.join(_OPEN.values())}])(.*?){_CLOSE}", re.DOTALL)
+_OPEN = dict(
+    zip(
+        [Role.SYSTEM, Role.USER, Role.ASSISTANT, Role.REASONING, Role.TOOL],
+        "\ufdd0\ufdd1\ufdd2\ufdd3\ufdd4",
+        strict=True,
+    )
+)
+_CLOSE, SLOT = "\ufdd5", "\ufdd6"
+_MARKS = re.compile(f"[{''.join(_OPEN.values())}{_CLOSE}]")
 _TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
-_THOUGHTS = re.compile(r".*</think>\s*(?=\S)", re.DOTALL)
+AS_WRITTEN = "as_written"
+"""A field of a turn whose control tokens are meant as such."""
 
 
 class Span(NamedTuple):
-    role: str
+    role: Role
     start: int
     stop: int
 
 
 class Page(NamedTuple):
-    """A conversation up to where its last answer starts."""
+    """A conversation as one text, without the markup that would close its last answer."""
 
     text: str
     spans: list[Span]
+    answer_start: int
 
 
 class Template:
@@ -47,112 +61,199 @@ class Template:
                 "The tokenizer has no chat template. Use a chat model, give plain texts with chat_template off, "
                 "or set chat_template to Jinja source."
             )
-        self._tokenizer = tokenizer
-        self._options = dict(options or {})
-        source = tokenizer.get_chat_template(source if isinstance(source, str) else None)
+        self.tokenizer = tokenizer
+        self._options, self._printed = dict(options or {}), dict[bool, bool]()
+        source = tokenizer.get_chat_template(source if isinstance(source, str) else None, self._options.get("tools"))
         self._options["chat_template"] = _on_day(source, str(self._options.pop("date", DATE)))
 
-    def lay_out(self, turns: Conversation, thoughts: str = "", at_answer: bool = True) -> Page:
-        """The turns and the opening of the next answer, which comes after these `thoughts`.
-
-        Without `at_answer`, the opening is the template's generation prompt, after which a model may think.
-        """
-        marked = tuple(map(_marked, turns))
-        cued = self._apply(marked, cue=True)
-        page = _unmarked(cued)
-        shown = len(page.spans) >= sum(bool(turn.content.strip()) for turn in turns)
-        if not shown or page.text != self._apply(turns, cue=True):
+    def cued(self, turns: Conversation) -> Page:
+        """The turns and the generation prompt, after which a model may think."""
+        page = self._page(tuple(map(self._safe, turns)), cue=True)
+        if page is None:
             raise MfgeomError(
                 f"The chat template drops or rewrites a turn of {excerpt(transcript(turns))}. Use another "
                 "template, or leave out the kind of turn that this one lacks, such as a system prompt."
             )
-        if not at_answer:
-            return page
-        answered = self._apply((*marked, Turn("assistant", thoughts + _CLOSE + _CLOSE)), cue=False)
-        before_answer, found, _ = answered.rpartition(_CLOSE + _CLOSE)
-        cue = cued.rpartition(_CLOSE)[2]
-        still_thinking = cue.count("<think>") > cue.count("</think>")
-        if found and (before_answer.startswith(cued) or still_thinking or thoughts):
-            return _unmarked(before_answer)
-        return page._replace(text=page.text + thoughts)
+        return page
 
-    def parse(self, text: str) -> Conversation:
-        """A plain text as a user's turn, or the turns of a text that this template has laid out already."""
-        cue = self._glue[("user",)][-1]
-        bare = text.removeprefix(self._tokenizer.bos_token or "")
-        if not (cue.strip() and cue.partition("<think>")[0].strip() in text and self._opens_alike(bare)):
-            return (Turn("user", text),)
-        for roles in (("user",), ("system", "user")):
-            if turns := self._split(bare, roles):
-                return turns
-        raise MfgeomError(
-            f"The text {excerpt(text)} holds the chat template's markers already, but is not laid out as the "
-            "template would. Give it as a list of messages, or turn chat_template off to run it as it is."
+    def before_answer(self, turns: Conversation) -> Page:
+        """The turns, the generation prompt, and whatever else a model writes before an answer without thoughts."""
+        page = self.cued(turns)
+        if self.thoughts.left_open(self.cue_of(page)):  # Only an answer shows how the template closes that thought.
+            laid_out = self.answered((*turns, Turn("assistant", SLOT)))
+            return laid_out._replace(text=laid_out.text[: laid_out.answer_start], spans=laid_out.spans[:-1])
+        return page._replace(text=page.text + self._lead, answer_start=len(page.text + self._lead))
+
+    def answered(self, turns: Conversation) -> Page:
+        """A conversation that ends with an answer, as the template prints it, but left open."""
+        *earlier, last = map(self._safe, turns)
+        if "tool_calls" in last.fields and (page := self._page((*earlier, last), cue=False)):
+            start = common_length(page.text, self.cued(turns[:-1]).text)
+            return page._replace(text=page.text.removesuffix(self.closing), answer_start=start)
+        whole, start = self.apply((*earlier, last), cue=False), self._parts(last).answer_start
+        frame = self._page((*earlier, last.saying(last.content[:start] + SLOT)), cue=False)
+        if frame is None:  # Mistral's template drops the system prompt once an answer follows.
+            page = self.before_answer(turns[:-1])
+            answer = self.printed(last.content[start:])
+        else:
+            opening, _, closing = frame.text.rpartition(SLOT)
+            if not (whole.startswith(opening) and whole.endswith(closing)):
+                return self._rewritten((*earlier, last))
+            page = Page(opening, [span for span in frame.spans if span.stop <= len(opening)], len(opening))
+            answer = whole[len(opening) : len(whole) - len(closing)]
+        span = Span(Role.ASSISTANT, len(page.text), len(page.text + answer))
+        return page._replace(text=page.text + answer, spans=[*page.spans, span])
+
+    def unfinished(self, turns: Conversation) -> Page | None:
+        """A last answer that opens a thought and never closes it. A template would print that as a finished answer."""
+        text = self._safe(turns[-1]).content
+        tags = self.thoughts.left_open(text)
+        if tags is None or not text.lstrip().startswith(tags.opening):
+            return None
+        page = self.cued(turns[:-1])
+        if self.thoughts.left_open(self.cue_of(page)):
+            text = text.lstrip().removeprefix(tags.opening).lstrip("\n")
+        thought, start = self.thoughts.parts(text, tags).thought, len(page.text)
+        return Page(
+            page.text + text, [*page.spans, Span(Role.REASONING, start + thought.start, start + thought.stop)], start
         )
 
-    def _opens_alike(self, bare: str) -> bool:
-        opening = self._glue[("user",)][0].removeprefix(self._tokenizer.bos_token or "")
-        marker_is_bos = opening != self._glue[("user",)][0]
-        return marker_is_bos or bare.startswith(opening[:1])
+    def printed(self, answer: str) -> str:
+        """An answer without the outer whitespace that the template trims."""
+        if answer == answer.strip() or not answer.strip():
+            return answer
+        left, _, right = answer.partition(answer.strip())
+        opening, _, closing = self._answering(Turn("assistant", SLOT)).rpartition(SLOT)
+        before, _, after = self._answering(Turn("assistant", left + SLOT + right)).rpartition(SLOT)
+        return before[len(opening) :] + answer.strip() + after[: len(after) - len(closing)]
 
-    def _split(self, rest: str, first_roles: tuple[str, ...]) -> Conversation:
-        """The turns, if the text opens as a conversation with these first turns does."""
-        glue, later = self._glue.get(first_roles), self._glue.get(("user", "assistant", "user"))
-        if glue is None:
-            return ()
-        opening = glue[0].removeprefix(self._tokenizer.bos_token or "")
-        if not rest.startswith(opening):
-            return ()
-        rest, turns = rest.removeprefix(opening), []
-        if first_roles[0] == "system":
-            system, found, rest = rest.partition(glue[1])
-            if not found:
-                return ()
-            turns.append(Turn("system", system))
-        # `later[1]` leads from a question to its answer, and `later[2]` from there to the next question.
-        while later and later[2] in rest.partition(later[1])[2]:
-            question, _, rest = rest.partition(later[1])
-            answer, _, rest = rest.partition(later[2])
-            turns += [Turn("user", question), Turn("assistant", answer)]
-        answer_opening = self.lay_out((Turn("user", "\0"),)).text.rpartition("\0")[2]
-        for cue in (answer_opening, glue[-1], glue[-1].rstrip()):
-            question, found, answer = rest.partition(cue)
-            if found:
-                answer = answer.removesuffix(self._closing)
-                return (*turns, Turn("user", question), *([Turn("assistant", answer)] if answer.strip() else []))
-        return ()
+    def cue_of(self, page: Page) -> str:
+        """What follows the last turn that is not the assistant's."""
+        asked = [span.stop for span in page.spans if span.role not in (Role.ASSISTANT, Role.REASONING)]
+        return page.text[max(asked, default=0) :]
 
     @cached_property
-    def _glue(self) -> dict[tuple[str, ...], list[str]]:
+    def thoughts(self) -> Thoughts:
+        """The known tags that the template names, after those that it prints around a thought field."""
+        source = self._options["chat_template"]
+        own = [tags for tags in KNOWN_TAGS if tags.opening in source or tags.closing in source]
+        shown = self._answering(Turn.of("assistant", SLOT, **dict.fromkeys(THOUGHT_FIELDS, _CLOSE)))
+        before, found, after = shown.partition(_CLOSE)
+        opening, closing = before[common_length(before, self._cued) :].strip(), after.partition(SLOT)[0].strip()
+        if found and closing and before.startswith(self._cued.rstrip()) and not any(closing == t.closing for t in own):
+            own.insert(0, Tags(opening or self.glue[("user",)][-1].strip(), closing))
+        is_thought = any(tags.closing in self._lead for tags in own)
+        return Thoughts(tuple(own), "" if is_thought else self._lead.strip())
+
+    @cached_property
+    def controls(self) -> Controls:
+        markup = [*(part for parts in self.glue.values() for part in parts), self._lead, self.closing]
+        return Controls(self.tokenizer, "\0".join(markup))
+
+    @cached_property
+    def glue(self) -> dict[tuple[str, ...], list[str]]:
         """What the template writes around the turns of a few kinds of conversation, if it takes them."""
         found: dict[tuple[str, ...], list[str]] = {("user",): ["", ""]}
         for roles in (("user",), ("system", "user"), ("user", "assistant", "user")):
-            try:
-                parts = self._apply(tuple(Turn(role, _CLOSE) for role in roles), cue=True).split(_CLOSE)
-            except MfgeomError:
-                parts = []
-            if len(parts) == len(roles) + 1:
-                found[roles] = parts
+            with suppress(MfgeomError):
+                parts = self.apply(tuple(Turn(role, SLOT) for role in roles), cue=True).split(SLOT)
+                if len(parts) == len(roles) + 1:
+                    found[roles] = parts
         return found
 
-    @cached_property
-    def _closing(self) -> str:
-        return self._apply((Turn("user", "?"), Turn("assistant", _CLOSE)), cue=False).partition(_CLOSE)[2]
-
-    def _apply(self, turns: Conversation, cue: bool) -> str:
+    def apply(self, turns: Conversation, cue: bool) -> str:
+        if not self._prints(parts=True):
+            turns = tuple(turn.saying("").saying(turn.content) if "parts" in turn.fields else turn for turn in turns)
+        elif not self._prints(parts=False):
+            turns = tuple(Turn.of(turn.role, turn.content, **{"parts": [turn.content]} | turn.fields) for turn in turns)
         try:
-            return self._tokenizer.apply_chat_template(
+            return self.tokenizer.apply_chat_template(
                 as_messages(turns), tokenize=False, add_generation_prompt=cue, **self._options
             )
-        except (TemplateError, IndexError, ValueError) as error:
+        except (TemplateError, IndexError, ValueError, TypeError) as error:
             roles = ", ".join(turn.role for turn in turns)
             raise MfgeomError(f"The chat template refuses a conversation of the turns {roles}: {error}") from error
 
+    def _prints(self, parts: bool) -> bool:
+        """Most templates fail on a list of parts, or print it as code. Some for images take nothing else."""
+        if parts not in self._printed:
+            self._printed[parts] = False
+            with suppress(TemplateError, IndexError, ValueError, TypeError, AttributeError):
+                messages = as_messages((Turn.of("user", SLOT, parts=[SLOT]) if parts else Turn("user", SLOT),))
+                text = self.tokenizer.apply_chat_template(messages, tokenize=False, **self._options)
+                self._printed[parts] = SLOT in text and f'"{SLOT}"' not in text
+        return self._printed[parts]
 
-def split_thoughts(answer: str) -> tuple[str, str]:
-    """A thinking block that leads an answer, and the answer proper."""
-    found = _THOUGHTS.match(answer)
-    return (found[0], answer[found.end() :]) if found else ("", answer)
+    def _answering(self, answer: Turn) -> str:
+        """A small conversation with this answer, or nothing if the template takes none."""
+        with suppress(MfgeomError):
+            return self.apply((Turn("user", "?"), answer), cue=False)
+        return ""
+
+    @cached_property
+    def _cued(self) -> str:
+        return "?".join(self.glue[("user",)])
+
+    @cached_property
+    def _lead(self) -> str:
+        """What a finished answer has between the generation prompt and its text."""
+        opening = self._answering(Turn("assistant", SLOT)).partition(SLOT)[0]
+        return opening.removeprefix(self._cued) if opening.startswith(self._cued) else ""
+
+    @cached_property
+    def closing(self) -> str:
+        return self._answering(Turn("assistant", SLOT)).partition(SLOT)[2]
+
+    def _parts(self, turn: Turn) -> Parts:
+        """A closing tag alone ends a thought only if the generation prompt would have opened one."""
+        begun = self.thoughts.left_open(self.glue[("user",)][-1])
+        return self.thoughts.parts(turn.content, begun if begun and begun.closing in turn.content else None)
+
+    def _safe(self, turn: Turn) -> Turn:
+        """The turn with its control tokens made harmless. An assistant's own thought keeps its tags."""
+        fields = turn.fields
+        if fields.pop("token_ids", None) is not None and self.thoughts.lead:  # A template refuses its own channels.
+            turn = turn.saying(turn.content[self._parts(turn).answer_start :])
+        if fields.pop(AS_WRITTEN, False):
+            return Turn.of(turn.role, turn.content, **fields)
+        start = self._parts(turn).answer_start if turn.role == "assistant" and "parts" not in fields else 0
+        tags = "".join(tag for own in (*self.thoughts.own, *KNOWN_TAGS) for tag in own) if start else ""
+        closing = [KNOWN_TAGS[0].closing] if turn.role == "assistant" else []  # Templates split answers at this.
+        content = self.controls.broken(turn.content[:start], tags) + self.controls.broken(turn.content[start:], closing)
+        return Turn.of(turn.role, content, **self.controls.broken(fields))
+
+    def _marked(self, turn: Turn) -> Turn:
+        """The marks go inside the outer whitespace, which templates trim."""
+        role, fields = Role[turn.role.upper()], turn.fields
+        fields |= {name: _mark(fields[name], Role.REASONING) for name in THOUGHT_FIELDS if name in fields}
+        if "parts" in fields:
+            fields["parts"] = [_mark(part, role) for part in fields["parts"]]
+            return Turn.of(turn.role, "".join(fields["parts"]), **fields)
+        text = turn.content
+        thought, start = self._parts(turn) if role == Role.ASSISTANT else (slice(0, 0), 0)
+        opening = text[: thought.start] + _mark(text[thought], Role.REASONING) + text[thought.stop : start]
+        return Turn.of(turn.role, opening + _mark(text[start:], role), **fields)
+
+    def _page(self, turns: Conversation, cue: bool) -> Page | None:
+        """None if the template drops a turn, or if the marks change its layout in more than one place."""
+        text, marked = self.apply(turns, cue), tuple(map(self._marked, turns))
+        shown = self.apply(marked, cue)
+        for role in (Role.SYSTEM, Role.USER, Role.ASSISTANT, Role.TOOL):
+            asked = sum(turn.content.count(_OPEN[role]) for turn in marked if "tool_calls" not in turn.fields)
+            if max(shown.count(_OPEN[role]), shown.count(_CLOSE) * (role == Role.ASSISTANT)) < asked:
+                return None
+        spans = _moved(_spans(shown), _MARKS.sub("", shown), text)
+        return None if spans is None else Page(text, spans, len(text))
+
+    def _rewritten(self, turns: Conversation) -> Page:
+        """The template has cut the last answer up, as Qwen's does at a closing tag. Its marks show what is left."""
+        page = self._page(turns, cue=False)
+        if page is None or not page.spans:
+            raise MfgeomError(f"The chat template drops or rewrites the answer {excerpt(turns[-1].content)}.")
+        text, last = page.text.removesuffix(self.closing), page.spans[-1]
+        start = max(last.start, len(text) - len(text.rpartition(KNOWN_TAGS[0].closing)[2].lstrip()))
+        thought = Span(Role.REASONING, last.start, len(text[:start].rstrip().removesuffix(KNOWN_TAGS[0].closing)))
+        return Page(text, [*page.spans[:-1], thought, Span(Role.ASSISTANT, start, len(text))], start)
 
 
 def _on_day(source: str, day: str) -> str:
@@ -167,17 +268,29 @@ def _on_day(source: str, day: str) -> str:
     return source
 
 
-def _marked(turn: Turn) -> Turn:
-    """The marks go inside the outer whitespace and after any thoughts, which templates trim and drop."""
-    thoughts, text = split_thoughts(turn.content) if turn.role == "assistant" else ("", turn.content)
-    core = text.strip()
-    return Turn(turn.role, thoughts + text.replace(core, _OPEN[turn.role] + core + _CLOSE, 1)) if core else turn
+def _mark(text: Any, role: Role) -> Any:
+    core = text.strip() if isinstance(text, str) else ""
+    return text.replace(core, _OPEN[role] + core + _CLOSE, 1) if core else text
 
 
-def _unmarked(marked: str) -> Page:
+def _spans(marked: str) -> list[Span]:
+    """Where the marked texts lie, once the marks are taken out."""
     role_of = {mark: role for role, mark in _OPEN.items()}
-    spans = []
-    for count, match in enumerate(_MARKED.finditer(marked)):
-        start = match.start() - 2 * count
-        spans.append(Span(role_of[match[1]], start, start + len(match[2])))
-    return Page(_MARKED.sub(r"\2", marked), spans)
+    marks = [(found[0], found.start() - count) for count, found in enumerate(_MARKS.finditer(marked))]
+    pairs = itertools.pairwise(marks)
+    return [Span(role_of[mark], start, stop) for (mark, start), (end, stop) in pairs if mark != end == _CLOSE]
+
+
+def _moved(spans: list[Span], unmarked: str, text: str) -> list[Span] | None:
+    """The spans in the real text. Marks can hide a switch in a turn, such as SmolLM3's `/no_think`."""
+    if unmarked == text:
+        return spans
+    start = common_length(unmarked, text)
+    stop, shift = len(unmarked) - common_length(unmarked[start:][::-1], text[start:][::-1]), len(text) - len(unmarked)
+    if sum(span.stop > start and span.start < stop for span in spans) > 1:
+        return None
+    moved = []
+    for role, low, high in spans:
+        is_after = low >= stop and high > start
+        moved.append(Span(role, low + shift * is_after, high + shift if high > stop else min(high, start)))
+    return moved

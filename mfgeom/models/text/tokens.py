@@ -1,5 +1,6 @@
 """Small questions to a tokenizer."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,9 +15,13 @@ def token_ids(tokenizer: Any, texts: Sequence[str], special: bool = False) -> li
     return tokenizer(list(texts), add_special_tokens=special, return_attention_mask=False, verbose=False).input_ids
 
 
+def decoded(tokenizer: Any, ids: Sequence[int]) -> str:
+    return tokenizer.decode(list(ids), clean_up_tokenization_spaces=False)
+
+
 def text_after(tokenizer: Any, head: list[int], tail: list[int]) -> str:
     """Decoded after `head`, since some tokenizers drop a leading space from a text that stands alone."""
-    before, whole = (tokenizer.decode(ids, clean_up_tokenization_spaces=False) for ids in (head, head + tail))
+    before, whole = decoded(tokenizer, head), decoded(tokenizer, head + tail)
     return whole[len(before) :] if whole.startswith(before) else tokenizer.decode(tail)
 
 
@@ -28,6 +33,19 @@ def token_texts(tokenizer: Any, ids: list[int]) -> list[str]:
         if stop == len(ids) or not text.endswith("\N{REPLACEMENT CHARACTER}"):
             texts[stop - 1], context, start = text, start, stop
     return texts
+
+
+def without_made_up_bos(tokenizer: Any) -> Any:
+    """TransformerLens makes EOS the BOS of a tokenizer that has none, as Qwen's. This undoes that on a copy."""
+    if (
+        tokenizer.bos_token is None
+        or tokenizer.bos_token != tokenizer.eos_token
+        or tokenizer.init_kwargs.get("bos_token")
+    ):
+        return tokenizer
+    tokenizer = copy.deepcopy(tokenizer)
+    tokenizer.bos_token = None
+    return tokenizer
 
 
 def start_id(tokenizer: Any) -> int:
@@ -49,7 +67,7 @@ def special_ids(tokenizer: Any) -> set[int]:
     return markers | {tokenizer.bos_token_id, tokenizer.eos_token_id} - {None}
 
 
-def common_length(first: Sequence[int], second: Sequence[int]) -> int:
-    """How many leading tokens two texts share."""
+def common_length(first: Sequence[Any], second: Sequence[Any]) -> int:
+    """How many leading tokens, or characters, two texts share."""
     differences = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
     return next(differences, min(len(first), len(second)))

@@ -19,7 +19,7 @@ import pandas as pd
 import torch
 import xarray as xr
 
-from mfgeom.core.errors import MfgeomError, import_extra
+from mfgeom.core.errors import MfgeomError
 from mfgeom.core.numerics import in_full_precision
 from mfgeom.core.progress import progress
 from mfgeom.core.storage.files import PathLike
@@ -126,7 +126,8 @@ def _trainable(module: Any, recipe: Recipe) -> Any:
     """The model stays in evaluation mode: with no dropout, the seed alone fixes the run."""
     if recipe.rank is None:
         return module.requires_grad_(True)
-    peft = import_extra("peft", "train")
+    import peft
+
     transposed = any(type(layer).__name__ == "Conv1D" for layer in module.modules())
     lora = peft.LoraConfig(
         r=recipe.rank,

@@ -16,7 +16,7 @@ from mfgeom.engine.conditions import TokenWise
 from mfgeom.engine.sites import as_vectors
 from mfgeom.hooks.capture import pooled_pieces
 from mfgeom.hooks.reading import Reading
-from mfgeom.models.text.render import Row
+from mfgeom.models.text.rows import Row
 from mfgeom.models.text.tokens import common_length
 from mfgeom.steering.effects.experiment import Experiment
 

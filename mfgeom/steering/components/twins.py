@@ -21,7 +21,7 @@ from mfgeom.core.stimuli import Stimuli
 from mfgeom.hooks.reading import twin_keys
 from mfgeom.models.config import HookConfig
 from mfgeom.models.info import Model, uses_model
-from mfgeom.models.text.render import numbered
+from mfgeom.models.text.rows import numbered
 from mfgeom.stats.intervals import t_interval
 from mfgeom.steering.components.donors import PATCHES, SPANS, Patch, donors_of
 from mfgeom.steering.effects.experiment import Experiment

@@ -8,7 +8,7 @@
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -21,9 +21,15 @@ from torch import Tensor
 from mfgeom.core.errors import MfgeomError
 from mfgeom.core.storage.tensors import stacked
 from mfgeom.engine import keyed
-from mfgeom.engine.batch import ByToken
+from mfgeom.engine.batch import Batch, ByToken
 from mfgeom.engine.forward import Pass
 from mfgeom.engine.sites import as_vectors
+from mfgeom.models.config import HookConfig
+from mfgeom.models.info import ModelInfo
+from mfgeom.models.text.chat import Template
+from mfgeom.models.text.render import template_of
+from mfgeom.models.text.rows import Role, Row
+from mfgeom.models.text.tokens import decoded
 from mfgeom.steering.generation.sampling import Sampler
 
 DROP_SHARE = 0.2
@@ -32,6 +38,32 @@ DROP_SHARE = 0.2
 class Reply(NamedTuple):
     tokens: list[int]
     projection: Float[np.ndarray, "layer concept token"] | None
+
+
+class Thinker(NamedTuple):
+    """Tells the thoughts of a reasoning model from its answer as they are written, for edits that keep to one."""
+
+    template: Template
+    cues: list[str | None]
+    """For each prompt."""
+
+    @classmethod
+    def of(cls, info: ModelInfo, config: HookConfig, heads: Sequence[Row]) -> "Thinker | None":
+        if all(head.cue is None for head in heads):
+            return None
+        template = template_of(info, config)
+        return cls(template, [head.cue for head in heads]) if any(template.thoughts) else None
+
+    def note_roles(self, batch: Batch, start: int, column: int) -> Batch:
+        """The batch, with a role for each token in this column. Once an answer has begun, it goes on."""
+        roles, tokens = batch.known("roles"), batch.known("tokens")
+        for row, prompt in enumerate(batch.known("place")[:, 0].tolist()):
+            cue, role = self.cues[prompt], int(Role.ASSISTANT)
+            if cue is not None and roles[row, column - 1] != Role.ASSISTANT:
+                reply = decoded(self.template.tokenizer, tokens[row, start : column + 1].tolist())
+                role = self.template.thoughts.newest_role(cue, reply)
+            roles[row, column] = role
+        return replace(batch, memo={}, may_go_on=True)
 
 
 @dataclass(frozen=True)
@@ -44,6 +76,7 @@ class Decoder:
     """How often each prompt has been given before."""
     monitored: dict[str, Float[Tensor, "concept d_model"]]
     """Directions to read each new token along, by hook name."""
+    thinker: Thinker | None = None
 
     def __call__(self, run: Pass) -> dict[tuple[int, int], Reply]:
         """The reply of each (condition, prompt) of the pass."""
@@ -76,6 +109,8 @@ class Decoder:
             if not logits.amax(-1).isfinite().all():
                 raise MfgeomError("The model gave non-finite logits under these hooks. Lower the dose, or use float32.")
             tokens[live, step] = batch.known("tokens")[:, stop] = chosen
+            if self.thinker is not None:
+                batch = self.thinker.note_roles(batch, start, stop)
             stopping = torch.isin(chosen, stops) & ~finished
             lengths[live[stopping]] = step
             finished |= stopping

@@ -1,7 +1,7 @@
 """Batched, seeded generation under any hooks.
 
 TransformerLens's own `generate` draws from the global generator and differs between versions in how it treats
-padding. Here a prompt's output depends only on the prompt, the hooks and the seed.
+padding. Here a prompt's random numbers depend only on the prompt and the seed.
 """
 
 from collections.abc import Mapping, Sequence
@@ -21,8 +21,9 @@ from mfgeom.hooks.placement import restrict
 from mfgeom.hooks.reading import Texts, as_stimuli
 from mfgeom.models.config import HookConfig
 from mfgeom.models.info import Model, ModelInfo, info_of, uses_model
-from mfgeom.models.text.render import Row, numbered, render
-from mfgeom.steering.generation.decoding import Decoder
+from mfgeom.models.text.render import render
+from mfgeom.models.text.rows import Role, Row, numbered
+from mfgeom.steering.generation.decoding import Decoder, Thinker
 from mfgeom.steering.generation.replies import reply_table
 from mfgeom.steering.generation.sampling import Sampler
 from mfgeom.steering.setup import at_layers, config_for
@@ -48,6 +49,10 @@ def generate(
 ) -> pd.DataFrame:
     """Continue every prompt under every condition, in shared batches and with the same random numbers.
 
+    Of the model's generation settings, it follows `eos_token_id` and `suppress_tokens`. It follows no others: no
+    temperature, `top_k`, `top_p` or penalty applies but those given here. In float32, a reply does not depend on the
+    rest of the batch. In half precision, another batch rounds differently, and that can change a token.
+
     Args:
         model: From `load_model`.
         prompts: A text, a conversation, or a list of either. A last turn of the assistant's is continued. A prompt
@@ -67,7 +72,8 @@ def generate(
 
     Returns:
         One row for each condition and prompt: `condition` (if any were given), `prompt`, `text` and `token_ids`.
-        `messages` holds each chat with its reply, so the table can go straight to `capture`. `projection` holds
+        `messages` holds each chat with its reply. Given either the table or those, `capture` reads the very tokens
+        that were generated. `projection` holds
         a result like `token_projection`'s. Steering that seems to work is often just breakage, so there are two
         alarms: `repetition`, the share of token trigrams that repeat an earlier one; and `perplexity` without the
         edits, which loops lower and word salad raises.
@@ -89,10 +95,12 @@ def generate(
     lists = [[]] if conditions is None else conditions.values()
     edits = [restrict([*hooks, *own], positions) for own in lists]
     stops = [token for token in (info.tokenizer().eos_token_id, *info.kind.stop_ids) if token is not None]
-    sampler = Sampler(temperature, top_p)
-    decoder = Decoder(sampler, max_new_tokens, seed, stops, _repeats(heads), _monitored(info, monitor))
+    sampler = Sampler(temperature, top_p, tuple(info.kind.suppressed_ids))
+    thinker = Thinker.of(info, config, heads)
+    decoder = Decoder(sampler, max_new_tokens, seed, stops, _repeats(heads), _monitored(info, monitor), thinker)
     # Any token will do to hold the place of those that are still to be chosen.
-    rows = [head.extended(head.ids[:1] * max_new_tokens) for head in heads]
+    roles = None if thinker is None else [Role.REASONING, *[Role.ASSISTANT] * (max_new_tokens - 1)]
+    rows = [head.extended(head.ids[:1] * max_new_tokens, roles) for head in heads]
     spans = [(0, len(head.ids)) for head in heads]
     job = Job("Generating", rows, spans, [1] * len(rows), edits, unedited=False)
     loop = GenerationLoop(info, config, job, decoder, max_new_tokens, use_cache)

@@ -15,7 +15,8 @@ from mfgeom.engine.forward import Pass
 from mfgeom.engine.loop import Job, passes
 from mfgeom.models.config import HookConfig
 from mfgeom.models.info import ModelInfo
-from mfgeom.models.text.render import Row, answered
+from mfgeom.models.text.render import answered, with_reply
+from mfgeom.models.text.rows import Row
 from mfgeom.models.text.tokens import text_after, token_texts
 from mfgeom.steering.generation.decoding import Reply
 from mfgeom.steering.readout import from_threshold
@@ -38,7 +39,7 @@ def reply_table(
     if perplexity:
         table["perplexity"] = _perplexities(info, config, heads, tails)
     table["token_ids"] = _objects(tails)
-    if any(chats := answered(info, inputs, config, texts)):
+    if any(chats := answered(info, inputs, config, list(zip(texts, tails, strict=True)))):
         table["messages"] = _objects([chat and as_messages(chat) for chat in chats])
     if monitor is not None:
         table["projection"] = _objects([_projection(info, monitor, reply, row) for row, reply in enumerate(replies)])
@@ -55,7 +56,7 @@ def _perplexities(
 ) -> Float[np.ndarray, " reply"]:
     kept = np.flatnonzero([len(tail) for tail in tails])
     result = np.full(len(heads), np.nan)
-    task = Task(pd.DataFrame(), [heads[row].extended(tails[row]) for row in kept])
+    task = Task(pd.DataFrame(), [with_reply(info, config, heads[row], tails[row]) for row in kept])
     sequences = Sequences.of(info, task.rows)
 
     def read(run: Pass) -> tuple[Int[np.ndarray, " reply"], Float[np.ndarray, " reply"]]:

@@ -15,8 +15,15 @@ _BLOCK = 256
 class Sampler(NamedTuple):
     temperature: float
     top_p: float
+    suppressed: tuple[int, ...] = ()
+
+    def allowed(self, logits: Float[Tensor, "*batch vocabulary"]) -> Float[Tensor, "*batch vocabulary"]:
+        """The logits without the tokens that the model's settings suppress."""
+        ids = [token for token in self.suppressed if token < logits.shape[-1]]
+        return logits.index_fill(-1, torch.tensor(ids, device=logits.device), -torch.inf) if ids else logits
 
     def __call__(self, logits: Float[Tensor, "batch vocabulary"], keys: Int[Tensor, " batch"]) -> Int[Tensor, " batch"]:
+        logits = self.allowed(logits)
         if self.temperature == 0:
             return logits.argmax(-1)
         logits, keys = logits / self.temperature, keys.to(logits.device)

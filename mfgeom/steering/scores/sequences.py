@@ -15,7 +15,7 @@ from mfgeom.core.errors import MfgeomError
 from mfgeom.engine.conditions import Hook, are_known, users_hooks
 from mfgeom.engine.forward import Pass
 from mfgeom.models.info import ModelInfo
-from mfgeom.models.text.render import Row
+from mfgeom.models.text.rows import Row
 from mfgeom.steering.scores.task import Metric, Task
 
 

@@ -15,7 +15,8 @@ from mfgeom.core.text.conversations import is_conversation, texts_of, with_messa
 from mfgeom.data import as_prompts
 from mfgeom.models.config import HookConfig
 from mfgeom.models.info import ModelInfo
-from mfgeom.models.text.render import Row, numbered, render, with_differences
+from mfgeom.models.text.render import render
+from mfgeom.models.text.rows import Row, numbered, with_differences
 
 Prompts: TypeAlias = pd.DataFrame | str | Iterable[Any]
 """A prompt table. With a `metric`, prompts alone will do: texts or conversations."""
