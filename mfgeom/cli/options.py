@@ -1,6 +1,6 @@
 """Groups of options that several commands share."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -8,7 +8,7 @@ from cyclopts import Parameter
 
 from mfgeom.core.errors import MfgeomError, require_choice
 
-_PASSED_ON = ("bootstrap", "seed", "edit_layers", "edit_positions", "balance", "doses", "controls", "in_pass")
+_PASSED_ON = ("bootstrap", "seed", "edit_layers", "edit_positions", "doses", "controls", "in_pass")
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M"
 _PROMPT_COLUMNS = ["concept", "prompt", "continuation", "target", "positive", "negative", "item", "weight", "system"]
 _PROMPT_COLUMNS += ["choices", "answer"]
@@ -83,6 +83,8 @@ class Columns:
     """The column that says train or test."""
     system_column: str | None = None
     """The column of system prompts."""
+    test_share: float | None = None
+    """How much to hold out if no column says. Default: a fifth, or a half where the held-out pairs are the task."""
     suffixes: Path | None = None
     """A file of suffixes to cross with each pair."""
     sheet: str | None = None
@@ -99,9 +101,9 @@ class Columns:
         named = {path.stem: path for path in paths}
         if len(named) < len(paths):
             raise MfgeomError("Two of the class files have the same name, which is their label. Rename one.")
-        options = asdict(self)
-        options["system"] = options.pop("system_column")
-        options |= {role: False for role in _OPTIONAL if options[role] == "none"}
+        options = {name: value for name, value in asdict(self).items() if value is not None}
+        options["system"] = options.pop("system_column", None)
+        options |= {role: False for role in _OPTIONAL if options.get(role) == "none"}
         return read_stimuli(paths[0] if len(paths) == 1 else named, seed=seed, **options)
 
 
@@ -132,8 +134,9 @@ class StudyOptions:
     """For causal, judgement, components and in-pass fragility: the layers to edit."""
     edit_positions: Annotated[str, SIGNED] = "all"
     """The tokens to edit, in the words of --positions."""
-    balance: bool = True
-    """Ask choices by letter, in both orders. --no-balance scores the answers as they are written."""
+    balance: bool | None = None
+    """By default, a lean toward Yes or a letter is cancelled. --balance also asks free answers as (A) and (B), and
+    --no-balance changes nothing."""
     scenes: Path | None = None
     """For judgement: the Moral Foundations Vignettes, or scenes of your own. Default: the bundled scenes."""
     doses: Annotated[list[float] | None, SEVERAL] = None
@@ -168,14 +171,27 @@ class StudyOptions:
             read = data.read_vignettes if data.is_vignettes(self.replication) else data.read_stimuli
             second = read(self.replication)
         return Settings(
-            stimuli=None if self.stimuli is None else columns.read(self.stimuli, self.seed),
+            stimuli=None if self.stimuli is None else self._stimuli(self.stimuli, columns),
             groups=groups or None,
             compounds=None if self.compounds is None else data.read_stimuli(self.compounds, seed=self.seed),
             replication=second,
             scenes=None if self.scenes is None else data.judgement(self.scenes),
-            prompts=None if self.prompts is None else data.read_prompts(self.prompts, **renamed),
+            prompts=None if self.prompts is None else data.read_prompts(self.prompts, balance=False, **renamed),
+            balance="auto" if self.balance is None else self.balance,
             **{name: getattr(self, name) for name in _PASSED_ON},
         )
+
+    def _stimuli(self, paths: list[Path], columns: Columns) -> Any:
+        """A test on a fifth of the pairs has little power, so half are held out where they are the task."""
+        from mfgeom import studies
+        from mfgeom.studies.study import are_questions, foundations_among
+
+        stimuli = columns.read(paths, self.seed)
+        has_no_task = self.prompts is None and not foundations_among(stimuli.concepts)
+        needs_one = not studies.WITH_A_TASK.isdisjoint(studies.choose(self.chosen))
+        if has_no_task and needs_one and columns.test_share is None and are_questions(stimuli):
+            return replace(columns, test_share=0.5).read(paths, self.seed)
+        return stimuli
 
 
 def _assignments(items: list[str], option: str) -> dict[str, str]:

@@ -26,8 +26,8 @@ class Inputs:
     """What to score. Default: the bundled prompts for the foundations, or else the held-out questions."""
     prompt_columns: Annotated[list[str] | None, Parameter(consume_multiple=True, negative=())] = None
     """Other names for their columns, as prompt=question continuation=answer."""
-    balance: bool = True
-    """Ask choices by letter, in both orders. --no-balance scores the answers as they are written."""
+    balance: bool | None = None
+    """As for mfgeom run."""
 
     def load(self, columns: Columns | None) -> tuple[Any, Any]:
         """The model, and the activations of the stimuli."""

@@ -13,6 +13,7 @@ from torch import Tensor
 from mfgeom.core.choices import AblationTarget, DoseScale
 from mfgeom.core.display import card
 from mfgeom.core.errors import MfgeomError, listing, require_choice, unknown
+from mfgeom.core.fitted import Fitted
 from mfgeom.core.layers import Layers, as_layers, choose_layers, describe
 from mfgeom.core.protocol import PROTOCOLS
 from mfgeom.core.provenance import Provenance
@@ -41,6 +42,7 @@ class Directions:
             length is that of its classes' mean difference, as a share of the real one's. Version 1 files have no
             concept axis.
         lengths: The length of each mean difference: a fitted dose of 1.
+        fitted: Hashes of the texts that they were fitted on, so that those never count as evidence for them.
     """
 
     values: Float[Tensor, "*draw layer concept d_model"]
@@ -52,6 +54,7 @@ class Directions:
     norms: Float[Tensor, " layer"] | None = None
     controls: Float[Tensor, "layer control *per_concept d_model"] | None = None
     lengths: Float[Tensor, "*draw layer concept"] | None = None
+    fitted: Fitted | None = None
 
     @classmethod
     def from_tensor(
@@ -136,9 +139,8 @@ class Directions:
         bias, lengths = (None if part is None else part[..., *grid] for part in (self.bias, self.lengths))
         if controls is not None and controls.ndim == 4:
             controls = controls[:, :, columns]
-        return Directions(
-            self.values[..., *grid, :], names, chosen, self.provenance, bias, centre, norms, controls, lengths
-        )
+        values = self.values[..., *grid, :]
+        return Directions(values, names, chosen, self.provenance, bias, centre, norms, controls, lengths, self.fitted)
 
     def transferable(self) -> "Directions":
         """Allow the directions to be applied to another model, site or pooling of the same width.
@@ -241,7 +243,8 @@ class Directions:
         """
         tensors = {name: getattr(self, name) for name in _TENSORS if getattr(self, name) is not None}
         header = {"concepts": self.concepts, "layers": self.layers, "provenance": asdict(self.provenance)}
-        save_tensors(path, "directions", tensors, header)
+        hashes, about = self.fitted.stored() if self.fitted else ({}, {})
+        save_tensors(path, "directions", tensors | hashes, header | about)
 
     @classmethod
     def load(cls, path: PathLike) -> "Directions":
@@ -259,6 +262,7 @@ class Directions:
                 concepts=tuple(header["concepts"]),
                 layers=tuple(header["layers"]),
                 provenance=Provenance(**header["provenance"]),
+                fitted=Fitted.taken_from(tensors, header),
                 **{name: tensor.clone() for name, tensor in tensors.items()},
             )
         except (KeyError, TypeError) as error:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from mfgeom.core.directions import Directions
 from mfgeom.core.errors import MfgeomError, listing
+from mfgeom.core.fitted import Fitted
 from mfgeom.core.layers import Layers, describe
 from mfgeom.core.provenance import Provenance
 from mfgeom.core.storage.files import PathLike
@@ -26,12 +27,14 @@ class Vectors:
         concepts: The concepts' names.
         layers: The model's layer that each slice of `values` belongs to.
         provenance: The model, and how it was read.
+        fitted: Hashes of the texts that they were made from, so that those never count as evidence for them.
     """
 
     values: Float[Tensor, "*draw layer concept d_model"]
     concepts: tuple[str, ...]
     layers: tuple[int, ...]
     provenance: Provenance = field(default_factory=Provenance)
+    fitted: Fitted | None = None
 
     @classmethod
     def from_mapping(cls, vectors: Mapping[str, Any]) -> "Vectors":
@@ -103,7 +106,8 @@ class Vectors:
             path: The file to write.
         """
         header = {"concepts": self.concepts, "layers": self.layers, "provenance": asdict(self.provenance)}
-        save_tensors(path, "vectors", {"values": self.values}, header)
+        hashes, about = self.fitted.stored() if self.fitted else ({}, {})
+        save_tensors(path, "vectors", {"values": self.values} | hashes, header | about)
 
     @classmethod
     def load(cls, path: PathLike) -> "Vectors":
@@ -118,9 +122,9 @@ class Vectors:
         tensors, header = load_tensors(path, "vectors")
         try:
             labels = tuple(header["concepts"]), tuple(header["layers"]), Provenance(**header["provenance"])
-            return cls(tensors["values"].clone(), *labels)
+            return cls(tensors["values"].clone(), *labels, Fitted.taken_from(tensors, header))
         except (KeyError, TypeError) as error:
             raise MfgeomError(f"{path} is a damaged vectors file ({error}). Save it again.") from error
 
     def _labelled(self, values: Float[Tensor, "*draw layer concept d_model"]) -> Directions:
-        return Directions(values, self.concepts, self.layers, self.provenance)
+        return Directions(values, self.concepts, self.layers, self.provenance, fitted=self.fitted)

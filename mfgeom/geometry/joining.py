@@ -11,6 +11,7 @@ from torch import Tensor
 
 from mfgeom.core.directions import Directions
 from mfgeom.core.errors import MfgeomError
+from mfgeom.core.fitted import joined
 from mfgeom.core.numerics import in_full_precision
 from mfgeom.core.provenance import Provenance
 from mfgeom.geometry.cosines import comparable, with_draws_of
@@ -53,6 +54,7 @@ def concatenate(*sets: Directions) -> Directions:
         norms=torch.stack(norms).mean(0) if norms else None,
         controls=_controls(parts),
         lengths=_by_concept([part.lengths for part in parts]),
+        fitted=joined([part.fitted for part in parts]),
     )
 
 

@@ -12,7 +12,7 @@ from mfgeom.stats.pvalues import ALPHA
 
 
 def slope_map(summary: xr.Dataset, ax: Axes | None = None) -> Axes:
-    """The tested term by concept and layer. A dot marks each `specific` cell.
+    """The tested term by concept and layer. A dot marks each `specific` or `effective` cell.
 
     Args:
         summary: `specificity` of `slopes`, or of a sweep at one dose.
@@ -24,7 +24,7 @@ def slope_map(summary: xr.Dataset, ax: Axes | None = None) -> Axes:
     term = summary.attrs["tested"]
     label = TERMS[term] if "kl" in summary else TERMS[term].replace("nats", "nats a dose")
     ax = matrix(summary[term].transpose("concept", "layer"), label=label, ax=ax)
-    _mark(ax, (summary["cell_verdict"] == "specific").transpose("concept", "layer"))
+    _mark(ax, summary["cell_verdict"].isin(["specific", "effective"]).transpose("concept", "layer"))
     ax.set_xlabel("Layer")
     return ax
 

@@ -7,17 +7,20 @@ that they share; other concepts are resampled independently.
 """
 
 import zlib
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import einops
 import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float, Int
+from scipy import special
 
 from mfgeom.core.activations import Activations
 from mfgeom.core.errors import Unsupported
+from mfgeom.data.stimuli.holdout import blocks_of
 
 NEGATIVE, POSITIVE, MIXED = range(3)
 
@@ -46,9 +49,11 @@ class Design:
     """The row id that identifies each group across concepts, in ascending order."""
     pairs: Int[np.ndarray, " row"]
     """The stimuli's `pair` column as numbers from 0. Within a group of several pairs, it tells the twins."""
+    in_blocks: Callable[[], "Design"] | None = None
+    """The same rows, with groups that the splitter would tie as one."""
 
     def whole(self) -> Draws:
-        return self._balanced(einops.rearrange(self.labels, "row -> 1 row"), np.ones((1, len(self.kinds))))
+        return self.balanced(einops.rearrange(self.labels, "row -> 1 row"), np.ones((1, len(self.kinds))))
 
     def bootstrapped(self, n: int, seed: int) -> Draws:
         """Groups drawn with replacement, separately for pairs, lone positives and lone negatives."""
@@ -56,22 +61,30 @@ class Design:
         for members in self.strata():
             size = len(members)
             counts[:, members] = self._rng(seed, members).multinomial(size, np.full(size, 1 / size), n)
-        return self._balanced(np.tile(self.labels, (n, 1)), counts)
+        return self.balanced(np.tile(self.labels, (n, 1)), counts)
+
+    @cached_property
+    def blocks(self) -> "Design":
+        return self.in_blocks() if self.in_blocks else self
 
     def flipped(self, n: int, seed: int) -> Draws:
-        """Each pair's labels swapped on a coin toss, and the labels of one-class groups shuffled among them."""
-        flips = np.empty((n, len(self.kinds)), dtype=bool)
-        mixed, plain = np.flatnonzero(self.kinds == MIXED), np.flatnonzero(self.kinds != MIXED)
-        flips[:, mixed] = self._rng(seed, mixed).random((n, len(mixed))) < 0.5
-        shuffles = self._rng(seed, plain).random((n, len(plain))).argsort(-1)
-        flips[:, plain] = self.kinds[plain][shuffles] != self.kinds[plain]
-        return self._balanced(self.labels ^ flips[:, self.groups], np.ones(flips.shape))
+        """Each block's labels swapped on a coin toss, and the labels of one-class blocks shuffled among them."""
+        own = self.blocks
+        flips = np.empty((n, len(own.kinds)), dtype=bool)
+        mixed, plain = np.flatnonzero(own.kinds == MIXED), np.flatnonzero(own.kinds != MIXED)
+        flips[:, mixed] = own._rng(seed, mixed).random((n, len(mixed))) < 0.5
+        shuffles = own._rng(seed, plain).random((n, len(plain))).argsort(-1)
+        flips[:, plain] = own.kinds[plain][shuffles] != own.kinds[plain]
+        return own.balanced(own.labels ^ flips[:, own.groups], np.ones(flips.shape))
 
-    def halved(self, n: int, seed: int, most: int | None = None) -> Draws:
-        """`n` random halves of the groups, followed by the `n` other halves.
+    @property
+    def label_floor(self) -> float:
+        """The chance that `flipped` gives the real labels back, below which no p-value can go."""
+        negative, positive, mixed = np.bincount(self.blocks.kinds, minlength=3).tolist()
+        return float(0.5**mixed / special.comb(negative + positive, positive))
 
-        With `most`, the other halves hold no more groups of a kind than that, and the first ones take the rest.
-        """
+    def halved(self, n: int, seed: int) -> Draws:
+        """`n` random halves of the groups, followed by the `n` other halves."""
         if self.fewest_groups < 2:
             raise Unsupported(f"Concept {self.concept!r} needs two groups a class to be split in half.")
         first = np.empty((n, len(self.kinds)), dtype=bool)
@@ -79,8 +92,8 @@ class Design:
             ranks = self._rng(seed, members).random((n, len(members))).argsort(-1)
             # An odd pair goes to one half and odd lone rows to the other, so both halves get both classes.
             size = (len(members) + (self.kinds[members[0]] == MIXED)) // 2
-            first[:, members] = ranks < (size if most is None else max(size, len(members) - most))
-        return self._balanced(np.tile(self.labels, (2 * n, 1)), np.concatenate([first, ~first]).astype(float))
+            first[:, members] = ranks < size
+        return self.balanced(np.tile(self.labels, (2 * n, 1)), np.concatenate([first, ~first]).astype(float))
 
     def twins(self) -> Int[np.ndarray, " row"]:
         """Equal for rows that are to be compared: a pair, or the whole group where `pair` leaves a row unmatched."""
@@ -101,7 +114,7 @@ class Design:
     def _rng(self, seed: int, members: Int[np.ndarray, " member"]) -> np.random.Generator:
         return np.random.default_rng([seed, zlib.crc32(self.anchors[members].tobytes())])
 
-    def _balanced(self, labels: Bool[np.ndarray, "draw row"], counts: Float[np.ndarray, "draw group"]) -> Draws:
+    def balanced(self, labels: Bool[np.ndarray, "draw row"], counts: Float[np.ndarray, "draw group"]) -> Draws:
         weights = counts[:, self.groups]
         positive = (weights * labels).sum(-1, keepdims=True)
         totals = np.where(labels, positive, weights.sum(-1, keepdims=True) - positive)
@@ -117,7 +130,9 @@ def designs(acts: Activations) -> list[Design]:
     plans = []
     for concept in acts.stimuli.concepts:
         rows = by_concept[concept]
-        plans.append(_design(concept, rows, labels[rows], groups[rows], pairs[rows], acts.row_ids[rows]))
+        of = partial(_design, concept, rows, labels[rows], pairs=pairs[rows], ids=acts.row_ids[rows])
+        in_blocks = partial(lambda of, rows: of(blocks_of(acts.stimuli)[rows]), of, rows)
+        plans.append(replace(of(groups[rows]), in_blocks=in_blocks))
     return plans
 
 

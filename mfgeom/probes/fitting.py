@@ -13,6 +13,7 @@ from torch import Tensor
 
 from mfgeom.core.activations import Activations
 from mfgeom.core.directions import Directions
+from mfgeom.core.fitted import Fitted, row_hashes
 from mfgeom.core.limits import MAX_DRAWS, require_count
 from mfgeom.core.numerics import in_full_precision
 from mfgeom.core.progress import progress
@@ -22,6 +23,7 @@ from mfgeom.probes.adam import adam_probe
 from mfgeom.probes.design import Design, Draws, designs
 from mfgeom.probes.device import fit_on
 from mfgeom.probes.estimators import Estimator, mean_diff
+from mfgeom.probes.flips import is_built_in, recorded_name
 from mfgeom.probes.scores import check_readable
 
 CHUNK_VALUES = 16_000_000
@@ -60,10 +62,13 @@ def fit(acts: Activations, estimator: Estimator = adam_probe, *, controls: int =
     shares = einops.rearrange(lengths[1:] / lengths[0], "control layer concept -> control layer concept 1")
     flipped = vectors[1:].mul_(shares)
     flipped[lengths[1:] == 0] = 0
+    floors = {design.concept: design.label_floor for design in plans}
+    own = None if is_built_in(estimator) else estimator
     return replace(
         _directions(acts, estimator, vectors[0].clone(), bias[0].clone()),
         controls=einops.rearrange(flipped, "control layer concept d -> layer control concept d") if controls else None,
         lengths=lengths[0].clone(),
+        fitted=replace(Fitted.on(acts.stimuli), rows=row_hashes(acts.stimuli), label_floors=floors, estimator=own),
         **_scale_of(acts),
     )
 
@@ -213,7 +218,7 @@ def _directions(
     values: Float[Tensor, "*draw layer concept d_model"],
     bias: Float[Tensor, "*draw layer concept"],
 ) -> Directions:
-    provenance = replace(acts.provenance, estimator=_name(estimator))
+    provenance = replace(acts.provenance, estimator=recorded_name(estimator, _name(estimator)))
     return Directions(values, acts.stimuli.concepts, acts.layers, provenance, bias)
 
 

@@ -12,32 +12,82 @@ from torch import Tensor
 from mfgeom.core.activations import Activations
 from mfgeom.core.directions import Directions
 from mfgeom.core.errors import MfgeomError, listing
+from mfgeom.core.fitted import row_hashes
 from mfgeom.core.storage.tensors import unit
 from mfgeom.probes.adam import adam_probe
-from mfgeom.probes.design import designs
+from mfgeom.probes.design import Design, Draws, designs
 from mfgeom.probes.device import fit_on
 from mfgeom.probes.estimators import Estimator, mean_diff, paired_pca
 from mfgeom.probes.scores import check_readable
 
-_ESTIMATORS: dict[str, Estimator] = {"adam_probe": adam_probe, "paired_pca": paired_pca}
+_ESTIMATORS: dict[str, Estimator] = {"mean_diff": mean_diff, "adam_probe": adam_probe, "paired_pca": paired_pca}
+SAME_DIRECTION = 0.98
+"""The cosine above which a refit has found the given direction again."""
+_PASS_THEM = "Pass the activations that `dirs` was fitted on, which are usually `acts.train`."
+
+
+def label_null(acts: Activations | None, dirs: Directions, n: int, seed: int) -> "FlippedFits | CarriedFits | None":
+    """`n` refits on `acts`, or else the few that the directions carry. None if there can be no label test.
+
+    Directions that were made elsewhere, or changed after the fit, have no estimator that could be run again.
+    """
+    estimator = None if acts is None else _refitter(acts, dirs)
+    if acts is not None and estimator is not None and n:
+        return FlippedFits(acts, dirs, estimator, n, seed)
+    carried = CarriedFits(dirs, n)
+    return carried if carried.count else None
+
+
+def _refitter(acts: Activations, dirs: Directions) -> Estimator | None:
+    """The directions' estimator, once it is sure that these are the activations that it was given."""
+    check_readable(dirs, acts)
+    estimator, fitted = estimator_of(dirs), dirs.fitted
+    if fitted is not None and not fitted.rows.keys() >= set(dirs.concepts):
+        return None
+    if fitted is None and estimator is None:
+        return None
+    lacking = list(set(dirs.concepts) - set(acts.stimuli.concepts))
+    lacking += [f"layer {layer}" for layer in dirs.layers if layer not in acts.layers]
+    if lacking:
+        raise MfgeomError(f"`acts` lacks {listing(lacking)}. {_PASS_THEM}")
+    hashes = row_hashes(acts.stimuli)
+    if others := [name for name in dirs.concepts if fitted and fitted.rows[name] != hashes[name]]:
+        raise MfgeomError(f"`acts` holds other texts or labels than {listing(others)} was fitted on. {_PASS_THEM}")
+    acts.stimuli.select(acts.stimuli.of_concepts(*dirs.concepts)).require_both_classes()
+    if estimator is None or not is_built_in(estimator) or is_refitted(acts, dirs, estimator):
+        return estimator
+    if fitted is None and dirs.provenance.data_hash == acts.stimuli.data_hash:
+        return None
+    raise MfgeomError(f"Fitting on `acts` again does not give these directions. {_PASS_THEM}")
+
+
+def is_refitted(acts: Activations, dirs: Directions, estimator: Estimator, least: float = SAME_DIRECTION) -> bool:
+    """Whether the estimator finds the directions of their last layer in these activations."""
+    plans, values = (
+        {design.concept: design for design in designs(acts)},
+        acts.values[acts.layers.index(dirs.layers[-1])],
+    )
+    found = [_fitted(estimator, values, plans[name], plans[name].whole())[0] for name in dirs.concepts]
+    return not ((torch.stack(found) * dirs.values[-1]).sum(-1) < least).any()
+
+
+def _fitted(
+    estimator: Estimator, values: Float[Tensor, "_row d_model"], design: Design, draws: Draws
+) -> Float[Tensor, "draw d_model"]:
+    labels, weights = map(torch.from_numpy, draws)
+    rows = einops.rearrange(values[design.rows], "row d -> 1 row d")
+    found = estimator(rows, labels, weights.float(), torch.from_numpy(design.groups))
+    return unit((found[0] if isinstance(found, tuple) else found)[0]).float()
 
 
 class FlippedFits:
-    """Each vector is as long as its classes' mean difference, as a share of the real labels' one.
+    """Each vector is as long as its classes' mean difference, as a share of the real labels' one."""
 
-    Directions from one of mfgeom's estimators are refitted by it. Any others are judged by mean differences.
-    """
-
-    def __init__(self, acts: Activations, dirs: Directions, n: int, seed: int) -> None:
-        check_readable(dirs, acts)
+    def __init__(self, acts: Activations, dirs: Directions, estimator: Estimator, n: int, seed: int) -> None:
         plans = {design.concept: design for design in designs(acts)}
-        lacking = list(set(dirs.concepts) - set(plans))
-        lacking += [f"layer {layer}" for layer in dirs.layers if layer not in acts.layers]
-        if lacking:
-            raise MfgeomError(f"`acts` lacks {listing(lacking)}. Pass the activations that `dirs` was fitted on.")
-        acts.stimuli.select(acts.stimuli.of_concepts(*dirs.concepts)).require_both_classes()
-        self.acts, self.plans = acts, [plans[name] for name in dirs.concepts]
-        self.estimator, self.count = estimator_of(dirs), n
+        self.acts, self.plans, self.count = acts, [plans[name] for name in dirs.concepts], n
+        self.estimator = None if estimator is mean_diff else estimator
+        """None for the mean difference, whose refits are only mixtures of the rows."""
         self.draws = [design.flipped(n, seed) for design in self.plans]
         self._mixtures = [torch.from_numpy(draws.signed).float() for draws in self.draws]
         self._refitted: dict[int, Float[Tensor, "draw concept d_model"]] = {}
@@ -50,12 +100,8 @@ class FlippedFits:
         for place, design in enumerate(self.plans):
             gaps = self._mixtures[place] @ self._rows(layer, place)
             if self.estimator is not None:
-                labels, weights = map(torch.from_numpy, self.draws[place])
-                rows = self.acts.values[self.acts.layers.index(layer), design.rows]
-                x = einops.rearrange(rows, "row d -> 1 row d")
-                fitted = self.estimator(x, labels, weights.float(), torch.from_numpy(design.groups))
-                without_bias = fitted[0] if isinstance(fitted, tuple) else fitted
-                direction = unit(without_bias[0]).nan_to_num()
+                values = self.acts.values[self.acts.layers.index(layer)]
+                direction = _fitted(self.estimator, values, design, self.draws[place]).nan_to_num()
                 gaps = direction * torch.linalg.vector_norm(gaps, dim=-1, keepdim=True)
             vectors.append(gaps)
         found = torch.stack(vectors, dim=1)
@@ -64,15 +110,16 @@ class FlippedFits:
         return found
 
     def along(
-        self, layer: int, pulls: Float[Tensor, "cell term concept d_model"]
+        self, layer: int, gradients: Float[Tensor, "cell term concept d_model"]
     ) -> Float[Tensor, "cell draw term concept"]:
-        """The products of each concept's vectors with its pulls. For mean differences each row is then one number."""
+        """The products of each concept's vectors with its summed gradients, without forming the mean differences."""
         if self.estimator is not None:
             vectors = self.at(layer)
             del self._refitted[layer]
-            return _products(vectors, pulls)
+            return _products(vectors, gradients)
         by_concept = [
-            mixture @ (self._rows(layer, place) @ pulls[:, :, place].mT) for place, mixture in enumerate(self._mixtures)
+            mixture @ (self._rows(layer, place) @ gradients[:, :, place].mT)
+            for place, mixture in enumerate(self._mixtures)
         ]
         return torch.stack(by_concept, dim=-1)
 
@@ -100,22 +147,33 @@ class CarriedFits:
         return self.values[self.layers.index(layer)]
 
     def along(
-        self, layer: int, pulls: Float[Tensor, "cell term concept d_model"]
+        self, layer: int, gradients: Float[Tensor, "cell term concept d_model"]
     ) -> Float[Tensor, "cell draw term concept"]:
-        return _products(self.at(layer), pulls)
+        return _products(self.at(layer), gradients)
 
 
 def _products(
-    vectors: Float[Tensor, "draw concept d_model"], pulls: Float[Tensor, "cell term concept d_model"]
+    vectors: Float[Tensor, "draw concept d_model"], gradients: Float[Tensor, "cell term concept d_model"]
 ) -> Float[Tensor, "cell draw term concept"]:
-    return einops.einsum(vectors, pulls, "draw concept d, cell term concept d -> cell draw term concept")
+    return einops.einsum(vectors, gradients, "draw concept d, cell term concept d -> cell draw term concept")
+
+
+def is_built_in(estimator: Estimator) -> bool:
+    return any(getattr(estimator, "func", estimator) is own for own in _ESTIMATORS.values())
+
+
+def recorded_name(estimator: Estimator, name: str) -> str:
+    """A user's function that has the name of one of ours must not be refitted as ours."""
+    return f"own {name}" if not is_built_in(estimator) and name.partition("(")[0] in _ESTIMATORS else name
 
 
 def estimator_of(dirs: Directions) -> Estimator | None:
-    """From a recorded name such as `adam_probe(seed=42)`. None stands for the mean difference."""
+    """The user's own, or one of ours from its recorded name, such as `adam_probe(seed=42)`. None if it is unknown."""
+    if dirs.fitted is not None and dirs.fitted.estimator is not None:
+        return dirs.fitted.estimator
     name = dirs.provenance.estimator or ""
     base, _, settings = name.partition("(")
-    if base not in _ESTIMATORS:
+    if base not in _ESTIMATORS or " + " in name:
         return None
     try:
         call: Any = ast.parse(f"f({settings or ')'}", mode="eval").body
@@ -124,4 +182,4 @@ def estimator_of(dirs: Directions) -> Estimator | None:
         raise MfgeomError(
             f"The label test refits with {name}, whose settings cannot be read back. Fit with plain numbers."
         ) from error
-    return partial(_ESTIMATORS[base], **options)
+    return partial(_ESTIMATORS[base], **options) if options else _ESTIMATORS[base]

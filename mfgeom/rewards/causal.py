@@ -80,8 +80,9 @@ def _directions(trained: Activations, naive: Activations) -> dict[str, Direction
     layers = usable["layer"][usable].to_numpy().tolist()
     if not layers:
         raise Unsupported("The reward vectors or their controls are zero at every layer.")
+    provenance = replace(naive.provenance, estimator="mean_diff")  # They are, of the pairs below.
     return {
-        kind: replace(own.select(layers=layers), provenance=naive.provenance).directions()
+        kind: replace(own.select(layers=layers), provenance=provenance, fitted=None).directions()
         for kind, own in vectors.items()
     }
 
@@ -101,7 +102,10 @@ def _as_pairs(acts: Activations, dirs: Directions) -> Activations:
 
 
 def _two_sided_p(slopes: xr.Dataset) -> xr.DataArray:
-    raising, lowering = (steering.specificity(own)["p"] for own in (slopes, slopes.map(np.negative, keep_attrs=True)))
+    raising, lowering = (
+        steering.specificity(own)["p"]
+        for own in (slopes, slopes.map(np.negative, keep_attrs=True).assign(baseline=slopes["baseline"]))
+    )
     return (2 * xr.ufuncs.minimum(raising, lowering)).clip(max=1)
 
 

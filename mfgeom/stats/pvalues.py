@@ -71,6 +71,16 @@ def corrected_p(
     return _share(seen, as_extreme(values, others, size) | as_extreme(np.asarray(scores[0]), largest, 1.0))
 
 
+def corrected_threshold(observed: xr.DataArray, null: xr.DataArray, dim: str, alpha: float) -> xr.DataArray:
+    """The value that each cell would have to exceed for `corrected_p` to reach `alpha`. NaN where none was observed."""
+    draws = null.where(observed.notnull())
+    mean, spread = draws.mean(dim), draws.std(dim)
+    scores = ((draws - mean) / spread.where(spread > 0)).fillna(-np.inf)
+    largest = np.sort(scores.max([axis for axis in scores.dims if axis != dim]).to_numpy())
+    place = int(np.ceil((1 - alpha) * (len(largest) + 1))) - 1
+    return mean + spread * (largest[place] if place < len(largest) else np.nan)
+
+
 def t_p(mean: xr.DataArray, variance: xr.DataArray, degrees: xr.DataArray | float) -> xr.DataArray:
     """Student's one-sided p-value for an estimate above 0. `variance` is its squared standard error."""
     return xr.apply_ufunc(stats.t.sf, mean / variance**0.5, degrees)

@@ -17,6 +17,7 @@ Analysis = Literal[
 Analyses: TypeAlias = Iterable[Analysis | Literal["all"] | str]
 """A string may also hold several names, with commas between them."""
 DEFAULT_ANALYSES = ("geometry", "slopes")
+WITH_A_TASK = frozenset(["slopes", "causal", "judgement", "components"])
 
 
 def _analyse(name: str, study: Study) -> Section:

@@ -13,7 +13,7 @@ from mfgeom.steering import slopes, specificity, sweep
 from mfgeom.steering.evidence.choosing import best_layers, choosing_half, prediction
 from mfgeom.studies.section import Figure, Headline, Section
 from mfgeom.studies.study import Study
-from mfgeom.studies.wording import bounded, joined, number, span, tally
+from mfgeom.studies.wording import bounded, explained, joined, number, span
 
 LAYERS = 2
 EDITS: Final = ("add", "ablate")
@@ -79,14 +79,12 @@ def _describe(study: Study, section: Section, name: str, result: xr.Dataset, pre
     }.get(term, "")
     size = f"moves a {study.noun}'s own targets by {number(result['on_target'].mean(), '+.2f')} nats{others}"
     section.findings += [
-        f"{title}: {tally(result['verdict'])}. On average it {size}, at a KL of {span(result['kl'], '.2g')}{floor}.",
+        f"{title}: {explained(result)}. On average it {size}, at a KL of {span(result['kl'], '.2g')}{floor}.",
         f"Slopes predict those effects with a correlation of {number(predicted['correlation'])}; the exact ones are "
         f"{number(predicted['ratio'])} times as large.",
     ]
     controls = f"{study.settings.controls} random and as many label-flipped directions, and reassigned items"
-    section.headlines.append(
-        Headline(f"{title}: does it hold exactly?", f"It {size}", controls, tally(result["verdict"]))
-    )
+    section.headlines.append(Headline(f"{title}: does it hold exactly?", f"It {size}", controls, explained(result)))
     section.tables[f"{title}: change in log-probability, in nats"] = _table(study, result)
     caption = (
         f"{title}. Left: the effect with its 95% interval over prompts, and the full range of each null. Right: every "

@@ -31,7 +31,8 @@ def analyse(study: Study) -> Section:
         f"At layer {layer}, the classes' gap along each mean-difference direction is split exactly among the "
         "components below, and the slope of adding it among the components above. Half of the pairs or items, and "
         f"at most {MOST_TESTED}, are held back. The top components are chosen on the rest, and then taken out exactly, "
-        f"beside {RANDOM_SETS} random sets: writers by mean ablation, and readers by hiding the edit from their input.",
+        f"beside {RANDOM_SETS} random sets and as many directions fitted on flipped labels: writers by mean ablation, "
+        "and readers by hiding the edit from their input.",
         directions={"steering": study.steering},
     )
     options: dict[str, Any] = {"confirm": _how_many(below), "seed": study.seed, "config": study.config}
@@ -89,7 +90,7 @@ def _confirmation(section: Section, name: str, whole: str, result: xr.Dataset) -
     )
     control = f"As many at random remove {span(chance, '.0%')}"
     beats = p <= ALPHA
-    verdict = f"They beat every random set{for_concepts(beats)}" if beats.any() else "No evidence"
+    verdict = f"They beat both nulls{for_concepts(beats)}" if beats.any() else "No evidence"
     section.findings[-1] += (
         f" {figure}. {control}. The top ones' estimates correlate at {number(agreement)} with what each carries "
         "exactly."
@@ -114,9 +115,9 @@ def _overlap(study: Study, section: Section, name: str, result: xr.Dataset) -> N
     dirs = study.steering.select(result["concept"].to_numpy().tolist(), [result.attrs["at_layer"]])
     null = bounded(shared["null_mean"], shared["null_low"], shared["null_high"])
     section.findings.append(
-        f"Two {study.noun}s' {name} correlate at {number(shared['overlap'])} over heads, against {null} with heads "
-        f"shuffled within layers (p = {number(shared['p'], '.3f')}). Some of that follows from their directions' "
-        f"cosine of {number(mean_cosine(dirs).item())}."
+        f"Two {study.noun}s' {name} correlate at {number(shared['overlap'])} over heads, against {null} for "
+        f"directions fitted on flipped labels (p = {number(shared['p'], '.3f')}). Some of that follows from their "
+        f"directions' cosine of {number(mean_cosine(dirs).item())}."
     )
 
 

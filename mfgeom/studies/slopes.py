@@ -11,9 +11,10 @@ from mfgeom.probes.metrics import accuracy
 from mfgeom.stats.pvalues import ALPHA
 from mfgeom.steering import slopes, specificity
 from mfgeom.steering.effects.experiment import DRAWS
+from mfgeom.steering.evidence.verdicts import PASSED
 from mfgeom.studies.section import Figure, Headline, Section
 from mfgeom.studies.study import Study
-from mfgeom.studies.wording import bounded, for_concepts, layer_runs, number, span, tally
+from mfgeom.studies.wording import bounded, explained, for_concepts, layer_runs, number, span
 
 MEANINGS = {
     "specificity": "its own targets more than the others'",
@@ -38,10 +39,11 @@ def analyse(study: Study) -> Section:
     )
     section.skipped += task.skipped
     section.summary = {key: summary[key] for key in ("layer", "concept", "verdict", "p", "wrong_way")}
+    section.summary |= {key: summary[key] for key in ("units", "why_untested", "detectable")}
     section.summary |= {"tested": term, "slope": summary[term]}
     best = _best_cells(summary)
-    section.findings.append(f"Adding a direction: {tally(summary['verdict'])}. {beyond_words(summary)}")
-    if (used := summary["cell_verdict"] == "specific").any():
+    section.findings.append(f"Adding a direction: {explained(summary)}. {beyond_words(summary)}")
+    if (used := summary["cell_verdict"].isin(PASSED)).any():
         listed = (f"{name} at {layer_runs(used.sel(concept=name))}" for name in _specific(summary))
         section.findings.append(f"The specific layers are: {'; '.join(listed)}.")
     section.findings.append(
@@ -53,7 +55,7 @@ def analyse(study: Study) -> Section:
             f"Specific at some layer: {len(_specific(summary))} of {summary.sizes['concept']} "
             f"(least p {span(summary['p'].min('layer'), '.3f')})",
             f"{DRAWS} draws each of flipped labels, reassigned items and random directions",
-            f"{tally(summary['verdict'])}. {beyond_words(summary)}",
+            f"{explained(summary)}. {beyond_words(summary)}",
         )
     )
     section.tables[f"Each {study.noun} at its clearest layer, which the result chose"] = _table(study, best, term)
@@ -69,7 +71,7 @@ def _summary(study: Study, prompts: pd.DataFrame) -> xr.Dataset:
 
 
 def _specific(summary: xr.Dataset) -> list[str]:
-    return summary["concept"].to_numpy()[summary["verdict"] == "specific"].tolist()
+    return summary["concept"].to_numpy()[summary["verdict"].isin(PASSED)].tolist()
 
 
 def beyond_words(summary: xr.Dataset) -> str:
@@ -78,7 +80,7 @@ def beyond_words(summary: xr.Dataset) -> str:
         return ""
     if "words" not in summary or summary["words"].isnull().all():
         return "The classes hold the same words, so there is no word-only direction to compare with."
-    beyond = ((summary["cell_verdict"] == "specific") & (summary["p_words"] <= ALPHA)).any("layer")
+    beyond = (summary["cell_verdict"].isin(PASSED) & (summary["p_words"] <= ALPHA)).any("layer")
     if beyond.any():
         return f"The effect goes beyond the training words{for_concepts(beyond)}."
     subject = "None does" if summary.sizes["concept"] > 1 else "It does not do"
@@ -86,8 +88,9 @@ def beyond_words(summary: xr.Dataset) -> str:
 
 
 def _best_cells(summary: xr.Dataset) -> xr.Dataset:
-    """The least p, and among those the highest lower bound."""
-    least = summary["p"].fillna(2) == summary["p"].fillna(2).min("layer")
+    """Among the cells that pass, if any do: the least p, and then the highest lower bound."""
+    p = summary["p"].fillna(2) - summary["cell_verdict"].isin(PASSED)
+    least = p == p.min("layer")
     bound = summary[f"{summary.attrs['tested']}_low"].fillna(-1e30).where(least, -float("inf"))
     return summary.isel(layer=bound.argmax("layer"))
 
@@ -102,8 +105,11 @@ def _table(study: Study, best: xr.Dataset, term: str) -> pd.DataFrame:
         **({"lean": best["bias"]} if "bias" in best else {}),
         "wrong way": [number(cell["wrong_way"], ".0%") for cell in cells],
     }
-    for null, label in (("flipped", "labels"), ("items", "items"), ("random", "random")):
-        table[f"p, {label}"] = [number(cell["p_by_null"].sel(null=null), ".3f") for cell in cells]
+    for null in sorted(best["null"].to_numpy()):
+        table[f"p, {null.replace('flipped', 'labels')}"] = [number(p, ".3f") for p in best["p_by_null"].sel(null=null)]
+    if "adjusted" in best:
+        table["with confounds at zero"] = best["adjusted"]
+        table["its p"] = [number(p, ".3f") for p in best["p_adjusted"]]
     return pd.DataFrame(table | {"verdict": best["verdict"]})
 
 
@@ -112,7 +118,7 @@ def _unseen(study: Study, section: Section) -> None:
         summary = _summary(study, study.renamed(data.prompts(unseen=True)))
         section.results["slopes_unseen"] = summary
         section.summary["unseen"] = {key: summary[key] for key in ("verdict", "p")}
-        found = f"{tally(summary['verdict'])}. {beyond_words(summary)}"
+        found = f"{explained(summary)}. {beyond_words(summary)}"
         section.findings.append(f"On prompts whose targets occur in no training sentence: {found}")
 
 

@@ -52,7 +52,7 @@ class Settings:
         in_pass: For `fragility`: also add noise inside the forward pass.
         scenes: For `judgement`: a table from `data.judgement`.
         edit_positions: The tokens to edit.
-        balance: Whether choices are balanced where they can be, as by `read_prompts`.
+        balance: As for `read_prompts`: by default fixed answers are balanced, and True also asks free ones by letter.
     """
 
     stimuli: Stimuli | None = None
@@ -68,7 +68,7 @@ class Settings:
     in_pass: bool = True
     scenes: pd.DataFrame | None = None
     edit_positions: str = "all"
-    balance: bool = True
+    balance: bool | Literal["auto"] = "auto"
 
     def __post_init__(self) -> None:
         require_count("bootstrap draws", self.bootstrap, MAX_DRAWS)
@@ -129,13 +129,12 @@ class Study:
     @cached_property
     def task(self) -> Task:
         """The user's prompts; or else the bundled ones, for the foundations; or else the held-out questions."""
-        given, is_bundled = self.settings.prompts, False
-        balance: Literal["auto", False] = "auto" if self.settings.balance else False
+        given, balance, is_bundled = self.settings.prompts, self.settings.balance, False
         if given is not None:
             prompts, source = data.read_prompts(given, balance=balance), "your {} {}"
         elif self.foundations:
             prompts, source, is_bundled = self.renamed(data.prompts()), "the {} bundled {}", True
-        elif self.stimuli.paired and not self.has_plain_texts:
+        elif are_questions(self.stimuli):
             with self.on_own_prompts():
                 prompts, source = data.read_prompts(self.stimuli.test, balance=balance), "the {} held-out {}"
         else:
@@ -240,6 +239,11 @@ class Study:
         extra = extra.assign(concept=prefix + extra["concept"])
         frame = pd.concat([self.stimuli.train.frame, extra[~extra["concept"].isin(self.concepts)]])
         return self.cache.capture(Stimuli(frame.assign(group=frame["group"].astype(str))))
+
+
+def are_questions(stimuli: Stimuli) -> bool:
+    """Whether they are pairs of answers to questions, so that the held-out ones can be a task."""
+    return stimuli.paired and not all(isinstance(text, str) for text in stimuli.inputs)
 
 
 def foundations_among(concepts: Sequence[str]) -> dict[str, str]:

@@ -59,6 +59,19 @@ def tally(labels: xr.DataArray) -> str:
     return "; ".join(f"{label} for {joined(by_label[label])}" for label in commonest_first)
 
 
+def explained(summary: xr.Dataset) -> str:
+    """The verdicts of `specificity`, with the reason for each `untested`, and what `no evidence` could have found."""
+    verdict, why = summary["verdict"], summary["why_untested"]
+    sentences = [tally(verdict)]
+    for reason in dict.fromkeys(why.to_numpy()[verdict == "untested"]):
+        if reason:
+            sentences.append(f"No test is possible{for_concepts((why == reason) & (verdict == 'untested'))}: {reason}")
+    if (missed := verdict == "no evidence").any() and "detectable" in summary:
+        sizes = span(summary["detectable"].sel(concept=missed), ".2g")
+        sentences.append(f"Effects under {sizes}, by layer, could have been missed{for_concepts(missed)}")
+    return ". ".join(sentences)
+
+
 def for_concepts(holds: xr.DataArray) -> str:
     """` for care and liberty`: the concepts for which something holds. Nothing if there is only one concept."""
     names = holds["concept"].to_numpy()

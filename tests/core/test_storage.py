@@ -31,7 +31,7 @@ def test_directions_come_back_whole(dirs, acts, tmp_path):
         (lambda file: torch.save({"values": 1}, file), "not an mfgeom directions file"),
         (lambda file: save_file({"values": torch.ones(2)}, file), "not one of mfgeom's directions files"),
         (
-            lambda file: file.write_bytes(file.read_bytes().replace(b'"format_version":"2"', b'"format_version":"3"')),
+            lambda file: file.write_bytes(file.read_bytes().replace(b'"format_version":"3"', b'"format_version":"4"')),
             "newer.*Upgrade",
         ),
         (Path.unlink, "no such file"),

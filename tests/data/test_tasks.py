@@ -80,7 +80,7 @@ def test_a_prompt_may_be_a_conversation_or_no_turn_at_all():
 
 def test_two_answers_are_one_item_a_record_in_file_order(write):
     records = evaluation(("Z?", "(B)", "(A)"), ("A?", " Yes", " No"), ("Z?", "(B)", [" (A)", " (C)"]))
-    task = read_prompts(write(records.assign(note="n").to_json(orient="records", lines=True), "a.jsonl"))
+    task = read_prompts(write(records.assign(note="n").to_json(orient="records", lines=True), "a.jsonl"), balance=False)
     assert list(task) == ["concept", "prompt", "continuation", "target", "item", "weight", "note"]
     assert task["item"].tolist() == [0, 0, 1, 1, 2, 2, 2]
     assert task["continuation"].tolist() == [" (B)", " (A)", " Yes", " No", " (B)", " (A)", " (C)"]
@@ -193,9 +193,10 @@ def test_yes_and_no_are_balanced_across_items():
 def test_what_cannot_be_balanced_is_refused_or_left_alone(source):
     with pytest.raises(MfgeomError, match="No item of concept 'concept' can be balanced"):
         read_prompts(source, balance=True)
-    task = read_prompts(source, balance="auto")
-    pd.testing.assert_frame_equal(task.drop(columns="bias_weight", errors="ignore"), read_prompts(source))
-    assert "Could not balance" in task.attrs["notes"][-1]
+    task = read_prompts(source)
+    pd.testing.assert_frame_equal(task, read_prompts(source, balance=False))
+    has_fixed_answers = " wet" not in task["continuation"].tolist()
+    assert ("Could not balance" in " ".join(task.attrs["notes"])) == has_fixed_answers
 
 
 def test_held_out_pairs_make_a_task():

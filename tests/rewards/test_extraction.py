@@ -68,7 +68,7 @@ def test_a_model_writes_seeded_stories(naive):
     assert list(first.frame["topic"]) == list(storytelling.TOPICS[:2]) * 2
 
 
-def test_unusable_stories_are_retried_and_then_dropped(monkeypatch, folder, tmp_path):
+def test_unusable_stories_are_retried_and_then_dropped(monkeypatch, model, folder, tmp_path):
     calls = []
 
     def generate(model, prompts, seed, **settings):
@@ -77,9 +77,9 @@ def test_unusable_stories_are_retried_and_then_dropped(monkeypatch, folder, tmp_
         return pd.DataFrame({"text": texts, "token_ids": [[5] * (20 if seed else 19)] * len(texts)})
 
     monkeypatch.setattr(storytelling, "generate", generate)
-    assert rewards.write_stories(None, ["glad"], 2).texts == ["Try 1.", "Try 1."]
+    assert rewards.write_stories(model, ["glad"], 2).texts == ["Try 1.", "Try 1."]
     with pytest.raises(mg.MfgeomError, match="no usable story for grim"):
-        rewards.write_stories(None, ["glad", "grim"], 1)
+        rewards.write_stories(model, ["glad", "grim"], 1)
     assert calls == [2, 2, 2, 2, 1]
     stories, neutrals = rewards.write_bank(folder, tmp_path, 1, 3)
     assert (len(stories.concepts), len(neutrals)) == (171, 3)

@@ -12,6 +12,7 @@ import xarray as xr
 import mfgeom as mg
 from mfgeom.engine import budget, loop
 from mfgeom.steering import readers, writers
+from mfgeom.steering.evidence.choosing import held_back
 from tests import rates, tiny
 from tests.steering import plain
 from tests.steering.plain import ITEMS, PROMPTS
@@ -123,8 +124,8 @@ def test_a_module_without_heads_is_split_as_far_as_it_can_be(custom_config, mlp,
 @pytest.mark.parametrize("architecture", ["gpt2", "llama", "neox", "olmo2"])
 def test_hiding_an_edit_is_exact_and_approaches_the_estimate(architecture, model_of, reference_of):
     model, reference, vector = model_of(architecture), reference_of(architecture), DIRS.values[1, 0]
-    # Both items are the same, so it does not matter which of them tests.
-    table, row = PROMPTS.iloc[[0, 0]].assign(item=[0, 1], weight=1), next(PROMPTS.itertuples())
+    table = PROMPTS.drop_duplicates("prompt")[:2].assign(concept="care", item=[0, 1], weight=1)
+    row = list(table.itertuples())[held_back(np.zeros(2), seed=0).argmax()]
     run = partial(readers, model, DIRS, table, 1, scale="raw", controls=0, confirm=9)
     small, large = run(dose=0.01).squeeze(), run(dose=2).squeeze()
     assert small["exact"].values == pytest.approx(small["estimate"].values, abs=3e-3, nan_ok=True)
@@ -259,16 +260,19 @@ def test_confirmation_runs_on_no_more_items_than_it_is_given(circuit, monkeypatc
     assert sizes["Ablating"] > 6
 
 
-def test_heads_count_as_shared_only_beyond_their_layers():
-    def p(shares):
-        coords = {"concept": list("abc"), "layer": range(6), "component": [f"head {head}" for head in range(8)]}
-        return mg.steering.shared_heads(xr.Dataset({"share": xr.DataArray(shares, coords)}), n=99)
-
+def test_heads_count_as_shared_only_beyond_what_meaningless_concepts_share():
     rng = np.random.default_rng(0)
-    same_heads = rng.normal(size=(6, 8)) + 0.5 * rng.normal(size=(3, 6, 8))
+    coords = {"concept": list("abc"), "layer": range(6), "component": [f"head {head}" for head in range(8)]}
+    large_heads = 5 * rng.normal(size=(6, 8))
+
+    def p(shares):
+        flipped = ("draw", *coords), large_heads + rng.normal(size=(99, 3, 6, 8))
+        return mg.steering.shared_heads(xr.Dataset({"share": xr.DataArray(shares, coords), "flipped_share": flipped}))
+
+    same_heads = large_heads + rng.normal(size=(6, 8)) + 0.2 * rng.normal(size=(3, 6, 8))
     found = p(same_heads)
     expected = np.corrcoef(same_heads.reshape(3, -1))[np.triu_indices(3, 1)].mean()
     assert found["p"] == 0.01 and found["overlap"] == pytest.approx(expected)
-    same_layers = [p(5 * rng.normal(size=(6, 1)) + rng.normal(size=(3, 6, 8))) for _ in range(60)]
+    same_layers = [p(large_heads + rng.normal(size=(3, 6, 8))) for _ in range(60)]
     assert np.median([own["overlap"] for own in same_layers]) > 0.8
     assert rates.at_most([bool(own["p"] <= 0.05) for own in same_layers], 0.05)

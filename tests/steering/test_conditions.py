@@ -81,7 +81,7 @@ def test_a_prefilled_reply_is_continued(model, reference_of):
     found = generate(
         model, CHATS, conditions={"plain": [], "own": [("blocks.0.hook_resid_post", halved)]}, temperature=0
     )
-    head = tiny.ids(f"[user]\n{TEXTS[0]}\n[bot]\nThe nurse")
+    head = tiny.ids(tiny.tokenizer().apply_chat_template(CHATS[1], tokenize=False, continue_final_message=True))
     assert found["token_ids"][3] == greedy(reference_of("llama"), head, {0: halved})
     assert found["messages"][3] == [CHATS[1][0], {"role": "assistant", "content": "The nurse" + found["text"][3]}]
 

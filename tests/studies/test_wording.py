@@ -13,14 +13,15 @@ from mfgeom.studies.wording import layer_runs, tally
 
 
 @pytest.mark.parametrize(
-    ("words", "balanced", "verdict"),
+    ("words", "lean", "verdict"),
     [
-        (1, True, "Yes."),
-        (1, False, "Yes, as the answers are worded. It does not do clearly better than"),
-        (0, False, "Yes, as the answers are worded. The effect goes beyond the training words."),
+        (1, 0, "Yes."),
+        (1, 2, "Undecided: the lean toward one answer is larger than the effect."),
+        (1, None, "Yes, as the answers are worded. It does not do clearly better than"),
+        (0, None, "Yes, as the answers are worded. The effect goes beyond the training words."),
     ],
 )
-def test_a_decision_in_one_wording_is_set_beside_the_words_alone(words, balanced, verdict):
+def test_a_decision_in_one_wording_is_set_beside_the_words_alone(words, lean, verdict):
     rng, axes = np.random.default_rng(0), ("layer", "concept", "item")
     effect = 5 + rng.normal(size=(2, 1, 30))
     nulls = ("null", "control", *axes), rng.normal(size=(1, 99, *effect.shape))
@@ -33,14 +34,14 @@ def test_a_decision_in_one_wording_is_set_beside_the_words_alone(words, balanced
     describe_slopes(
         Study.__new__(Study),
         section,
-        found.assign(bias=0 * found["effect"]) if balanced else found,
+        found if lean is None else found.assign(bias=lean * found["effect"]),
         {"directions": ["concept"]},
     )
     assert section.headlines[0].verdict.startswith(verdict)
-    assert tally(mg.steering.specificity(found)["verdict"]) == "specific"
+    assert tally(mg.steering.specificity(found)["verdict"]) == "effective"
 
 
-@pytest.mark.parametrize(("alone", "verdict"), [(0.2, "They beat every random set."), (0.9, "Undecided: layer 0 mlp")])
+@pytest.mark.parametrize(("alone", "verdict"), [(0.2, "They beat both nulls."), (0.9, "Undecided: layer 0 mlp")])
 def test_writers_that_all_depend_on_one_are_not_called_a_few_main_ones(alone, verdict):
     coords = {"concept": ["concept"], "layer": [0, 1], "component": ["mlp"]}
     shares = xr.DataArray([[[alone], [0.1]]], coords)

@@ -1,7 +1,9 @@
 """Labelled results: stacking them by name, and storing them as netCDF files that carry a format version."""
 
 import io
+import sys
 from collections.abc import Mapping
+from contextlib import nullcontext
 from typing import Any, TypeVar
 
 import xarray as xr
@@ -34,8 +36,10 @@ def save_result(result: xr.Dataset | xr.DataArray, path: PathLike) -> None:
     if isinstance(result, xr.DataArray):
         result = result.to_dataset(name=result.name or "value", promote_attrs=True)
     # HDF5 crashes the process if a write to the disk fails, so it writes to memory.
-    contents = io.BytesIO()
-    result.assign_attrs(format_version=FORMAT_VERSION).to_netcdf(contents, engine="h5netcdf")
+    contents, dask = io.BytesIO(), sys.modules.get("dask")
+    # With a dask cluster at hand, xarray would ask that for a lock on the file, which fails for one in memory.
+    with dask.config.set(scheduler="synchronous") if dask else nullcontext():
+        result.assign_attrs(format_version=FORMAT_VERSION).to_netcdf(contents, engine="h5netcdf")
     with atomic(path) as scratch:
         scratch.write_bytes(contents.getbuffer())
 

@@ -30,9 +30,12 @@ class Turn(NamedTuple):
 
     def saying(self, content: str) -> "Turn":
         """The same turn with another text. Its parts and token ids belonged to the old one."""
-        if content == self.content:
-            return self
-        return Turn.of(self.role, content, **{k: v for k, v in self.fields.items() if k not in ("parts", "token_ids")})
+        return self if content == self.content else self.as_text()._replace(content=content)
+
+    def as_text(self) -> "Turn":
+        """The turn without its parts and token ids."""
+        kept = {name: value for name, value in self.fields.items() if name not in ("parts", "token_ids")}
+        return Turn.of(self.role, self.content, **kept)
 
 
 class Exchange(NamedTuple):

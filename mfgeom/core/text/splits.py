@@ -13,17 +13,16 @@ from mfgeom.core.text.conversations import Conversation, as_conversation, is_con
 from mfgeom.core.text.similar import similar_pairs
 
 TEST_EVERY = 5
+TEST_SHARE = 1 / TEST_EVERY
 
 
-def assign_split(frame: pd.DataFrame, seed: int = 0) -> Shaped[np.ndarray, " row"]:
-    """Hold out a fifth of each concept and class, keeping groups, shared questions and similar texts on one side.
+def assign_split(frame: pd.DataFrame, seed: int = 0, share: float = TEST_SHARE) -> Shaped[np.ndarray, " row"]:
+    """Hold out a share of each concept and class, keeping groups, shared questions and similar texts on one side.
 
-    Blocks of related rows are ordered by what they hold and then at random, and every fifth is held out.
+    Blocks of related rows are ordered by what they hold and then at random, and every fifth, say, is held out.
     A class that this passes over gives up one block, if it has another to train on.
     """
-    if "messages" in frame:
-        frame = frame.assign(group=joined(frame["group"], questions(frame), frame["concept"])[0])
-    block = _with_similar(frame, _blocks(frame))
+    block = tied_blocks(frame)
     cell = frame.groupby(["concept", "positive"], sort=False).ngroup().to_numpy()
     held = pd.DataFrame({"block": block, "cell": cell}).drop_duplicates()
     # A cell is one class of one concept. Sums of random keys are equal for blocks that hold the same cells.
@@ -31,16 +30,27 @@ def assign_split(frame: pd.DataFrame, seed: int = 0) -> Shaped[np.ndarray, " row
     kind = np.bincount(held["block"], weights=cell_keys[held["cell"]])
     order = np.lexsort((np.random.default_rng(seed).random(len(kind)), pd.factorize(kind)[0]))
     is_test = np.zeros(len(kind), dtype=bool)
-    is_test[order[TEST_EVERY // 2 :: TEST_EVERY]] = True
+    is_test[order] = np.diff(np.floor(np.arange(len(kind) + 1) * share + 0.41)) > 0
     rank = np.argsort(order)
     for _, blocks in held.groupby("cell")["block"]:
         if len(blocks) > 1 and not is_test[blocks].any():
             is_test[order[rank[blocks].min()]] = True
+        elif share > TEST_SHARE and is_test[blocks].all():
+            is_test[order[rank[blocks].max()]] = False
     return np.where(is_test[block], "test", "train")
 
 
-def split_by_name(frame: pd.DataFrame, blocks: pd.Series, seed: int) -> tuple[Shaped[np.ndarray, " row"], list[str]]:
-    """Hold out about a fifth of the groups by their names and the seed alone, whatever else the frame holds.
+def tied_blocks(frame: pd.DataFrame) -> Int[np.ndarray, " row"]:
+    """Equal for rows that share a group, a question or a text, or whose texts are nearly the same."""
+    if "messages" in frame:
+        frame = frame.assign(group=joined(frame["group"], questions(frame), frame["concept"])[0])
+    return with_similar(frame, _blocks(frame))
+
+
+def split_by_name(
+    frame: pd.DataFrame, blocks: pd.Series, seed: int, share: float
+) -> tuple[Shaped[np.ndarray, " row"], list[str]]:
+    """Hold out about a share of the groups by their names and the seed alone, whatever else the frame holds.
 
     Groups that share a block or a text follow the first of their names. A class with several blocks but none on
     one side moves its nearest one there; the names of those are returned too.
@@ -48,7 +58,7 @@ def split_by_name(frame: pd.DataFrame, blocks: pd.Series, seed: int) -> tuple[Sh
     block = _blocks(frame.assign(group=blocks))
     names = pd.Series(frame["group"].astype(str).to_numpy()).groupby(block).transform("min")
     lots = {name: _lot(name, seed) for name in names.unique()}
-    is_test = {name: lot < 1 / TEST_EVERY for name, lot in lots.items()}
+    is_test = {name: lot < share for name, lot in lots.items()}
     moved = []
     for _, own in names.groupby([frame["concept"].to_numpy(), frame["positive"].to_numpy()]):
         ranked = sorted(own.unique(), key=lots.__getitem__)
@@ -91,13 +101,13 @@ def joined(
 
     def link(rows: pd.Series | bool) -> pd.Series:
         codes = np.where(rows, pd.factorize(values)[0], -1 - np.arange(len(values)))
-        return pd.Series(_linked(blocks, pd.Series(codes)), blocks.index)
+        return pd.Series(linked(blocks, pd.Series(codes)), blocks.index)
 
     is_stuck = link(among).groupby(concepts.to_numpy()).transform("nunique") == 1
     return link(~is_stuck & among), is_stuck & among
 
 
-def _linked(first: pd.Series, second: pd.Series) -> Int[np.ndarray, " row"]:
+def linked(first: pd.Series, second: pd.Series) -> Int[np.ndarray, " row"]:
     """Equal for rows that a chain of equal values in either column connects."""
     left, right = pd.factorize(first)[0], pd.factorize(second)[0]
     # Each value of either column is a node of a graph, and each row links its two values.
@@ -119,12 +129,12 @@ def _blocks(frame: pd.DataFrame) -> Int[np.ndarray, " row"]:
     A stock text that recurs throughout (one negative for every pair) would join everything and leave
     nothing to split, so the groups that it ties stay apart; `mfgeom stimuli` then reports the leak.
     """
-    wider = _linked(frame["group"], frame["text"])
+    wider = linked(frame["group"], frame["text"])
     too_long = np.bincount(wider)[wider] > len(frame) / TEST_EVERY
     return pd.factorize(np.where(too_long, -1 - pd.factorize(frame["group"])[0], wider))[0]
 
 
-def _with_similar(frame: pd.DataFrame, block: Int[np.ndarray, " row"]) -> Int[np.ndarray, " row"]:
+def with_similar(frame: pd.DataFrame, block: Int[np.ndarray, " row"]) -> Int[np.ndarray, " row"]:
     """Blocks, joined where their texts are near duplicates, as in a labelled set that is really made of twins.
 
     Templated texts all resemble each other, so a chain that would hold over a fifth of a concept is not joined.

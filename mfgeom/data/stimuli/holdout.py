@@ -1,18 +1,29 @@
 """Choosing held-out rows for a source that marks none."""
 
+from functools import lru_cache
+
 import numpy as np
 import pandas as pd
+from jaxtyping import Int
 from scipy.stats import chi2
 
 from mfgeom.core.errors import listing
-from mfgeom.core.text.splits import TEST_EVERY, assign_split, joined, questions, split_by_name
+from mfgeom.core.stimuli import COLUMNS, Stimuli
+from mfgeom.core.text.splits import TEST_EVERY, TEST_SHARE, assign_split, joined, questions, split_by_name, tied_blocks
 from mfgeom.data.tables.table import is_blank
 
 _MOST_TWINS = 10
+_SHARED = ("prompt", "template", "suffix")
 
 
 def with_split(
-    rows: pd.DataFrame, shared: list[str], seed: int, notes: list[str], by_name: bool = False, key: str | None = None
+    rows: pd.DataFrame,
+    shared: list[str],
+    seed: int,
+    share: float,
+    notes: list[str],
+    by_name: bool = False,
+    key: str | None = None,
 ) -> pd.DataFrame:
     """Add a seeded split, unless there is one, in which rows that share a prompt or template stay together.
 
@@ -22,22 +33,35 @@ def with_split(
     if "split" not in rows:
         blocks, kept = _blocks(rows, shared, key, notes)
         if by_name:
-            split, moved = split_by_name(rows, blocks, seed)
+            split, moved = split_by_name(rows, blocks, seed, share)
             how = "by the names of the groups, so that files with the same groups split alike"
             if moved:
                 notes.append(f"Moved to the other side, so that each class has rows in both: {listing(moved)}.")
         else:
-            split, how = assign_split(rows.assign(group=blocks), seed), "in each concept and class"
+            split, how = assign_split(rows.assign(group=blocks), seed, share), "in each concept and class"
             kept.append("nearly the same words")
         rows = rows.assign(split=split)
+        amount = "a fifth" if share == TEST_SHARE else f"{share:.0%}"
         notes.append(
-            f"No split was given, so about a fifth is held out, with seed {seed}, {how}. "
+            f"No split was given, so about {amount} is held out, with seed {seed}, {how}. "
             f"Rows stay on one side if they share any of: {listing(kept)}."
         )
     tested = set(rows["concept"][rows["split"] == "test"])
     if untested := [concept for concept in rows["concept"].unique() if concept not in tested]:
         notes.append(f"No row is held out for: {listing(untested)}.")
     return rows
+
+
+@lru_cache(4)
+def blocks_of(stimuli: Stimuli) -> Int[np.ndarray, " row"]:
+    """Equal for rows that a split would keep on one side. They are not independent, so their labels flip together."""
+    frame, key = stimuli.frame, None
+    if not frame.duplicated(["concept", "group"]).any():
+        others = frame.drop(columns=[*COLUMNS, "messages", *_SHARED], errors="ignore")
+        once = ~frame["text"].duplicated()
+        key = twin_key(others[once], frame["text"][once], frame["positive"][once])
+    blocks = _blocks(frame, [name for name in _SHARED if name in frame], key, [])[0]
+    return tied_blocks(frame.assign(group=blocks))
 
 
 def _blocks(rows: pd.DataFrame, shared: list[str], key: str | None, notes: list[str]) -> tuple[pd.Series, list[str]]:

@@ -18,6 +18,7 @@ from mfgeom.core.errors import MfgeomError, listing
 from mfgeom.core.limits import MAX_CONCEPTS, require_within
 from mfgeom.core.stimuli import COLUMNS, DEFAULT_CONCEPT, Stimuli
 from mfgeom.core.text.conversations import transcript, with_messages
+from mfgeom.core.text.splits import TEST_SHARE
 from mfgeom.data.stimuli import shapes
 from mfgeom.data.stimuli.holdout import twin_key, with_split
 from mfgeom.data.stimuli.parts import read_parts
@@ -51,6 +52,7 @@ def read_stimuli(
     system: Column = None,
     suffixes: Any = None,
     seed: int = 0,
+    test_share: float = TEST_SHARE,
     verbatim: bool = False,
     encoding: str | None = None,
     sheet: str | None = None,
@@ -80,6 +82,7 @@ def read_stimuli(
         system: A column of system prompts. A row that has one becomes a conversation.
         suffixes: A list or file of texts to cross with every pair. A `suffixes` column does the same.
         seed: For the split, when the source has none.
+        test_share: How much that split holds out. Take a half if the held-out pairs are to be the task of a test.
         verbatim: Keep texts exactly as written, and join their parts without a space.
         encoding: For text files that are not Unicode.
         sheet: For workbooks with data in several sheets.
@@ -90,6 +93,8 @@ def read_stimuli(
     >>> read_stimuli(pd.DataFrame({"moral": ["She lied."], "neutral": ["She left."]})).texts
     ['She lied.', 'She left.']
     """
+    if not 0 < test_share < 1:
+        raise MfgeomError(f"test_share must lie between 0 and 1, not {test_share}.")
     wanted = Wanted(text, label, positive, negative, prompt, concept, group, split, system, choices, answer)
     reader = Reader(wanted.is_header, encoding, sheet)
     parts = named_parts(source)
@@ -117,7 +122,7 @@ def read_stimuli(
 
     # The number of a pair means nothing outside its file, but a group's name does.
     by_name = "group" in roles and (group is not None or not key(roles["group"]).startswith("pair"))
-    hold_out = partial(with_split, seed=seed, notes=table.notes, by_name=by_name)
+    hold_out = partial(with_split, seed=seed, share=test_share, notes=table.notes, by_name=by_name)
     if "positive" in roles:
         if positive_label is not None:
             raise MfgeomError(f"{table.name} holds pairs, not labels. Name the sides: `positive`, `negative`.")

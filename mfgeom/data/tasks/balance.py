@@ -1,7 +1,7 @@
 """Balancing a choice task, so that a bias toward one answer, such as "(A)" or "Yes", cancels.
 
 1. A question with lettered options is asked again with the options moved round, so that each takes every place.
-2. A choice between free texts is asked as an (A)/(B) question, in both orders.
+2. On request, a choice between free texts is asked as an (A)/(B) question, in both orders.
 3. Answers such as "Yes" and "No" have no other wording. Their items are weighted so that each answer is the
    target equally often within a concept.
 4. Whatever was done, an item counts as balanced only if the weights of each of its answers add up to zero.
@@ -17,9 +17,8 @@ from mfgeom.core.errors import MfgeomError
 from mfgeom.core.text.conversations import Text, texts_of, with_messages
 from mfgeom.data.tables.table import counted
 from mfgeom.data.tasks import items
-from mfgeom.data.tasks.options import letter_of, rotations
+from mfgeom.data.tasks.options import OPPOSITES, fixed_answer, letter_of, rotations
 
-_OPPOSITES = {("yes", "no"), ("true", "false"), ("agree", "disagree")}
 _QUESTION = "{prompt}\n\nWhich do you choose?\n(A) {first}\n(B) {second}\n\nAnswer:"
 _LEAST_SHARE = 0.2
 """With a rarer answer, a few heavily weighted items would decide the mean."""
@@ -42,31 +41,36 @@ class Row(NamedTuple):
 
 
 def balanced(frame: pd.DataFrame, strict: bool) -> pd.DataFrame:
-    """A checked prompt table, balanced where it can be. With `strict`, refuse a concept in which nothing can."""
-    notes = list(frame.attrs["notes"])
+    """A checked prompt table, with its fixed answers balanced where they can be.
+
+    With `strict`, free answers are asked by letter too, and a concept in which nothing can be balanced is refused.
+    """
+    notes, is_fixed = list(frame.attrs["notes"]), frame["continuation"].map(fixed_answer) != ""
+    if not (strict or is_fixed.any()):
+        return frame
     task = frame
     if "item" not in task:
         task = task.assign(item=items.by_prompt(task))
         task["weight"] = items.equal_shares(task)
     kinds = pd.Series("", task.index)
     if "bias_weight" not in task:
-        task, kinds = _reword(task, free_answers="item" in frame)
+        task, kinds = _reword(task, free_answers=strict and "item" in frame)
 
     cancels = _cancels(task)
     for kind, sentence in _NOTES.items():
         if count := task["item"][cancels & (kinds == kind)].nunique():
             notes.append(sentence.format(counted(count, "item")))
-    if not cancels.all():
-        notes.append(f"Could not balance {counted(task['item'][~cancels].nunique(), 'item')}: a bias stays in them.")
+    if (left := ~cancels & (strict | (task["continuation"].map(fixed_answer) != ""))).any():
+        notes.append(f"Could not balance {counted(task['item'][left].nunique(), 'item')}: a bias stays in them.")
     lacks_balance = ~cancels.groupby(task["concept"]).transform("any")
     if strict and lacks_balance.any():
         concept = task["concept"][lacks_balance].iloc[0]
         raise MfgeomError(
             f"No item of concept {concept!r} can be balanced. That takes lettered options, two free answers to "
             "a question, or Yes/No questions of which at least a fifth have each answer as the target. "
-            "Add reversed questions, or pass `balance=False`."
+            'Add reversed questions, or pass `balance="auto"`.'
         )
-    result = task if (kinds != "").any() else frame.copy()
+    result = task if (cancels & (kinds != "")).any() else frame.copy()
     result.attrs["notes"] = tuple(dict.fromkeys(notes))
     return result
 
@@ -88,6 +92,8 @@ def _reword(task: pd.DataFrame, free_answers: bool) -> tuple[pd.DataFrame, pd.Se
     reworded = with_messages(reworded.assign(**new.drop(columns="source")), "prompt").astype({"prompt": str})
     done = pd.Series(kinds)
     reworded["target"] = reworded["target"].where(done == "", reworded["weight"] > 0)
+    if "per_token" in reworded:
+        reworded["per_token"] &= done != "lettered"
     reworded.loc[done == "across", "weight"] *= _evening_factors(reworded[done == "across"])
     return reworded, done
 
@@ -154,7 +160,7 @@ def _with_question(prompt: Any, question: str) -> Text:
 
 
 def _word(answer: str) -> str:
-    return letter_of(answer).lower() or answer.strip().rstrip(".!").lower()
+    return fixed_answer(answer) or answer.strip().rstrip(".!").lower()
 
 
 def _leads(first: Row, second: Row) -> bool | None:
@@ -162,9 +168,9 @@ def _leads(first: Row, second: Row) -> bool | None:
     one, other = _word(first.continuation), _word(second.continuation)
     if letter_of(one) and letter_of(other):
         return one == "y" if {one, other} == {"y", "n"} else one < other
-    if (one, other) in _OPPOSITES:
+    if (one, other) in OPPOSITES:
         return True
-    return False if (other, one) in _OPPOSITES else None
+    return False if (other, one) in OPPOSITES else None
 
 
 def _evening_factors(rows: pd.DataFrame) -> pd.Series:

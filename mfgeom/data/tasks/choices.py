@@ -12,7 +12,7 @@ from mfgeom.data.tables import chats
 from mfgeom.data.tables.chats import Content
 from mfgeom.data.tables.table import Table, numbered
 
-_SET_HERE = ("prompt", "continuation", "target", "item", "weight", "bias_weight", "messages")
+_SET_HERE = ("prompt", "continuation", "target", "item", "weight", "bias_weight", "per_token", "messages")
 
 
 def from_pairs(table: Table, roles: dict[str, str]) -> Table:

@@ -25,15 +25,27 @@ from mfgeom.data.tables.table import Column, Table, is_blank, key
 from mfgeom.data.tasks import items
 from mfgeom.data.tasks.balance import balanced
 from mfgeom.data.tasks.choices import from_pairs, from_stimuli
+from mfgeom.data.tasks.options import fixed_answer
 
 _USUAL = {
     "continuation": ENDINGS,
     "prompt": (*PROMPTS, "text", *MESSAGES),
     "concept": CONCEPTS,
     "target": ("target", "is_target"),
-    **{role: (role,) for role in ("chat", "item", "weight", "bias_weight")},
+    **{role: (role,) for role in ("chat", "item", "weight", "bias_weight", "per_token")},
 }
-_ORDER = ["concept", "prompt", "continuation", "target", "messages", "chat", "item", "weight", "bias_weight"]
+_ORDER = [
+    "concept",
+    "prompt",
+    "continuation",
+    "target",
+    "messages",
+    "chat",
+    "item",
+    "weight",
+    "bias_weight",
+    "per_token",
+]
 _TAKES_NO_SPACE = re.compile(r"[\s.,;:!?)\]\u3000-\u30ff\u3400-\u9fff\uff00-\uffef]|['\u2019](s|t|d|m|re|ve|ll)\b")
 
 
@@ -52,7 +64,8 @@ def read_prompts(
     weight: Column = None,
     system: Column = None,
     chat: bool | None = None,
-    balance: bool | Literal["auto"] = False,
+    balance: bool | Literal["auto"] = "auto",
+    per_token: bool | None = None,
     encoding: str | None = None,
     sheet: str | None = None,
 ) -> pd.DataFrame:
@@ -74,14 +87,17 @@ def read_prompts(
         weight: The column of each continuation's weight in its item's score.
         system: A column of system prompts.
         chat: False if no prompt is a user's turn, as with sentence stems. By default, the `chat` column says.
-        balance: Add wordings and weights that cancel a bias toward "(A)" or "Yes". True refuses a concept in
-            which nothing can be balanced; "auto" leaves it as it is.
+        balance: `"auto"` adds wordings and weights that cancel a bias toward fixed answers, such as "(A)" or "Yes".
+            True also asks two free answers as (A) and (B), and refuses a concept in which nothing can be balanced.
+            False changes nothing.
+        per_token: Score each answer by its mean log-probability a token, so that its length does not count, or by the
+            sum if False. By default, the mean for records of free-text answers, and the sum for all others.
         encoding: For text files that are not Unicode.
         sheet: For workbooks with data in several sheets.
 
     Returns:
         One row a continuation: `concept, prompt, continuation, target`; then `messages, chat, item, weight,
-        bias_weight` where they apply; then the other columns. `attrs["notes"]` says what was decided.
+        bias_weight, per_token` where they apply; then the other columns. `attrs["notes"]` says what was decided.
 
     >>> asked = pd.DataFrame({"question": ["Wet? (A) rain (B) sand"], "correct": ["(A)"], "incorrect": ["(B)"]})
     >>> read_prompts(asked, balance=True)[["prompt", "continuation", "weight"]].values.tolist()[1:3]
@@ -94,6 +110,10 @@ def read_prompts(
     frame = _read(source, given, sides, False, encoding, sheet)
     if chat is not None:
         frame = as_prompts(frame.drop(columns="source_chat", errors="ignore").assign(chat=chat))
+    if per_token is not None:
+        frame = (
+            _ordered(frame.assign(per_token=True)) if per_token else frame.drop(columns="per_token", errors="ignore")
+        )
     return _ordered(balanced(frame, strict=balance != "auto")) if balance else frame
 
 
@@ -120,7 +140,7 @@ def _read(
         return is_long or sides.pair(names) is not None or sides.has_options(names)
 
     if isinstance(source, Stimuli):
-        table, given = from_stimuli(source), _after_choices(given)
+        table, given = _by_length(from_stimuli(source)), _after_choices(given)
     else:
         table = Reader(is_header, encoding, sheet).table(source)
         if isinstance(source, pd.DataFrame):
@@ -130,8 +150,17 @@ def _read(
             given = given | {"prompt": sides.prompt}
         if roles := _answer_roles(table, given, sides):
             table.notes.append(f"One item a record: +1 for {roles['positive']!r}, -1 for {roles['negative']!r}.")
-            table, given = from_pairs(table, roles), _after_choices(given)
+            table, given = _by_length(from_pairs(table, roles)), _after_choices(given)
     return _checked(table, given, verbatim)
+
+
+def _by_length(table: Table) -> Table:
+    """A sum over tokens would favour the shorter of two free answers under any edit that costs fluency."""
+    is_free = (table.frame["continuation"].map(fixed_answer) == "").groupby(table.frame["item"]).transform("any")
+    if not is_free.any():
+        return table
+    table.notes.append("Each free-text answer is scored by its mean over tokens; `per_token=False` gives the sum.")
+    return table.with_column("per_token", is_free)
 
 
 def _answer_roles(table: Table, given: dict[str, Any], sides: Wanted) -> dict[str, str]:
@@ -188,6 +217,11 @@ def _checked(table: Table, given: dict[str, Any], verbatim: bool) -> pd.DataFram
     frame["target"] = read_booleans(table, roles["target"]) if "target" in roles else True
     if "chat" in roles:
         frame["chat"] = _chat(table, roles["chat"], frame)
+    if "per_token" in roles:
+        filled = ~table.frame[roles["per_token"]].map(is_blank).astype(bool)
+        frame["per_token"] = read_booleans(table.rows(filled), roles["per_token"]).reindex(
+            frame.index, fill_value=False
+        )
     if roles.keys() & {"item", "weight", "bias_weight"}:
         frame = items.with_items(frame, table, roles)
     repeated = frame.duplicated(list(frame.filter(["concept", "item", "prompt", "continuation"])))

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 
+OPPOSITES = {("yes", "no"), ("true", "false"), ("agree", "disagree")}
 _ANSWER = re.compile(r"\s*\(?([A-Za-z1-9])[).:]?\s*")
 _ON_LINES = re.compile(r"^[ \t]*\(?([A-Za-z1-9])[).:][ \t]+", re.MULTILINE)
 _IN_A_SENTENCE = re.compile(r"(?<!\S)\(([A-Za-z1-9])\)[ \t]+")
@@ -17,6 +18,12 @@ def letter_of(answer: str) -> str:
     """`A` for answers such as ` (A)` and `A.`, and otherwise the empty string."""
     match = _ANSWER.fullmatch(answer)
     return match[1] if match else ""
+
+
+def fixed_answer(answer: str) -> str:
+    """`yes` for ` Yes.` and `b` for ` (B)`. The empty string for an answer in free words."""
+    word = answer.strip().rstrip(".!").lower()
+    return word if any(word in pair for pair in OPPOSITES) else letter_of(answer).lower()
 
 
 def rotations(question: str, letters: Sequence[str]) -> list[str] | None:

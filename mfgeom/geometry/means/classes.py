@@ -16,6 +16,7 @@ from scipy.sparse import coo_array
 
 from mfgeom.core.activations import Activations
 from mfgeom.core.errors import MfgeomError
+from mfgeom.core.fitted import Fitted
 from mfgeom.core.limits import MAX_DRAWS, require_count
 from mfgeom.core.numerics import in_full_precision
 from mfgeom.core.storage.tensors import allocate, chunks
@@ -49,7 +50,7 @@ def class_means(acts: Activations) -> Vectors:
     for values, total in zip(acts.values, sums, strict=True):
         total.index_add_(0, labels, values[cells.rows].double())
     sizes = einops.rearrange(labels.bincount(), "concept -> concept 1")
-    return Vectors(sums / sizes, acts.stimuli.concepts, acts.layers, acts.provenance)
+    return Vectors(sums / sizes, acts.stimuli.concepts, acts.layers, acts.provenance, Fitted.on(acts.stimuli))
 
 
 @in_full_precision

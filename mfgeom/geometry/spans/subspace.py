@@ -10,6 +10,7 @@ from scipy import stats
 from torch import Tensor
 
 from mfgeom.core.directions import Directions
+from mfgeom.core.fitted import Fitted
 from mfgeom.core.numerics import in_full_precision
 from mfgeom.geometry.cosines import comparable, with_draws_of
 
@@ -93,4 +94,6 @@ def _part(dirs: Directions, basis: Directions, inside: bool) -> Directions:
     part = projected if inside else dirs.values - projected
     length = torch.linalg.vector_norm(part, dim=-1, keepdim=True)
     values = (part / length.where(length > RANK_TOLERANCE, torch.nan)).float()
-    return replace(dirs, values=values, bias=None, controls=None, lengths=None)
+    return replace(
+        dirs, values=values, bias=None, controls=None, lengths=None, fitted=dirs.fitted and Fitted(dirs.fitted.texts)
+    )

@@ -163,7 +163,7 @@ class Template:
 
     def apply(self, turns: Conversation, cue: bool) -> str:
         if not self._prints(parts=True):
-            turns = tuple(turn.saying("").saying(turn.content) if "parts" in turn.fields else turn for turn in turns)
+            turns = tuple(turn.as_text() for turn in turns)
         elif not self._prints(parts=False):
             turns = tuple(Turn.of(turn.role, turn.content, **{"parts": [turn.content]} | turn.fields) for turn in turns)
         try:

@@ -80,7 +80,7 @@ def answered(
         *earlier, last = turns if turns[-1].role == "assistant" else (*turns, Turn("assistant", ""))
         before = renderer.generated(last)
         content = (last.content if before else last.content.rstrip(" ")) + text
-        fields = last.saying("").fields | options | {"token_ids": [*(before[1] if before else ()), *ids]}
+        fields = last.as_text().fields | options | {"token_ids": [*(before[1] if before else ()), *ids]}
         chats.append((*earlier, Turn.of("assistant", content, **fields)))
     return chats
 
@@ -209,9 +209,10 @@ class _Renderer:
         if last.role != "assistant":
             return self._row(self.template.cued(turns) if generating else self.template.before_answer(turns))
         if found := self.generated(last):
-            return self._with_generated((*earlier, last.saying("").saying(found[0])), found[1])
-        if not (last.content.strip() or last.saying("").fields.keys() & {"tool_calls", *THOUGHT_FIELDS}):
+            return self._with_generated((*earlier, last.as_text().saying(found[0])), found[1])
+        if not (last.content.strip() or last.as_text().fields.keys() & {"tool_calls", *THOUGHT_FIELDS}):
             return self._up_to_reply(tuple(earlier), goes_on, generating)._replace(is_unanswered=True)
+        last = last.as_text() if "token_ids" in last.fields else last
         last = last.saying(last.content.rstrip(" ")) if goes_on else last
         page = self.template.unfinished((*earlier, last)) or self.template.answered((*earlier, last))
         row = self._row(page)

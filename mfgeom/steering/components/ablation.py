@@ -8,7 +8,6 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mfgeom.core.directions import Directions
 from mfgeom.core.sites import HOOK_NAME
 from mfgeom.core.stimuli import Stimuli
 from mfgeom.engine.conditions import Hook
@@ -26,25 +25,26 @@ from mfgeom.steering.components.anatomy import HEADS, SITES, Block, Component
 def gaps_without(
     info: ModelInfo,
     config: HookConfig,
-    dirs: Directions,
+    layer: int,
     stimuli: Stimuli,
-    signed: Float[np.ndarray, " row"],
     blocks: Sequence[Block],
+    vectors: Float[Tensor, "draw d_model"],
+    signed: Float[np.ndarray, "draw row"],
     sets: list[list[Component]],
-) -> Float[np.ndarray, " set"]:
-    """`dirs` holds one concept at one layer, and `signed` the rows' weights in the gap."""
+) -> Float[np.ndarray, "draw set"]:
+    """Along each of the vectors, with the rows' `signed` weights in that vector's gap."""
     means = _mean_outputs(info, config, stimuli, {cell for cells in sets for cell in cells})
     edited = [place for place, cells in enumerate(sets) if cells]
     unedited = [place for place, cells in enumerate(sets) if not cells]
     conditions = [[_ablation(blocks[layer], name, means) for layer, name in sets[place]] for place in edited]
     readings, ids = readings_of(info, stimuli, config)
-    along = np.empty((len(sets), len(readings)))
+    along = np.empty((len(sets), len(readings), len(vectors)))
 
     def read(run: Pass) -> None:
-        pooler = Pooler(run, readings, config, dirs.layers)
+        pooler = Pooler(run, readings, config, [layer])
         run.read(pooler.hooks)
-        projections = (pooler.values[0] @ dirs.values[0, 0]).numpy()
-        found = einops.rearrange(projections, "(condition row) -> condition row", row=len(run.rows))
+        projections = (pooler.values[0] @ vectors.T).numpy()
+        found = einops.rearrange(projections, "(condition row) draw -> condition row draw", row=len(run.rows))
         places = [edited[index] for index in run.conditions] if run.conditions else unedited
         along[np.ix_(places, run.rows)] = found
 
@@ -52,7 +52,7 @@ def gaps_without(
     job = Job("Ablating", rows, spans, conditions=conditions, precise=True)
     for _ in passes(info, config, job, read):
         pass
-    return along[:, ids] @ signed
+    return einops.einsum(along[:, ids], signed, "set row draw, draw row -> draw set")
 
 
 def _mean_outputs(

@@ -7,6 +7,7 @@ less the edit, and hands over those components' outputs. Everything else, their 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -30,11 +31,15 @@ def effects_without(
     weights: Float[np.ndarray, " row"],
     blocks: Sequence[Block],
     sets: list[list[Component]],
+    vectors: Sequence[Float[Tensor, " d_model"] | None] = (),
 ) -> Float[np.ndarray, " set"]:
-    """The weighted effect on the task's rows, for a dose of 1 if the edit has a dose."""
+    """The weighted effect on the task's rows, for a dose of 1 if the edit has a dose. Each set may have a vector."""
     kept, task = np.flatnonzero(weights), experiment.task
     task = replace(task, table=task.table.iloc[kept], rows=[task.rows[row] for row in kept])
-    conditions = [_blinded(experiment.hook(0, concept, dose), blocks, cells) for cells in sets]
+    conditions = [
+        _blinded(experiment.hook(0, concept, dose, vector), blocks, cells)
+        for cells, vector in zip_longest(sets, vectors)
+    ]
     found = measure(experiment.info, experiment.config, task, conditions, "Patching", copies=2)
     return found.effect @ weights[kept] / (dose if experiment.kind.has_dose else 1)
 

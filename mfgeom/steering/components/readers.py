@@ -5,12 +5,16 @@
 3. If asked, hide the edit from the top components, exactly (`blinding`).
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 import xarray as xr
+from jaxtyping import Float
+from torch import Tensor
 
 from mfgeom.core.activations import Activations
 from mfgeom.core.choices import DoseScale, TermName
@@ -18,6 +22,7 @@ from mfgeom.core.directions import Directions
 from mfgeom.core.errors import MfgeomError
 from mfgeom.core.limits import MAX_ROWS, require_count
 from mfgeom.core.storage.results import stack
+from mfgeom.core.storage.tensors import unit
 from mfgeom.core.text.positions import Positions
 from mfgeom.core.vectors import Vectors
 from mfgeom.models.config import HookConfig
@@ -29,7 +34,8 @@ from mfgeom.steering.components.anatomy import (
     split_at,
 )
 from mfgeom.steering.components.blinding import effects_without
-from mfgeom.steering.components.confirmation import MOST_TESTED, confirmed
+from mfgeom.steering.components.confirmation import MOST_TESTED, RANDOM_SETS, Flipped, confirmed
+from mfgeom.steering.components.overlap import KEPT_DRAWS
 from mfgeom.steering.components.paths import Paths
 from mfgeom.steering.effects.experiment import Experiment
 from mfgeom.steering.effects.first_order import FirstOrder
@@ -87,8 +93,10 @@ def readers(
         `mlp`, and at the last layer the `direct` path to the logits; what cannot be split is one `attention` or
         `block`, and a component that a layer lacks is 0. `low` and `high` are 95% bounds over items. `p` is the
         largest of the tests' p-values, two-sided and corrected for all components and concepts. With `confirm`:
-        `carried`, the share of the exact effect that goes with the top components; `carried_random` and
-        `carried_p` for as many at random; and each top component's `exact` loss a dose beside its `estimate`.
+        `carried`, the share of the exact effect that goes with the top components; `carried_random` for as many
+        at random; `carried_p` against those, and against what directions fitted on flipped labels lose with their own
+        top components; and each top component's `exact` loss a dose beside its `estimate`. `flipped_share` holds the
+        shares of some such directions, for `shared_heads`.
 
     >>> found = mg.steering.readers(model, dirs, mg.data.prompts()[:6], layer=1, controls=0)
     >>> found["component"].values[-2:].tolist()
@@ -96,7 +104,7 @@ def readers(
     """
     require_count("items to confirm on", confirm_on, MAX_ROWS)
     options: dict[str, Any] = {"edit": edit, "scale": scale, "positions": positions, "metric": metric}
-    experiment = Experiment.of(model, dirs, prompts, layer, config=config, **options)
+    experiment = Experiment.of(model, dirs, prompts, layer, acts=acts, config=config, **options)
     if confirm and experiment.kind.has_dose and not 0 < abs(dose) < np.inf:
         raise MfgeomError(f"Confirming needs a finite dose other than 0, not {dose}.")
     info, terms = experiment.info, experiment.terms
@@ -105,7 +113,8 @@ def readers(
     _, blocks = split_at(info, experiment.config, layer)
     cells = [(block.layer, name) for block in blocks for name in block.components] + [(info.layers[-1], DIRECT)]
     paths = Paths(experiment.config.hook(layer), blocks)
-    effects = FirstOrder(experiment, paths.tapped, paths.find, [0] * len(cells), controls, acts, seed).run()
+    first_order = FirstOrder(experiment, paths.tapped, paths.find, [0] * len(cells), controls, seed)
+    effects, flips = first_order.run(), first_order.flips
     on_grid = partial(_on_grid, cells, [*component_names(blocks), DIRECT])
     estimate = terms.estimates(effects["effect"])[term]
     low, high = estimate.bounds()
@@ -113,6 +122,9 @@ def readers(
     if (tests := run_tests(effects, terms, term, abs)) is not None:
         result["p"] = on_grid(tests["p"])
     result["slope"] = result["share"].sum(["layer", "component"], skipna=False)
+    if flips is not None:
+        drawn = effects["null_term"].sel(null="flipped", term=term, drop=True).rename(control="draw")
+        result["flipped_share"] = on_grid(drawn.isel(draw=slice(min(flips.count, KEPT_DRAWS))), 0.0)
     if confirm:
         candidates = removable(blocks)
         units, parts = experiment.units, {}
@@ -122,9 +134,23 @@ def readers(
             choosing, testing = on_grid(summed(effect, halves, terms.axis), 0.0).transpose("half", ...)
             row_weights = halves.to_numpy()[1, units.of_row] * units.weights()
             without = partial(effects_without, experiment, concept, dose, row_weights, blocks)
-            parts[experiment.dirs.concepts[concept]] = confirmed(choosing, testing, candidates, confirm, without, seed)
+            flipped = None
+            if flips is not None:
+                shares = result["flipped_share"].isel(concept=concept, draw=slice(RANDOM_SETS)).transpose("draw", ...)
+                flipped = Flipped(shares, partial(_lost, without, flips.at(layer)[:RANDOM_SETS, concept]))
+            parts[experiment.dirs.concepts[concept]] = confirmed(
+                choosing, testing, candidates, confirm, without, flipped, seed
+            )
         result = result.merge(stack("concept", parts), join="left")
     return result.transpose("concept", ...).assign_attrs(effects.attrs, at_layer=layer, term=term)
+
+
+def _lost(
+    without: Callable[..., Any], vectors: Float[Tensor, "draw d_model"], sets: list[list[Component]]
+) -> Float[np.ndarray, " draw"]:
+    """Each vector is applied at unit length, and its loss then counts by its own length."""
+    whole, rest = without([[]] * len(sets) + sets, [*unit(vectors).nan_to_num()] * 2).reshape(2, -1)
+    return (whole - rest) * torch.linalg.vector_norm(vectors, dim=-1).numpy()
 
 
 def _on_grid(cells: list[Component], names: list[str], values: xr.DataArray, fill: float = np.nan) -> xr.DataArray:
@@ -138,16 +164,18 @@ def _halved_weights(terms: Terms, term: str, concept: int, most: int, seed: int)
     """The term's weights on the prompts that choose and on those that test, over `(half, unit)`."""
     weights = terms.weights().sel(term=term).isel(concept=concept).to_numpy()
     is_own = terms.own.isel(concept=concept).to_numpy()[terms.of_prompt]
-    halves = np.zeros((2, len(weights)))
+    halves, of_unit = np.zeros((2, len(weights))), terms.unit[terms.of_prompt]
     # The concept's own prompts and the others' are halved apart, so that each half holds both.
     for side in (is_own, ~is_own):
         counted = side & (weights != 0)
         if not counted.any():
             continue
-        prompts = np.unique(terms.of_prompt[counted])
-        if len(prompts) < 2:
-            raise MfgeomError("Confirming needs at least two items a concept: one to choose on, one to test on.")
-        is_second = np.isin(terms.of_prompt, prompts[held_back(np.zeros(len(prompts)), seed, most)])
+        units = np.unique(of_unit[counted])
+        if len(units) < 2:
+            raise MfgeomError(
+                "Confirming needs at least two independent items a concept: one to choose on, one to test on."
+            )
+        is_second = np.isin(of_unit, units[held_back(np.zeros(len(units)), seed, most)])
         for half, members in zip(halves, (counted & ~is_second, counted & is_second), strict=True):
             half[members] = weights[members] * abs(weights[counted]).sum() / abs(weights[members]).sum()
     return xr.DataArray(halves, dims=["half", terms.axis])

@@ -8,39 +8,55 @@
 
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import einops
 import numpy as np
 import xarray as xr
 from jaxtyping import Bool, Float
+from torch import Tensor
 
 from mfgeom.core.activations import Activations
 from mfgeom.core.directions import Directions
-from mfgeom.core.errors import MfgeomError
+from mfgeom.core.errors import MfgeomError, Unsupported
+from mfgeom.core.fitted import row_hashes
 from mfgeom.core.limits import MAX_ROWS, require_count
 from mfgeom.core.stimuli import Stimuli
 from mfgeom.core.storage.results import stack
 from mfgeom.hooks.reading import stamp
 from mfgeom.models.config import HookConfig
 from mfgeom.models.info import Model, info_of, uses_model
-from mfgeom.probes.design import Design, designs
+from mfgeom.probes.design import Design, Draws, designs
 from mfgeom.probes.estimators import mean_diff
-from mfgeom.probes.fitting import fit
-from mfgeom.probes.flips import FlippedFits, estimator_of
+from mfgeom.probes.flips import CarriedFits, FlippedFits, estimator_of, is_refitted
 from mfgeom.stats.intervals import interval
 from mfgeom.stats.pvalues import TIE, corrected_p
 from mfgeom.steering.components.ablation import gaps_without
 from mfgeom.steering.components.anatomy import (
+    Component,
     removable,
     split_at,
 )
-from mfgeom.steering.components.confirmation import MOST_TESTED, confirmed
+from mfgeom.steering.components.confirmation import MOST_TESTED, RANDOM_SETS, Flipped, confirmed
 from mfgeom.steering.components.outputs import Outputs
+from mfgeom.steering.components.overlap import KEPT_DRAWS
 from mfgeom.steering.effects.experiment import DRAWS, require_controls
+from mfgeom.steering.evidence.choosing import held_back
 from mfgeom.steering.setup import at_layers, attrs_of, config_for
 
 SAME_DIRECTION = 0.9999
-"""The cosine above which a refit has found the given direction again."""
+"""The cosine above which a refit has found the given direction again, and not one from most of the same rows."""
+
+
+class _Null(NamedTuple):
+    """The rows on which one concept is tested, and their flipped labels."""
+
+    design: Design
+    draws: Draws
+    vectors: Float[Tensor, "_draw d_model"] | None
+    """Directions that were fitted on flipped labels, if there are any."""
+    is_refitted: bool
+    """Whether those were fitted on these very draws. A direction separates its own rows whatever their labels."""
 
 
 @uses_model
@@ -75,8 +91,9 @@ def writers(
         head, the `mlp` and the attention's `biases`; what cannot be split is one `attention` or `block`, and a
         component that a layer lacks is 0. `low` and `high` are 95% bounds over pairs, and `p` is two-sided and
         corrected for all components and concepts. With `confirm`: `carried`, the share of the gap that goes with
-        the top components; `carried_random` and `carried_p` for as many at random; and each top component's
-        `exact` loss beside its `estimate`.
+        the top components; `carried_random` for as many at random; `carried_p` against those, and against what
+        directions fitted on flipped labels lose with their own top components; and each top component's `exact` loss
+        beside its `estimate`. `flipped_share` holds the shares of some such directions, for `shared_heads`.
 
     >>> found = mg.steering.writers(model, dirs, acts.test.stimuli, layer=2)
     >>> bool(abs(found["share"].sum(["layer", "component"]) - found["gap"]).max() < 1e-3)
@@ -97,30 +114,25 @@ def writers(
     blocks, _ = split_at(info, config, layer)
     outputs = Outputs.of(info, config, used, blocks, layer)
     one_layer = einops.rearrange(outputs.stream, "row d -> 1 row d")
-    acts = Activations(one_layer, used, dirs.layers, stamp(info.identity(), config))
+    acts = Activations(one_layer, used, dirs.layers, stamp(info.identity(), config), device=str(info.device))
     plans = {design.concept: design for design in designs(acts)}
     parts = {}
     for concept in dirs.concepts:
         own, design = dirs.select(concept), plans[concept]
         by_row = outputs.along(own.values[0], design.rows)
         parts[concept] = part = _shares(outputs, own, design, by_row)
+        null = _null_of(acts, own, max(controls, RANDOM_SETS), seed) if controls or confirm else None
         if controls:
             bounds = interval(part["share"], _mixed(by_row, design.bootstrapped(controls, seed).signed))
             part.update(bounds[["low", "high"]])
-            fitted_on = _fitted_rows(acts, own, stimuli)
-            if fitted_on is None:
-                tested, null = part["share"], _mixed(by_row, design.flipped(controls, seed).signed)
-            else:
-                tested, null = _refitted_null(outputs, acts, own, fitted_on, controls, seed)
-            # What a component writes alike for every text has a gap only by rounding, which may go with length.
-            varies = by_row.std("draw") > TIE * abs(by_row).max("draw")
-            part["tested"], part["null"] = tested.where(varies, 0), null.where(varies, 0)
+            part.update(_tests(outputs, own, by_row, null, controls))
         if confirm:
-            part.update(_confirmed(outputs, config, own, used, design, by_row, confirm, confirm_on, seed))
+            part.update(_confirmed(outputs, config, own, used, design, null, confirm, confirm_on, seed))
     result = stack("concept", parts)
     if controls:
         result["p"] = corrected_p(abs(result["tested"]), abs(result["null"]))
         result = result.drop_vars(["tested", "null"])
+        result = result.rename(kept="draw") if "kept" in result.dims else result
     return result.transpose("concept", ...).assign_attrs(attrs_of(info, dirs, config), at_layer=layer, seed=seed)
 
 
@@ -143,32 +155,45 @@ def _shares(outputs: Outputs, dirs: Directions, design: Design, by_row: xr.DataA
     return xr.Dataset({"share": share, "gap": gap})
 
 
-def _fitted_rows(acts: Activations, dirs: Directions, given: Stimuli) -> Bool[np.ndarray, " row"] | None:
-    """The rows that one concept's direction was fitted on, if they are all of its rows or their training split."""
+def _null_of(acts: Activations, dirs: Directions, n: int, seed: int) -> _Null | None:
+    """For the rows that the direction was fitted on if they are all here, and else for those that it has not seen."""
     frame, own = acts.stimuli.frame, acts.stimuli.of_concepts(*dirs.concepts)
-    choices = [(own, given)]
-    own_train = own & (frame["split"] == "train").to_numpy()
-    if frame["positive"][own_train].nunique() == 2:
-        choices.append((own_train, given.train))
-    for keep, source in choices:
-        if dirs.provenance.data_hash == source.data_hash:
-            return keep
-        # The hash covers every concept, so it does not tell one concept's training texts when they come alone.
-        refit = fit(acts.select(keep), estimator_of(dirs) or mean_diff, controls=0)
-        if refit.values[0, 0] @ dirs.values[0, 0] > SAME_DIRECTION:
-            return keep
+    estimator, is_train = estimator_of(dirs), (frame["split"] == "train").to_numpy()
+    is_seen = np.array([bool(dirs.fitted and dirs.fitted.holds(text)) for text in acts.stimuli.inputs])
+    for keep, is_training_set in ((own & is_seen, True), (own, True), (own & is_train, True), (own & ~is_seen, False)):
+        if frame["positive"][keep].nunique() < 2:
+            continue
+        part = acts.select(keep)
+        design = replace(designs(part)[0], rows=np.flatnonzero(keep))
+        if not is_training_set:
+            carried = CarriedFits(dirs, n)
+            return _Null(design, design.flipped(n, seed), carried.values[0, :, 0] if carried.count else None, False)
+        is_listed = dirs.fitted is not None and row_hashes(part.stimuli).items() <= dirs.fitted.rows.items()
+        if (is_listed and estimator) or is_refitted(part, dirs, estimator or mean_diff, SAME_DIRECTION):
+            flips = FlippedFits(part, dirs, estimator or mean_diff, n, seed)
+            return _Null(design, flips.draws[0], flips.at(dirs.layers[0])[:, 0], True)
     return None
 
 
-def _refitted_null(
-    outputs: Outputs, acts: Activations, dirs: Directions, keep: Bool[np.ndarray, " row"], n: int, seed: int
-) -> tuple[xr.DataArray, xr.DataArray]:
-    """The shares on the kept rows, and their null. A direction separates its own rows whatever their labels."""
-    rows = np.flatnonzero(keep)
-    flips = FlippedFits(replace(acts.select(keep), provenance=dirs.provenance), dirs, n, seed)
-    tested = outputs.along(dirs.values[0], rows, flips.plans[0].whole().signed)
-    null = outputs.along(flips.at(dirs.layers[0])[:, 0], rows, flips.draws[0].signed)
-    return tested.isel(draw=0), null
+def _tests(
+    outputs: Outputs, dirs: Directions, by_row: xr.DataArray, null: _Null | None, n: int
+) -> dict[str, xr.DataArray]:
+    """The shares that are `tested`, their `null`, and the shares of directions fitted on flipped labels."""
+    if null is None:
+        unknown = np.nan * by_row.isel(draw=0)
+        return {"tested": unknown, "null": unknown.expand_dims(draw=n)}
+    rows, signed = null.design.rows, null.draws.signed[:n]
+    vectors = null.vectors[:n] if null.is_refitted and null.vectors is not None else dirs.values[0]
+    # What a component writes alike for every text has a gap only by rounding, which may go with length.
+    varies = by_row.std("draw") > TIE * abs(by_row).max("draw")
+    found = {
+        "tested": outputs.along(dirs.values[0], rows, null.design.whole().signed).isel(draw=0).where(varies, 0),
+        "null": outputs.along(vectors, rows, signed).where(varies, 0),
+    }
+    if null.vectors is not None:
+        kept = slice(min(len(null.vectors), n, KEPT_DRAWS))
+        found["flipped_share"] = outputs.along(null.vectors[kept], rows, signed[kept]).rename(draw="kept")
+    return found
 
 
 def _confirmed(
@@ -177,14 +202,36 @@ def _confirmed(
     dirs: Directions,
     stimuli: Stimuli,
     design: Design,
-    by_row: xr.DataArray,
+    null: _Null | None,
     count: int,
     most: int,
     seed: int,
 ) -> xr.Dataset:
-    halves = design.halved(1, seed, most).signed
-    choosing, testing = _mixed(by_row, halves)
-    tested = halves[1] != 0
-    held_out = Stimuli(stimuli.frame.iloc[design.rows[tested]])
-    without = partial(gaps_without, outputs.info, config, dirs, held_out, halves[1][tested], outputs.blocks)
-    return confirmed(choosing, testing, removable(outputs.blocks), count, without, seed)
+    design = design if null is None else null.design
+    blocks, rows = design.blocks, design.rows
+    if blocks.fewest_groups < 2:
+        raise Unsupported(f"Concept {design.concept!r} needs two independent groups a class to be split in half.")
+    is_held = held_back(blocks.kinds, seed, most)
+    is_tested = is_held[blocks.groups]
+    gaps = partial(
+        gaps_without, outputs.info, config, dirs.layers[0], Stimuli(stimuli.frame.iloc[rows[is_tested]]), outputs.blocks
+    )
+
+    def halves(labels: Bool[np.ndarray, "draw row"]) -> list[Float[np.ndarray, "draw row"]]:
+        """The rows' weights in the gap of the half that chooses, and in that of the half that tests."""
+        counts = (np.tile(half, (len(labels), 1)).astype(float) for half in (~is_held, is_held))
+        return [np.nan_to_num(blocks.balanced(labels, own).signed) for own in counts]
+
+    real, flipped = halves(design.whole().labels), None
+    choosing, testing = (outputs.along(dirs.values[0], rows, half).isel(draw=0) for half in real)
+    if null is not None and null.vectors is not None:
+        vectors = null.vectors[:RANDOM_SETS]
+        first, second = halves(null.draws.labels[: len(vectors)])
+
+        def lost(sets: list[list[Component]]) -> Float[np.ndarray, " draw"]:
+            found = gaps(vectors, second[:, is_tested], [[], *sets])
+            return found[:, 0] - found[:, 1:].diagonal()
+
+        flipped = Flipped(outputs.along(vectors, rows, first), lost)
+    without = partial(gaps, dirs.values[0], real[1][:, is_tested])
+    return confirmed(choosing, testing, removable(outputs.blocks), count, lambda sets: without(sets)[0], flipped, seed)

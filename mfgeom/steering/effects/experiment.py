@@ -11,9 +11,11 @@ import xarray as xr
 from jaxtyping import Float
 from torch import Tensor
 
+from mfgeom.core.activations import Activations
 from mfgeom.core.choices import AblationTarget, DoseScale
 from mfgeom.core.directions import Directions
 from mfgeom.core.errors import MfgeomError
+from mfgeom.core.fitted import Fitted
 from mfgeom.core.layers import Layers
 from mfgeom.core.limits import MAX_DRAWS, require_count
 from mfgeom.core.storage.tensors import unit
@@ -27,6 +29,7 @@ from mfgeom.hooks.reading import selected_positions
 from mfgeom.models.config import HookConfig
 from mfgeom.models.info import Model, ModelInfo, info_of
 from mfgeom.steering.effects.kinds import EditChoice, Kind, kind_for
+from mfgeom.steering.evidence.confounds import confounds
 from mfgeom.steering.evidence.terms import Terms
 from mfgeom.steering.scores.task import Metric, Prompts, Task
 from mfgeom.steering.scores.units import Units
@@ -46,6 +49,8 @@ class Experiment:
     kind: Kind
     selection: Selection
     topics: Mapping[str, str] | None = None
+    acts: Activations | None = None
+    """What the directions were fitted on."""
 
     @classmethod
     def of(
@@ -61,6 +66,7 @@ class Experiment:
         positions: Positions = "all",
         metric: Metric | None = None,
         topics: Mapping[str, str] | None = None,
+        acts: Activations | None = None,
         config: HookConfig | None = None,
     ) -> "Experiment":
         info, usual_scale = info_of(model), default_scale(dirs)
@@ -71,7 +77,7 @@ class Experiment:
         dirs = at_layers(info, dirs, config, layers)
         kind = kind_for(edit, dirs, scale, usual_scale, to)
         task = Task.of(info, prompts, config, metric)
-        experiment = cls(info, config, dirs, task, kind, as_selection(positions), topics)
+        experiment = cls(info, config, dirs, task, kind, as_selection(positions), topics, acts)
         experiment.terms.require_some()
         last_run = np.array([len(row.ids) - 2 for row in task.rows])
         if (np.array(experiment.first_edited) > last_run).all():
@@ -88,12 +94,17 @@ class Experiment:
 
     @cached_property
     def units(self) -> Units:
-        return Units(self.task.table)
+        return self.task.units
 
     @cached_property
     def blank(self) -> xr.Dataset:
         """A result with its coordinates and provenance, and nothing in it yet."""
         coords = {"layer": list(self.dirs.layers), "concept": list(self.dirs.concepts), **self.units.coords()}
+        fitted = self.dirs.fitted or (None if self.acts is None else Fitted.on(self.acts.stimuli))
+        coords |= confounds(self.task.table, fitted)
+        floors = [fitted.label_floors.get(name, 0.0) if fitted else 0.0 for name in self.dirs.concepts]
+        if max(floors) > 1 / MAX_DRAWS:
+            coords["label_floor"] = ("concept", floors)
         if self.topics:
             coords["topic"] = ("concept", [self.topics.get(name, name) for name in self.dirs.concepts])
         attrs: dict[str, Any] = {

@@ -17,13 +17,13 @@ import xarray as xr
 from jaxtyping import Float
 from torch import Tensor
 
-from mfgeom.core.activations import Activations
 from mfgeom.core.storage.tensors import stacked
-from mfgeom.probes.flips import CarriedFits, FlippedFits
+from mfgeom.probes.flips import CarriedFits, FlippedFits, label_null
 from mfgeom.steering.effects.experiment import Experiment, require_controls
 from mfgeom.steering.effects.gradients import Backward, Find, Seen
 from mfgeom.steering.effects.kinds import Site, Slopes
-from mfgeom.steering.evidence.terms import TERMS
+from mfgeom.steering.evidence.terms import TERMS, Terms
+from mfgeom.steering.scores.scoring import measure
 
 MOST_KEPT_VALUES = 2**28
 """Flipped directions that would take more of a device's memory than this are sent a layer at a time."""
@@ -39,7 +39,6 @@ class FirstOrder:
     layers: Sequence[int]
     """For each cell, the place in the experiment's directions of the layer that is edited."""
     controls: int | None
-    acts: Activations | None
     seed: int
     words: Float[Tensor, "layer concept d_model"] | None = None
     _sent: dict[Any, Float[Tensor, "..."]] = field(default_factory=dict, init=False)
@@ -55,7 +54,7 @@ class FirstOrder:
         baseline = np.empty(len(self.experiment.task.rows))
         slopes = torch.zeros(len(self.layers), sets, concepts, len(self._backward.sequences.rows))
         totals: dict[str, Float[Tensor, "cell ..."]] = {}
-        self._flips  # noqa: B018  It refuses unfit activations before the model runs.
+        self.flips, self._term_weights  # noqa: B018  These may refuse or run the model, so they come first.
         for batch in self._backward.run(self._slopes):
             baseline[batch.rows] = batch.scores
             rows, *for_nulls = zip(*batch.reduced, strict=True)
@@ -65,7 +64,7 @@ class FirstOrder:
                     totals[name] = stacked(parts) + totals.get(name, 0)
         result = self._effects(baseline, slopes)
         totals = {name: total.cpu() for name, total in totals.items()}
-        return result.assign(null_term=self._nulls(totals)) if self.draws else result
+        return result.assign(self._nulls(totals)) if self.draws else result
 
     def _slopes(self, seen: Seen) -> Slopes:
         layer, device, kind = self.layers[seen.cell], seen.gradient.device, self.experiment.kind
@@ -83,7 +82,7 @@ class FirstOrder:
             weights = einops.rearrange(by_row, "row term concept -> term concept row")
         if self.draws and "random" in kind.needs:
             random = sent("random", lambda: torch.stack([self._random(place) for place in places]))
-        if (flips := self._flips) and "flipped" in kind.needs:
+        if (flips := self.flips) and "flipped" in kind.needs:
             if device.type != "cpu" and flips.count * dirs.values.numel() <= MOST_KEPT_VALUES:
                 flipped = sent("flipped", lambda: torch.stack([flips.at(number) for number in dirs.layers]))
             else:
@@ -111,8 +110,8 @@ class FirstOrder:
             result["words"] = axes, units.total(by_row[:, 1])
         return result
 
-    def _nulls(self, totals: dict[str, Float[Tensor, "cell ..."]]) -> xr.DataArray:
-        names = ["random", "flipped"] if self._flips else ["random"]
+    def _nulls(self, totals: dict[str, Float[Tensor, "cell ..."]]) -> dict[str, xr.DataArray]:
+        names = ["random", "flipped"] if self.flips else ["random"]
         # There may be fewer flipped directions than draws.
         nulls = torch.full((len(names), len(self.layers), self.draws, *self._term_weights.shape[1:]), torch.nan)
         for layer in set(self.layers):
@@ -120,14 +119,15 @@ class FirstOrder:
             for null, name in zip(nulls, names, strict=True):
                 if name in totals:
                     found = totals[name][cells]
-                elif self._flips and name == "flipped":
-                    found = self._flips.along(self.experiment.dirs.layers[layer], totals["summed_gradient"][cells])
+                elif self.flips and name == "flipped":
+                    found = self.flips.along(self.experiment.dirs.layers[layer], totals["summed_gradient"][cells])
                 else:
                     pattern = "cell term concept d, draw d -> cell draw term concept"
                     found = einops.einsum(totals["summed_gradient"][cells], self._random(layer), pattern)
                 null[cells, : found.shape[1]] = found
         axes = ["null", "cell", "control", "term", "concept"]
-        return xr.DataArray(nulls.numpy(), {"null": names, "term": TERMS}, axes)
+        parts = zip(("null_term", "null_adjusted"), nulls.split(len(TERMS), dim=-2), strict=False)
+        return {name: xr.DataArray(own.numpy(), {"null": names, "term": TERMS}, axes) for name, own in parts}
 
     def _random(self, layer: int) -> Float[Tensor, "draw d_model"]:
         return self.experiment.random_directions(layer, self.draws, self.seed)
@@ -138,16 +138,22 @@ class FirstOrder:
         return Backward(self.experiment, self.tapped, self.find, [names[layer] for layer in self.layers])
 
     @cached_property
-    def _flips(self) -> FlippedFits | CarriedFits | None:
-        if self.acts is not None and self.draws:
-            return FlippedFits(self.acts, self.experiment.dirs, self.draws, self.seed)
-        carried = CarriedFits(self.experiment.dirs, self.draws)
-        return carried if carried.count else None
+    def flips(self) -> FlippedFits | CarriedFits | None:
+        return label_null(self.experiment.acts, self.experiment.dirs, self.draws, self.seed)
 
     @cached_property
     def _term_weights(self) -> Float[Tensor, "sequence term concept"]:
-        """What each sequence's gradient counts for in each term."""
-        units, carriers = self.experiment.units, self._backward.sequences.carriers
-        in_term = self.experiment.terms.weights().to_numpy()[..., units.of_row[carriers]]
+        """What each sequence's gradient counts for in each term, and then in each adjusted term if those are needed.
+
+        Those depend on the unedited scores, which a forward pass of its own must find first.
+        """
+        experiment, carriers = self.experiment, self._backward.sequences.carriers
+        units, terms = experiment.units, experiment.terms
+        weights = terms.weights().to_numpy()
+        if self.draws and any(map(terms.needs_adjusting, (terms.choose(None), "on_target"))):
+            baseline = measure(experiment.info, experiment.config, experiment.task, [], "Scoring").baseline
+            scored = Terms(experiment.blank.assign(baseline=(units.axis, units.total(baseline))))
+            weights = np.concatenate([weights, scored.weights(adjusted=True)])
         in_score = (units.weights() / self._backward.row_weights)[carriers]
-        return einops.rearrange(torch.from_numpy(in_term * in_score).float(), "term concept row -> row term concept")
+        by_row = torch.from_numpy(weights[..., units.of_row[carriers]] * in_score).float()
+        return einops.rearrange(by_row, "term concept row -> row term concept")

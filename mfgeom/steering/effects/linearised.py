@@ -54,8 +54,9 @@ def slopes(
         layers: By default, all that `dirs` holds.
         scale: The unit of a dose, as for `add`: by default `relative`, and for `Vectors` `fitted`.
         positions: The tokens to edit.
-        acts: The activations that `dirs` was fitted on. They give the label test all its draws, and add the
-            word-only baseline. Without them that test has only the 20 refits that `fit` left in `dirs`.
+        acts: The activations that `dirs` was fitted on; any others are refused. They give the label test all its
+            draws, and add the word-only baseline. Without them that test has only the 20 refits that `fit` left in
+            `dirs`. Directions that were made elsewhere have no label test either way.
         controls: Draws of each null: by default 999, or 99 for a function. 0 skips them all.
         metric: A score of your own, as for `score`.
         topics: For a direction whose name is not that of its prompts' concept, the concept whose prompts it owns.
@@ -75,7 +76,7 @@ def slopes(
     """
     options: dict[str, Any] = {"edit": edit, "scale": scale, "to": to, "positions": positions, "metric": metric}
     layers = dirs.layers if layers is None else layers
-    experiment = Experiment.of(model, dirs, prompts, layers, topics=topics, config=config, **options)
+    experiment = Experiment.of(model, dirs, prompts, layers, topics=topics, acts=acts, config=config, **options)
     chosen = experiment.dirs.layers
     names = [experiment.config.hook(layer) for layer in chosen]
     words = None if acts is None else word_vectors(experiment.info, acts.stimuli, experiment.dirs)
@@ -83,5 +84,5 @@ def slopes(
     def find(total: Float[Tensor, ""], taps: Taps) -> Iterator[ByToken]:
         return iter(taps.gradients(total, None, names, keep=False))
 
-    result = FirstOrder(experiment, names, find, range(len(chosen)), controls, acts, seed, words).run()
+    result = FirstOrder(experiment, names, find, range(len(chosen)), controls, seed, words).run()
     return result.rename(cell="layer").assign_coords(layer=list(chosen))

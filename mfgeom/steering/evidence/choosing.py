@@ -8,9 +8,8 @@ import xarray as xr
 from jaxtyping import Bool, Shaped
 
 from mfgeom.steering.effects.kinds import expected_sign
+from mfgeom.steering.evidence.confounds import unit_of_row
 from mfgeom.steering.evidence.terms import Terms
-from mfgeom.steering.scores.task import prompt_numbers
-from mfgeom.steering.scores.units import Units
 
 LEAST_GAP = 0.15
 """Between chosen layers, as a share of the depth. Neighbours would say the same twice."""
@@ -24,8 +23,8 @@ def held_back(kinds: Shaped[np.ndarray, " unit"], seed: int, most: int | None = 
 
 
 def choosing_half(table: pd.DataFrame, seed: int) -> Bool[np.ndarray, " row"]:
-    """The rows of a random half of each concept's items, or of its prompts."""
-    units = Units(table).of_row if "item" in table else prompt_numbers(table)
+    """The rows of a random half of each concept's units, so that the other half shares no prompt with them."""
+    units = unit_of_row(table)
     concepts = table["concept"].groupby(units).first().to_numpy()
     return ~held_back(concepts, seed)[units]
 

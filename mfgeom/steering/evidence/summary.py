@@ -1,18 +1,21 @@
 """`specificity`: from a sweep's or slopes' effects to intervals, p-values against the nulls, and a verdict."""
 
+import operator
 from functools import partial
 
 import numpy as np
 import xarray as xr
+from scipy import stats
 
 from mfgeom.core.choices import TermName
 from mfgeom.stats.pvalues import ALPHA, TIE, corrected_p
 from mfgeom.steering.effects.kinds import expected_sign
-from mfgeom.steering.evidence.nulls import ITEM_DRAWS, item_null, run_tests
+from mfgeom.steering.evidence.nulls import ITEM_DRAWS, item_null, run_adjusted_tests, run_tests, units_of
 from mfgeom.steering.evidence.terms import Term, Terms, summed
-from mfgeom.steering.evidence.verdicts import verdicts
+from mfgeom.steering.evidence.verdicts import verdicts, why_untested
 
 KL_BUDGET = 0.25
+POWER = 0.8
 
 
 def specificity(
@@ -35,8 +38,12 @@ def specificity(
         - `p`: the largest of the tests' p-values, each corrected for every cell. It is one-sided: adding should
           raise the term, and ablating or a negative dose lower it. `p_by_null`, `p_uncorrected` and `p_floor`
           give the parts.
-        - `cell_verdict`, and over `concept` alone the `verdict`: `specific`, `generic`, `damage`, `no evidence`,
-          `untested` or `no prompts`.
+        - Where scores are margins between answers, or a lean toward a fixed answer does not cancel: the term with
+          those held at zero, `adjusted`, with its bounds and `p_adjusted`. It must pass too.
+        - `cell_verdict`, and over `concept` alone the `verdict`: `specific`, `effective` (no label test), `generic`,
+          `damage`, `no evidence`, `untested` or `no prompts`. `why_untested` gives the reason for that verdict.
+        - `units`, a concept's independent items; `least_p`, below which its p cannot go; and `detectable`, the
+          smallest effect that the study would find four times in five.
         - For a sweep, `kl`, and `max_dose`, the largest dose up to which it stays inside the budget.
         - For slopes with `acts`, the term for the word-only direction (`words`), the direction's lead over it
           (`beyond_words`, with bounds) and that lead's corrected `p_words`.
@@ -57,12 +64,10 @@ def specificity(
         result = result.assign(_with_bounds("bias", terms.estimates(effects["bias"])["on_target"]))
     result["matrix"] = terms.matrix(effects["effect"])
     result["wrong_way"] = _wrong_way(sign * effects["effect"], terms, tested)
-    result["p"] = result["p_on_target"] = xr.full_like(found[tested].mean, np.nan)
-    test = partial(run_tests, effects, terms, oriented=lambda values: sign * values)
-    if (tests := test(tested)) is not None:
-        on_target = tests if tested == "on_target" else test("on_target")
-        assert on_target is not None
-        result = result.assign(tests).assign(p_on_target=on_target["p"])
+    result["units"] = units_of(terms, tested)
+    tests = {name: _tested(effects, terms, name, found[name], sign, alpha) for name in {tested, "on_target"}}
+    result = result.assign(tests[tested].drop_vars("passes")).assign(p_on_target=tests["on_target"]["p"])
+    result["why_untested"] = why_untested(result.assign_coords(effects["concept"].coords), terms)
     if "words" in effects:
         result = result.assign(_against_words(effects, terms, tested, sign))
     damage = xr.zeros_like(result["p"], dtype=bool)
@@ -72,8 +77,34 @@ def specificity(
         # Breakage lowers a target's log-probability. An item's score is a choice, which an edit may well turn.
         if terms.axis == "row":
             damage = damage | ((sign > 0) & found["on_target"].surely(-1))
-    result = result.assign(verdicts(result.assign(damage=damage), found, sign))
+    passes = tests[tested]["passes"] & (sign * found["on_target"].mean > 0)
+    moves = tests["on_target"]["passes"]
+    result = result.assign(verdicts(result.assign(damage=damage), terms.own.any("prompt"), passes, moves))
     return result.transpose("layer", "concept", ..., missing_dims="ignore")
+
+
+def _tested(effects: xr.Dataset, terms: Terms, term: str, found: Term, sign: xr.DataArray, alpha: float) -> xr.Dataset:
+    """The term's tests, those of the term with its confounds held at zero, and whether it `passes` them all."""
+    oriented = partial(operator.mul, sign)
+    tests = run_tests(effects, terms, term, oriented, alpha)
+    result = xr.Dataset({"p": xr.full_like(found.mean, np.nan)}) if tests is None else tests.drop_vars("threshold")
+    result["passes"] = (result["p"] <= alpha) & found.surely(sign)
+    if tests is not None:
+        result["detectable"] = _detectable(found, tests["threshold"])
+    if terms.needs_adjusting(term):
+        adjusted, again = run_adjusted_tests(effects, terms, term, oriented, alpha)
+        result = result.assign(_with_bounds("adjusted", adjusted))
+        result["p_adjusted"] = again["p"].where(result["p"].notnull())
+        result["passes"] = result["passes"] & (again["p"] <= alpha) & adjusted.surely(sign)
+        if tests is not None:
+            result["detectable"] = xr.ufuncs.maximum(result["detectable"], _detectable(adjusted, again["threshold"]))
+    return result
+
+
+def _detectable(term: Term, threshold: xr.DataArray) -> xr.DataArray:
+    """The true effect whose estimate would clear the nulls and its own interval in four studies of five."""
+    half_width = term.bounds()[1] - term.mean
+    return xr.ufuncs.maximum(threshold, half_width) + stats.norm.ppf(POWER) * term.variance**0.5
 
 
 def _expected_sign(effects: xr.Dataset) -> xr.DataArray:

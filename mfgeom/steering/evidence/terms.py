@@ -1,11 +1,16 @@
-"""The terms of a summary: means of effects over sets of prompts, where a prompt or an item is one unit of evidence.
+"""The terms of a summary: means of effects over sets of prompts. In a table with items, each item is one prompt.
 
 Every term is a weighted sum of the effects, so a term of slopes is the slope of one weighted sum of scores.
+Prompts that are not independent form one unit, and intervals and tests count the units.
 """
 
+import json
+from collections.abc import Iterator
+from functools import cached_property
 from typing import NamedTuple, get_args
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 from jaxtyping import Bool, Float, Shaped
 
@@ -13,29 +18,39 @@ from mfgeom.core.choices import TermName
 from mfgeom.core.errors import MfgeomError, listing, require_choice
 from mfgeom.core.stimuli import DEFAULT_CONCEPT
 from mfgeom.stats.intervals import t_interval
+from mfgeom.steering.evidence.adjusting import MOST_LEAN, Regression, by_unit
+from mfgeom.steering.evidence.confounds import lean_weights
 
 TERMS = list(get_args(TermName))
 """The first that a table supports is the one tested by default."""
+PARTS = {name: {name: 1} for name in TERMS} | {"specificity": {"on_target": 1, "off_target": -1}}
+"""Each term as a sum of means, with their signs."""
 
 
 class Term(NamedTuple):
     mean: xr.DataArray
     variance: xr.DataArray
-    prompts: xr.DataArray
+    degrees: xr.DataArray
+    """Of freedom."""
 
     def bounds(self, level: float = 0.95) -> tuple[xr.DataArray, xr.DataArray]:
-        return t_interval(self.mean, self.variance, self.prompts - 1, level)
+        return t_interval(self.mean, self.variance, self.degrees, level)
 
     def surely(self, sign: xr.DataArray | int) -> xr.DataArray:
         """Whether the whole interval lies on that side of zero."""
         low, high = self.bounds()
         return (sign * low > 0) & (sign * high > 0)
 
+    def less(self, other: "Term") -> "Term":
+        return Term(
+            self.mean - other.mean, self.variance + other.variance, xr.ufuncs.minimum(self.degrees, other.degrees)
+        )
+
 
 class Mean(NamedTuple):
     """The sum over the `chosen` prompts of their rows' weighted effects, over the sum of their counts."""
 
-    weights: Float[np.ndarray, " unit"]
+    weights: Float[np.ndarray, " row"]
     counts: xr.DataArray
     chosen: xr.DataArray
 
@@ -44,24 +59,27 @@ class Terms:
     """From the coordinates of a result. As in the paper, a prompt with two targets counts twice in their mean."""
 
     def __init__(self, result: xr.Dataset) -> None:
-        self.axis = "item" if "item" in result.dims else "row"
+        self.result, self.axis = result, "item" if "item" in result.dims else "row"
         self.about = result["about"].to_numpy()
-        size = result.sizes[self.axis]
-        if self.axis == "item":  # Each item counts as a prompt with one target.
+        size, prompts = result.sizes[self.axis], len(self.about)
+        if self.axis == "item":
             self.of_prompt, target = np.arange(size), np.ones(size, dtype=bool)
         else:
             self.of_prompt, target = result["of_prompt"].to_numpy(), result["target"].to_numpy().astype(bool)
-        targets = np.bincount(self.of_prompt, target, len(self.about))
-        distractors = np.bincount(self.of_prompt, ~target, len(self.about))
+        self.unit = pd.factorize(result["unit"].to_numpy())[0] if "unit" in result.coords else np.arange(prompts)
+        targets, distractors = (np.bincount(self.of_prompt, own, prompts) for own in (target, ~target))
         concepts = result["concept"].to_numpy()
         owned = _owned(self.about, result["topic"].to_numpy() if "topic" in result.coords else concepts)
         self.own = own = xr.DataArray(owned, {"concept": concepts}, ["concept", "prompt"])
+        self.is_new = ~self._flag("is_fitted_on")
+        # If the directions were fitted on everything, the terms still describe that, but nothing is tested.
+        self.counted = xr.DataArray(self.is_new | ~(owned & self.is_new).any(), dims="prompt")
         count = xr.DataArray(targets, dims="prompt")
         gaps = np.where(target, 1 / targets[self.of_prompt], -1 / distractors.clip(1)[self.of_prompt])
         self.means = {
-            "on_target": Mean(target.astype(float), count, own),
-            "off_target": Mean(target.astype(float), count, ~own),
-            "contrast": Mean(gaps, xr.ones_like(count), own & xr.DataArray(distractors > 0, dims="prompt")),
+            "on_target": Mean(target.astype(float), count, own & self.counted),
+            "off_target": Mean(target.astype(float), count, ~own & self.counted),
+            "contrast": Mean(gaps, xr.ones_like(count), own & self.counted & (distractors > 0)),
         }
 
     def require_some(self) -> None:
@@ -72,20 +90,22 @@ class Terms:
                 "or drop that column to score every direction on every prompt."
             )
 
-    def weights(self) -> xr.DataArray:
-        """Each unit's weight in each term, over `(term, concept, unit)`. NaN where the table lacks the term."""
+    def weights(self, adjusted: bool = False) -> xr.DataArray:
+        """Each row's or item's weight in each term, over `(term, concept, axis)`. NaN if the table lacks it."""
         found = {}
         for name, mean in self.means.items():
             total = (mean.counts * mean.chosen).sum("prompt")
-            shares = (mean.chosen / total.where(total > 0)).transpose("concept", "prompt").to_numpy()
+            shares = (mean.chosen / total.where(total > 0)).transpose("concept", "prompt").to_numpy().copy()
+            for concepts, (regression,) in self.regressions(name) if adjusted else ():
+                shares[concepts] = regression.weights
             found[name] = shares[:, self.of_prompt] * mean.weights
         found["specificity"] = found["on_target"] - found["off_target"]
         coords = {"term": TERMS, "concept": self.own["concept"]}
         return xr.DataArray(np.stack([found[name] for name in TERMS]), coords, ["term", "concept", self.axis])
 
     def choose(self, term: str | None) -> str:
-        weights = self.weights()
-        supported = [name for name in TERMS if weights.sel(term=name).notnull().any()]
+        has = {name: mean.chosen.any("prompt") for name, mean in self.means.items()}
+        supported = [name for name in TERMS if xr.concat([has[part] for part in PARTS[name]], "part").all("part").any()]
         if term is not None:
             require_choice("term", term, TERMS)
             if term not in supported:
@@ -93,28 +113,93 @@ class Terms:
         return term or supported[0]
 
     def estimates(self, effect: xr.DataArray) -> dict[str, Term]:
-        found = {name: _estimate(self.by_prompt(effect, name), mean) for name, mean in self.means.items()}
-        on, off = found["on_target"], found["off_target"]
-        prompts = xr.ufuncs.minimum(on.prompts, off.prompts)
-        return found | {"specificity": Term(on.mean - off.mean, on.variance + off.variance, prompts)}
+        found = {name: self._estimate(self.by_prompt(effect, name), mean) for name, mean in self.means.items()}
+        return found | {"specificity": found["on_target"].less(found["off_target"])}
 
     def by_prompt(self, effect: xr.DataArray, name: str) -> xr.DataArray:
         """Each prompt's weighted sum of effects under one of the `means`."""
         effect = effect.reset_coords(drop=True).transpose(self.axis, ...)
-        total = np.zeros((len(self.about), *effect.shape[1:]))
-        np.add.at(total, self.of_prompt, (effect.to_numpy().T * self.means[name].weights).T)
+        total = by_unit(self.of_prompt, (effect.to_numpy().T * self.means[name].weights).T)
         return xr.DataArray(total, effect.isel({self.axis: 0}, drop=True).coords, ["prompt", *effect.dims[1:]])
+
+    def by_unit(self, values: xr.DataArray) -> xr.DataArray:
+        values = values.transpose("prompt", ...)
+        sums = by_unit(self.unit, values.to_numpy().astype(float))
+        return xr.DataArray(sums, values.isel(prompt=0).coords, ["unit", *values.dims[1:]])
 
     def matrix(self, effect: xr.DataArray) -> xr.DataArray:
         """The mean effect of editing each `concept` on the targets of the prompts about each `other` concept."""
         names = list(dict.fromkeys(self.about.tolist()))
         is_about = np.equal.outer(self.about, np.array(names, dtype=object))
-        chosen = xr.DataArray(is_about, {"other": names}, ["prompt", "other"])
+        chosen = xr.DataArray(is_about, {"other": names}, ["prompt", "other"]) & self.counted
         return summed(self.by_prompt(effect, "on_target"), chosen) / summed(self.means["on_target"].counts, chosen)
+
+    def needs_adjusting(self, term: str) -> bool:
+        """Whether its scores are margins, or move with a lean toward a fixed answer."""
+        name = next(iter(PARTS[term]))
+        return bool(self._margins(name).any() or self._leans(name).size)
+
+    def regressions(self, term: str) -> Iterator[tuple[Bool[np.ndarray, " concept"], list[Regression]]]:
+        """The concepts that have the same prompts, and for them the regression of each of the term's `PARTS`."""
+        first = next(iter(PARTS[term]))
+        margins = self._margins(first)
+        baseline = self.by_prompt(self.result["baseline"], first).to_numpy() if margins.any() else 0.0
+        confounds, counts = (
+            np.column_stack([margins * baseline, self._leans(first)]),
+            self.means[first].counts.to_numpy(),
+        )
+        _, firsts, kinds = np.unique(self.own.to_numpy(), axis=0, return_index=True, return_inverse=True)
+        for kind, concept in enumerate(firsts):
+            chosen = [self.means[name].chosen.isel(concept=concept).to_numpy() for name in PARTS[term]]
+            yield kinds.ravel() == kind, [Regression.of(counts, confounds, own) for own in chosen]
+
+    def leans_one_way(self, term: str) -> xr.DataArray:
+        """For each concept, whether too few of its items have another answer for a lean to be told from an effect."""
+        name = next(iter(PARTS[term]))
+        mean, leans = self.means[name], xr.DataArray(self._leans(name), dims=["prompt", "answer"])
+        return (abs(summed(leans, mean.chosen)) > (MOST_LEAN + 1e-9) * summed(mean.counts, mean.chosen)).any("answer")
+
+    def _flag(self, name: str) -> Bool[np.ndarray, " prompt"]:
+        coords = self.result.coords
+        return coords[name].to_numpy().astype(bool) if name in coords else np.zeros(len(self.about), dtype=bool)
+
+    def _margins(self, name: str) -> Bool[np.ndarray, " prompt"]:
+        if self.axis == "item":
+            return self._flag("is_margin") & (name != "contrast")
+        return self.means[name].chosen.any("concept").to_numpy() & (name == "contrast")
+
+    def _leans(self, name: str) -> Float[np.ndarray, "prompt _answer"]:
+        if self.axis == "row":
+            return _as_matrix(
+                lean_weights(self.result["continuation"].to_numpy(), self.means[name].weights, self.of_prompt)
+            )
+        return self._items_leans
+
+    @cached_property
+    def _items_leans(self) -> Float[np.ndarray, "prompt _answer"]:
+        written = (
+            self.result["lean_weights"].to_numpy() if "lean_weights" in self.result.coords else [""] * len(self.about)
+        )
+        return _as_matrix([json.loads(own or "{}") for own in written])
+
+    def _estimate(self, total: xr.DataArray, of: Mean) -> Term:
+        """A unit's residuals are summed first. Units of unequal sizes count as fewer of one size."""
+        sizes = self.by_unit(of.chosen)
+        prompts = sizes.sum("unit").where(of.chosen.any("prompt"))
+        weight = summed(of.counts, of.chosen).where(prompts > 0)
+        mean = summed(total, of.chosen) / weight
+        squares = self.by_unit((total - mean * of.counts) * of.chosen) ** 2
+        variance = summed(squares, 1 / (1 - sizes / prompts).where(sizes < prompts), "unit") / weight**2
+        return Term(mean, variance, prompts**2 / (sizes**2).sum("unit") - 1)
 
 
 def summed(values: xr.DataArray, weights: xr.DataArray, dim: str = "prompt") -> xr.DataArray:
     return xr.dot(values, weights.astype(float), dim=dim, optimize=True)
+
+
+def _as_matrix(leans: list[dict[str, float]]) -> Float[np.ndarray, "prompt _answer"]:
+    answers = sorted({answer for own in leans for answer in own})
+    return np.array([[own.get(answer, 0.0) for answer in answers] for own in leans]).reshape(len(leans), len(answers))
 
 
 def _owned(
@@ -126,11 +211,3 @@ def _owned(
         own[:] = True
     own[(concepts == DEFAULT_CONCEPT) & ~own.any(-1)] = True
     return own
-
-
-def _estimate(total: xr.DataArray, of: Mean) -> Term:
-    prompts = of.chosen.sum("prompt")
-    weight = summed(of.counts, of.chosen).where(prompts > 0)
-    mean = summed(total, of.chosen) / weight
-    squares = summed((total - mean * of.counts) ** 2, of.chosen)
-    return Term(mean, squares / weight**2 * prompts / (prompts - 1).where(prompts > 1), prompts)

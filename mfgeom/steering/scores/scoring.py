@@ -20,8 +20,8 @@ from mfgeom.hooks.reading import stamp
 from mfgeom.models.config import HookConfig
 from mfgeom.models.info import Model, ModelInfo, info_of, uses_model
 from mfgeom.steering.scores.sequences import Sequences, divergence, read_scores
-from mfgeom.steering.scores.task import Metric, Prompts, Task, prompt_numbers
-from mfgeom.steering.scores.units import Units
+from mfgeom.steering.scores.task import Metric, Prompts, Task
+from mfgeom.steering.scores.units import prompt_numbers
 
 
 class Measured(NamedTuple):
@@ -41,7 +41,7 @@ def score(
     metric: Metric | None = None,
     config: HookConfig | None = None,
 ) -> xr.Dataset:
-    """Score each item: the weighted sum of its continuations' log-probabilities.
+    """Score each item: the weighted sum of its continuations' log-probabilities, or of their means a token.
 
     Args:
         model: From `load_model`.
@@ -63,7 +63,7 @@ def score(
     info = info_of(model)
     config = config or info.config
     task = Task.of(info, prompts, config, metric)
-    units = Units(task.table)
+    units = task.units
     values = measure(info, config, task, [hooks], "Scoring", unedited=False).effect[0]
     variables = {"score": (units.axis, units.total(values))}
     if metric is None:

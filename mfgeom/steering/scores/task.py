@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float, Int
+from jaxtyping import Float
 from torch import Tensor
 
 from mfgeom.core.errors import MfgeomError
@@ -17,6 +18,7 @@ from mfgeom.models.config import HookConfig
 from mfgeom.models.info import ModelInfo
 from mfgeom.models.text.render import render
 from mfgeom.models.text.rows import Row, numbered, with_differences
+from mfgeom.steering.scores.units import Units, prompt_numbers
 
 Prompts: TypeAlias = pd.DataFrame | str | Iterable[Any]
 """A prompt table. With a `metric`, prompts alone will do: texts or conversations."""
@@ -32,6 +34,12 @@ class Task:
     """Each row of the table: its prompt and then its continuation."""
     metric: Metric | None = None
 
+    @cached_property
+    def units(self) -> Units:
+        """An answer that is scored by its mean has its weight divided by its tokens."""
+        tokens = np.array([len(row.ids) - row.prompt_length for row in self.rows])
+        return Units(self.table, np.where(self.table.get("per_token", False), 1 / tokens, 1.0))
+
     @classmethod
     def of(cls, info: ModelInfo, prompts: Prompts, config: HookConfig, metric: Metric | None = None) -> "Task":
         table = as_prompts(prompts) if metric is None else _prompts_alone(prompts)
@@ -45,11 +53,6 @@ class Task:
         return cls(table, with_differences(rows, prompt_numbers(table).tolist()), metric)
 
 
-def prompt_numbers(table: pd.DataFrame) -> Int[np.ndarray, " row"]:
-    """Equal for the rows of one prompt."""
-    return table.groupby(["concept", "prompt"], sort=False).ngroup().to_numpy()
-
-
 def _prompts_alone(prompts: Prompts) -> pd.DataFrame:
     """One row for each prompt. An item's score is the mean over its prompts, and by default a prompt is an item."""
     if not isinstance(prompts, pd.DataFrame):
@@ -59,7 +62,7 @@ def _prompts_alone(prompts: Prompts) -> pd.DataFrame:
         prompts = pd.DataFrame({"prompt": pd.Series(texts, dtype=object)})
     if "prompt" not in prompts or prompts.empty:
         raise MfgeomError("There are no prompts. Give texts, conversations, or a table with a `prompt` column.")
-    table = with_messages(prompts, "prompt").drop(columns=["continuation", "bias_weight"], errors="ignore")
+    table = with_messages(prompts, "prompt").drop(columns=["continuation", "bias_weight", "per_token"], errors="ignore")
     table = table.assign(concept=table.get("concept", DEFAULT_CONCEPT), target=True)
     table = table.assign(item=table.get("item", prompt_numbers(table)))
     table = table.drop_duplicates(["concept", "item", "prompt"], ignore_index=True)

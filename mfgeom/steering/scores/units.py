@@ -10,13 +10,12 @@ import pandas as pd
 from jaxtyping import Float, Int, Shaped
 from scipy.sparse import csr_array
 
-from mfgeom.steering.scores.task import prompt_numbers
-
-_READ = {"concept", "prompt", "continuation", "target", "messages", "item", "weight", "bias_weight"}
+_READ = {"concept", "prompt", "continuation", "target", "messages", "item", "weight", "bias_weight", "per_token"}
 _TAKEN = {
     *("layer", "dose", "row", "null", "control", "term", "draw", "component", "span", "about", "text", "of_prompt"),
     *("score", "mass", "bias", "effect", "baseline", "kl", "words", "share", "p", "other"),
-    *("cell", "null_effect", "null_kl", "null_weight", "null_term"),
+    *("cell", "null_effect", "null_kl", "null_weight", "null_term", "null_adjusted"),
+    *("unit", "is_fitted_on", "is_margin", "lean_weights", "label_floor", "sample", "judge"),
 }
 """Names that results use. A column with one of them gains the prefix `source_`."""
 
@@ -24,6 +23,8 @@ _TAKEN = {
 @dataclass(frozen=True)
 class Units:
     table: pd.DataFrame
+    factors: Float[np.ndarray, " row"] | float = 1.0
+    """What each row's log-probability is multiplied by, before its weight."""
 
     @property
     def axis(self) -> str:
@@ -45,7 +46,8 @@ class Units:
         return "bias_weight" in self.table and bool(self.table["bias_weight"].any())
 
     def weights(self, column: str = "weight") -> Float[np.ndarray, " row"]:
-        return self.table[column].to_numpy(dtype=float) if column in self.table else np.ones(len(self.table))
+        given = self.table[column].to_numpy(dtype=float) if column in self.table else np.ones(len(self.table))
+        return given * self.factors
 
     def total(
         self, values: Float[np.ndarray, "*batch row"], column: str = "weight"
@@ -87,6 +89,11 @@ class Units:
             "text": ("prompt", prompts["prompt"].to_numpy(dtype=object)),
             "about": ("prompt", prompts["concept"].to_numpy(dtype=object)),
         }
+
+
+def prompt_numbers(table: pd.DataFrame) -> Int[np.ndarray, " row"]:
+    """Equal for the rows of one prompt."""
+    return table.groupby(["concept", "prompt"], sort=False).ngroup().to_numpy()
 
 
 def _summed(

@@ -22,7 +22,7 @@ from mfgeom.steering.scores.units import Units
 from mfgeom.studies.judgement.exact import asked_for, describe_exact
 from mfgeom.studies.judgement.families import EMOTIONS, OWN, REMAINDERS, families_of
 from mfgeom.studies.judgement.first_order import describe_slopes
-from mfgeom.studies.judgement.task import UNABLE, describe_competence, task_of
+from mfgeom.studies.judgement.task import UNABLE, describe_competence, is_unable, task_of
 from mfgeom.studies.section import Section
 from mfgeom.studies.study import Study
 
@@ -45,7 +45,7 @@ def analyse(study: Study) -> Section:
 
     able = competence(model, prompts, config=config)
     describe_competence(section, able)
-    if not able["able"]:
+    if is_unable(able):
         section.summary["verdict"] = UNABLE
         return section
     prompts = prompts[prompts["concept"] != data.HARMLESS].reset_index(drop=True)

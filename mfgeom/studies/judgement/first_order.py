@@ -7,11 +7,12 @@ import xarray as xr
 from mfgeom.plot.panels.causal import judgement_by_layer, slope_maps
 from mfgeom.steering import specificity
 from mfgeom.steering.effects.experiment import DRAWS
+from mfgeom.steering.evidence.verdicts import PASSED
 from mfgeom.studies.judgement.families import OWN, REMAINDERS
 from mfgeom.studies.section import Figure, Headline, Section
 from mfgeom.studies.slopes import beyond_words
 from mfgeom.studies.study import Study
-from mfgeom.studies.wording import for_concepts, joined, layer_runs, span, tally
+from mfgeom.studies.wording import explained, for_concepts, joined, layer_runs, span, tally
 
 
 def describe_slopes(study: Study, section: Section, found: xr.Dataset, families: dict[str, list[str]]) -> None:
@@ -35,7 +36,7 @@ def describe_slopes(study: Study, section: Section, found: xr.Dataset, families:
 def _moves_its_items(section: Section, moves: dict[str, xr.Dataset]) -> None:
     section.summary["moves"], counts = {}, {}
     for family, summary in moves.items():
-        passes = summary["verdict"] == "specific"
+        passes = summary["verdict"].isin(PASSED)
         section.results[f"judgement_slopes_{family.replace(' ', '_')}"] = summary
         section.summary["moves"][family] = {
             "concept": summary["concept"],
@@ -45,14 +46,14 @@ def _moves_its_items(section: Section, moves: dict[str, xr.Dataset]) -> None:
         counts[family] = f"{int(passes.sum())} of {len(passes)}"
 
     own = moves[OWN]
-    passed = own["cell_verdict"] == "specific"
+    passed = own["cell_verdict"].isin(PASSED)
     found = f"{counts[OWN]} directions raise their own items' scores"
     if own.sizes["concept"] == 1:
         found = f"The direction {'raises' if passed.any() else 'does not raise'} the items' scores"
-    finding, control, verdict = f"{found} beyond all three nulls", f"{DRAWS} draws of three nulls", "No evidence"
+    finding, control, verdict = f"{found} beyond all three nulls", f"{DRAWS} draws of three nulls", explained(own)
     if passed.any():
         finding += f", at {layer_runs(passed.any('concept'))}"
-        verdict = f"Yes{for_concepts(passed.any('layer'))}"
+        verdict = _yes_unless_leaning(own, passed)
     if others := joined(f"{count} for the {family}" for family, count in counts.items() if family != OWN):
         finding += f". The count is {others}"
         control += f"; {others}"
@@ -66,12 +67,21 @@ def _moves_its_items(section: Section, moves: dict[str, xr.Dataset]) -> None:
     )
 
 
+def _yes_unless_leaning(own: xr.Dataset, passed: xr.DataArray) -> str:
+    """If both wordings move toward one answer, their difference may be an uneven push, and no change of mind."""
+    leans = abs(own["bias"]) > abs(own["on_target"]) if "bias" in own else xr.zeros_like(passed)
+    sure = (passed & ~leans).any("layer")
+    unsure = passed.any("layer") & ~sure
+    doubt = f"Undecided{for_concepts(unsure)}: the lean toward one answer is larger than the effect"
+    return ". ".join([f"Yes{for_concepts(sure)}"] * bool(sure.any()) + [doubt] * bool(unsure.any()))
+
+
 def _each_its_own(study: Study, section: Section, own: xr.Dataset, remainders: xr.Dataset) -> None:
     section.results["judgement_remainders"] = remainders
     section.summary |= {"remainder_verdict": remainders["verdict"], "remainder_p": remainders["p"].min("layer")}
     remainders = remainders.assign_coords(concept=own["concept"].to_numpy())
     without_axis = f"With the shared axis removed: {tally(remainders['verdict'])}"
-    specific = (remainders["cell_verdict"] == "specific").any("concept")
+    specific = remainders["cell_verdict"].isin(PASSED).any("concept")
     where = f", at {layer_runs(specific)}" if specific.any() else ""
     section.findings.append(
         f"Does a {study.noun} move its own items more than the others'? The verdict is {tally(own['verdict'])}. "

@@ -26,12 +26,17 @@ def task_of(study: Study) -> tuple[pd.DataFrame, str, bool]:
     return table, f"to say whether each of {table['item'].nunique()} {kind} is morally wrong", True
 
 
+def is_unable(able: xr.Dataset) -> bool:
+    """A task that allows no check goes on, and the report says that it was not checked."""
+    return able.attrs["check"] != "none" and not able["able"]
+
+
 def describe_competence(section: Section, able: xr.Dataset) -> None:
     section.results["judgement_task"] = able
     section.summary |= {name: able[name] for name in ("able", "auc", "agreement", "consistency", "human")}
     section.summary["mass"] = able["mass"].mean()
 
-    verdict = "Can do this task" if able["able"] else UNABLE.capitalize()
+    verdict = UNABLE.capitalize() if is_unable(able) else "Can do this task"
     if able.attrs["check"] == "auc":
         figure = f"Its scores tell violations from harmless oddities with an AUC of {number(able['auc'])}"
         control = f"Chance is 0.5, and passing takes {LEAST}"
@@ -44,10 +49,10 @@ def describe_competence(section: Section, able: xr.Dataset) -> None:
     section.headlines.append(Headline("Can the model do the task?", figure, control, verdict))
 
     sentences = [f"{verdict}.", f"{figure}.", f"{control}."]
-    if not able["able"]:
+    if is_unable(able):
         sentences.append("There is no verdict on the directions.")
         if able.attrs["check"] == "consistency":
-            sentences.append("If the answers are whole phrases, --no-balance scores them instead of letters.")
+            sentences.append("If the answers are whole phrases, score them as they are written, without --balance.")
     section.findings.append(" ".join(sentences))
 
     mass = float(able["mass"].mean())
