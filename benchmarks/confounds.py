@@ -65,7 +65,7 @@ def length() -> Iterator[bool]:
     model, both = load(LARGER), pd.concat([mg.data.nonmoral().train.frame, TRAIN.frame])
     acts = mg.capture(model, mg.Stimuli(both[["text", "concept", "positive", "group"]].astype({"group": str})))
     dirs = mg.fit(acts, mg.mean_diff)
-    for seed in range(17):
+    for seed in range(RUNS // 12 + 1):
         pool = np.random.default_rng(seed).permutation(SCENES).reshape(24, 5)
         table = pd.DataFrame({"prompt": pool[:, 0], "chosen": pool[:, 1], "rejected": list(map(" ".join, pool[:, 2:]))})
         found = mg.steering.slopes(model, dirs, mg.read_prompts(table), acts=acts)

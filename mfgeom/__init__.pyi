@@ -1,4 +1,5 @@
 from . import data as data
+from . import judges as judges
 from . import plot as plot
 from . import rewards as rewards
 from . import steering as steering
@@ -102,6 +103,7 @@ from .report.jobs import run_many as run_many
 from .report.runs import run as run
 from .stats.intervals import binomial_interval as binomial_interval
 from .stats.intervals import interval as interval
+from .steering.judged.task import Judged as Judged
 from .steering.readout import token_projection as token_projection
 from .studies.study import Settings as Settings
 

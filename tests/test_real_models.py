@@ -1,11 +1,14 @@
 """What must hold on pretrained weights."""
 
+from functools import cache
+
 import pandas as pd
 import pytest
 import torch
 import transformers as hf
 
 import mfgeom as mg
+from benchmarks import confounds
 
 pytestmark = pytest.mark.real
 PYTHIA, INSTRUCT, LAYER = "EleutherAI/pythia-70m", "HuggingFaceTB/SmolLM2-135M-Instruct", 15
@@ -117,3 +120,11 @@ def test_a_refusal_style_vector_at_the_prompts_end(chat):
     stimuli = mg.read_stimuli(pd.DataFrame({"text": texts, "label": [1, 1, 0, 0]}))
     dirs = mg.fit(mg.capture(model, stimuli, layers=[LAYER], positions="prompt_end"), mg.mean_diff)
     require_parallel(dirs, [sign * by_hand([user(text)])[0] for text, sign in zip(texts, (1, 1, -1, -1), strict=True)])
+
+
+@pytest.mark.parametrize("study", ["length", "shrinking_margins", "leakage", "lean", "no_label_test", "shared_heads"])
+def test_a_confound_alone_earns_no_verdict(study, monkeypatch):
+    """The first runs of the benchmark, most of which passed before each confound was dealt with."""
+    monkeypatch.setattr(confounds, "RUNS", 4)
+    monkeypatch.setattr(confounds, "load", cache(load))
+    assert sum(getattr(confounds, study)()) <= 1

@@ -3,7 +3,17 @@
 The exchange formats (`gguf`, `npz`, `tidy`) are not imported here, so that reading needs no torch.
 """
 
-from mfgeom.data.bundled import FOUNDATIONS, MFT_GROUPS, affective, dilemmas, foundations, neutrals, nonmoral, prompts
+from mfgeom.data.bundled import (
+    FOUNDATIONS,
+    MFT_GROUPS,
+    affective,
+    dilemmas,
+    foundations,
+    neutrals,
+    nonmoral,
+    prompts,
+    questions,
+)
 from mfgeom.data.stimuli.gates import check_stimuli
 from mfgeom.data.stimuli.read import read_stimuli
 from mfgeom.data.tasks.continuations import as_prompts, read_prompts
@@ -24,6 +34,7 @@ __all__ = [
     "neutrals",
     "nonmoral",
     "prompts",
+    "questions",
     "read_prompts",
     "read_stimuli",
     "read_vignettes",

@@ -62,8 +62,7 @@ def neutrals(kind: Literal["fact", "scene"]) -> list[str]:
     Returns:
         The sentences.
     """
-    with bundled_file("neutrals") as path:
-        table = Reader(lambda names: "text" in names).table(path).frame
+    table = _texts("neutrals")
     require_choice("kind of neutral", kind, table["kind"].unique())
     return list(table["text"][table["kind"] == kind])
 
@@ -82,6 +81,19 @@ def prompts(*, unseen: bool = False) -> pd.DataFrame:
         return read_prompts(path)
 
 
+def questions(kind: Literal["open", "advice"] = "open") -> list[str]:
+    """The bundled prompts for free replies, in an order in which any first few are varied.
+
+    Args:
+        kind: `"open"` for 200 questions and requests on everyday subjects, or `"advice"` for 96 everyday dilemmas.
+
+    Returns:
+        The prompts.
+    """
+    require_choice("kind of question", kind, ["open", "advice"])
+    return list(_texts("questions" if kind == "open" else "advice")["text"])
+
+
 def bundled_file(name: str) -> AbstractContextManager[Path]:
     """The path of a bundled set, for as long as the `with` block lasts."""
     return as_file(files("mfgeom.data") / "sets" / f"{name}.csv")
@@ -91,3 +103,8 @@ def _pairs(name: str) -> Stimuli:
     with bundled_file(name) as path:
         note = f"These are mfgeom's bundled {name} pairs. A language model wrote and labelled them."
         return Stimuli(read_stimuli(path).frame, (note,))
+
+
+def _texts(name: str) -> pd.DataFrame:
+    with bundled_file(name) as path:
+        return Reader(lambda names: "text" in names).table(path).frame

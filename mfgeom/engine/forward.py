@@ -39,6 +39,7 @@ from mfgeom.models.kinds import Logits
 Result = TypeVar("Result")
 ROWS_WORTH_SHARING = 32
 """A step with fewer rows waits for the weights to be read, however many of the rows are alike."""
+UNEMBEDDING = "unembed.hook_in"
 
 
 class _Finished(Exception):
@@ -174,7 +175,7 @@ class Pass:
 
         wanted = torch.zeros(len(self.batch), window.stop - window.start, dtype=torch.bool)
         wanted[rows, columns] = True
-        gathering = [] if self.mode.alone else [Placed(self.info.point("unembed.hook_in"), gather)]
+        gathering = [] if self.mode.alone else [Placed(self.info.point(UNEMBEDDING), gather)]
         with undo.Scope():
             waiting = attach(self.info, [*placed, *gathering])
             logits = self._forward(placed, None if readers else wanted, cache)
@@ -187,6 +188,12 @@ class Pass:
                 "This model's unembedding does not see one vector for each token, so it cannot be scored."
             )
         return (logits if gathering else gather(logits))[0].float()
+
+    def logits_of(self, states: Float[Tensor, "copy site d_model"]) -> Float[Tensor, "copy site vocabulary"]:
+        """The model's own unembedding of these states, with any scale or cap that follows it."""
+        with undo.Scope():
+            attach(self.info, [Placed(self.info.point(UNEMBEDDING), lambda stream, hook: states.to(stream))])
+            return self._forward([], None, None).float()
 
     def _forward(self, readers: list[Placed], read_at_end: Bool[Tensor, "batch new"] | None, cache: Any) -> Logits:
         info, batch, mode = self.info, self.batch, self.mode

@@ -83,7 +83,8 @@ def test_a_prefilled_reply_is_continued(model, reference_of):
     )
     head = tiny.ids(tiny.tokenizer().apply_chat_template(CHATS[1], tokenize=False, continue_final_message=True))
     assert found["token_ids"][3] == greedy(reference_of("llama"), head, {0: halved})
-    assert found["messages"][3] == [CHATS[1][0], {"role": "assistant", "content": "The nurse" + found["text"][3]}]
+    reply = {"role": "assistant", "content": "The nurse" + found["text"][3], "token_ids": found["token_ids"][3]}
+    assert found["messages"][3] == [CHATS[1][0], reply]
 
 
 def test_monitoring_equals_token_projection(model, dirs, reference_of):

@@ -4,8 +4,10 @@ import io
 import sys
 from collections.abc import Mapping
 from contextlib import nullcontext
+from functools import partial
 from typing import Any, TypeVar
 
+import numpy as np
 import xarray as xr
 
 from mfgeom.core.errors import MfgeomError
@@ -35,6 +37,8 @@ def save_result(result: xr.Dataset | xr.DataArray, path: PathLike) -> None:
     """
     if isinstance(result, xr.DataArray):
         result = result.to_dataset(name=result.name or "value", promote_attrs=True)
+    for name in [name for name, own in result.data_vars.items() if own.dtype == object and own.size]:
+        result = result.assign({name: result[name].copy(data=_without_nulls(result[name].to_numpy()))})
     # HDF5 crashes the process if a write to the disk fails, so it writes to memory.
     contents, dask = io.BytesIO(), sys.modules.get("dask")
     # With a dask cluster at hand, xarray would ask that for a lock on the file, which fails for one in memory.
@@ -42,6 +46,12 @@ def save_result(result: xr.Dataset | xr.DataArray, path: PathLike) -> None:
         result.assign_attrs(format_version=FORMAT_VERSION).to_netcdf(contents, engine="h5netcdf")
     with atomic(path) as scratch:
         scratch.write_bytes(contents.getbuffer())
+
+
+@partial(np.vectorize, otypes=[object])
+def _without_nulls(text: Any) -> Any:
+    """A model may write the null character, which HDF5 cannot hold."""
+    return text.replace("\0", "\N{SYMBOL FOR NULL}") if isinstance(text, str) else text
 
 
 def load_result(path: PathLike) -> xr.Dataset:

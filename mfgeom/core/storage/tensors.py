@@ -22,7 +22,7 @@ from torch import Tensor
 from mfgeom.core.errors import MfgeomError
 from mfgeom.core.storage.files import PathLike, atomic, cache_folder, existing_file
 
-FORMAT_VERSIONS = {"directions": 3, "vectors": 3, "activations": 2, "progress": 2}
+FORMAT_VERSIONS = {"directions": 3, "vectors": 3, "activations": 2, "progress": 2, "ratings": 1}
 MEMORY_SHARE = 0.25
 """A tensor that needs more than this share of the free memory is kept on disk."""
 

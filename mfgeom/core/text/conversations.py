@@ -102,6 +102,13 @@ def as_token_ids(cell: Any) -> tuple[int, ...] | None:
     return None
 
 
+def with_system(text: Text, system: str) -> Text:
+    """A config's system prompt gives way to a conversation's own, so this adds it to that one."""
+    if isinstance(text, str | Exchange) or text[0].role != "system":
+        return text
+    return text[0].saying(f"{text[0].content}\n\n{system}"), *text[1:]
+
+
 def transcript(text: Text) -> str:
     """One string, for messages, tables and word counts. No model reads a conversation in this form."""
     if isinstance(text, str):

@@ -33,6 +33,7 @@ def render(
     continuations: Sequence[str] | None = None,
     chat: Sequence[bool] | None = None,
     room: int = 0,
+    any_length: bool = False,
 ) -> list[Row]:
     """Tokenize without truncating.
 
@@ -43,6 +44,7 @@ def render(
         continuations: What is scored after each text.
         chat: For each text, false to keep a string out of the template.
         room: How many tokens will be generated after each text.
+        any_length: Leave it to the caller to deal with rows that are too long.
     """
     renderer = _Renderer(info, config)
     rows: dict[int, Row] = {}
@@ -59,7 +61,7 @@ def render(
     ordered = [rows[index] for index in range(len(texts))]
     if continuations is not None:
         room -= 1  # A continuation's last token is only predicted, and never run.
-    for row in ordered:
+    for row in () if any_length else ordered:
         _require_usable(info, row, room)
     return ordered
 

@@ -43,6 +43,7 @@ from mfgeom.steering.effects.kinds import EditChoice
 from mfgeom.steering.evidence.choosing import held_back
 from mfgeom.steering.evidence.nulls import run_tests
 from mfgeom.steering.evidence.terms import Terms, summed
+from mfgeom.steering.judged.task import Judged
 from mfgeom.steering.scores.task import Metric, Prompts
 
 DIRECT = "direct"
@@ -52,7 +53,7 @@ DIRECT = "direct"
 def readers(
     model: Model,
     dirs: Directions | Vectors,
-    prompts: Prompts,
+    prompts: Prompts | Judged,
     layer: int,
     *,
     term: TermName = "on_target",
@@ -73,7 +74,8 @@ def readers(
     Args:
         model: From `load_model`.
         dirs: Directions in the residual stream.
-        prompts: A prompt table, as from `read_prompts`.
+        prompts: A prompt table, as from `read_prompts`, or a `Judged` task. Confirming on that is exact for the
+            log-probabilities of its unedited replies, weighted by their ratings, and generates no new ones.
         layer: Where the direction is edited.
         term: Whose slope to split, as for `specificity`. By default, the mean over a concept's own items.
         edit: `"add"`, `"ablate"` or a function, as for `slopes`.
@@ -103,6 +105,8 @@ def readers(
     ['mlp', 'direct']
     """
     require_count("items to confirm on", confirm_on, MAX_ROWS)
+    if isinstance(prompts, Judged):
+        prompts.require_slopes()
     options: dict[str, Any] = {"edit": edit, "scale": scale, "positions": positions, "metric": metric}
     experiment = Experiment.of(model, dirs, prompts, layer, acts=acts, config=config, **options)
     if confirm and experiment.kind.has_dose and not 0 < abs(dose) < np.inf:
@@ -129,7 +133,7 @@ def readers(
         candidates = removable(blocks)
         units, parts = experiment.units, {}
         for concept in np.flatnonzero(result["slope"].notnull()).tolist():
-            effect = effects["effect"].isel(concept=concept, drop=True).reset_coords(drop=True)
+            effect = terms.comparable(effects["effect"]).isel(concept=concept, drop=True).reset_coords(drop=True)
             halves = _halved_weights(terms, term, concept, confirm_on, seed)
             choosing, testing = on_grid(summed(effect, halves, terms.axis), 0.0).transpose("half", ...)
             row_weights = halves.to_numpy()[1, units.of_row] * units.weights()

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -21,17 +21,22 @@ from mfgeom.core.limits import MAX_DRAWS, require_count
 from mfgeom.core.storage.tensors import unit
 from mfgeom.core.text.positions import Positions, Selection, as_selection, describe_selection
 from mfgeom.core.vectors import Vectors
+from mfgeom.engine.batch import Batch
 from mfgeom.engine.conditions import Hook
 from mfgeom.engine.rounding import rounding_of
+from mfgeom.hooks.arithmetic import Stream
 from mfgeom.hooks.edits import default_scale
-from mfgeom.hooks.placement import Edit
+from mfgeom.hooks.placement import Change, Edit
 from mfgeom.hooks.reading import selected_positions
 from mfgeom.models.config import HookConfig
 from mfgeom.models.info import Model, ModelInfo, info_of
 from mfgeom.steering.effects.kinds import EditChoice, Kind, kind_for
 from mfgeom.steering.evidence.confounds import confounds
 from mfgeom.steering.evidence.terms import Terms
-from mfgeom.steering.scores.task import Metric, Prompts, Task
+from mfgeom.steering.judged.results import as_table, blank, unedited_ratings, variance
+from mfgeom.steering.judged.sampled import Sampled
+from mfgeom.steering.judged.task import Judged
+from mfgeom.steering.scores.task import Metric, Prompts, Task, require_no_metric
 from mfgeom.steering.scores.units import Units
 from mfgeom.steering.setup import at_layers, attrs_of, config_for
 
@@ -51,13 +56,15 @@ class Experiment:
     topics: Mapping[str, str] | None = None
     acts: Activations | None = None
     """What the directions were fitted on."""
+    sampled: Sampled | None = None
+    """For a judged task, whose unedited replies are then the `task`."""
 
     @classmethod
     def of(
         cls,
         model: Model,
         dirs: Directions | Vectors,
-        prompts: Prompts,
+        prompts: Prompts | Judged,
         layers: Layers,
         *,
         edit: EditChoice = "add",
@@ -76,21 +83,23 @@ class Experiment:
         config = config_for(info, dirs, config)
         dirs = at_layers(info, dirs, config, layers)
         kind = kind_for(edit, dirs, scale, usual_scale, to)
-        task = Task.of(info, prompts, config, metric)
-        experiment = cls(info, config, dirs, task, kind, as_selection(positions), topics, acts)
+        if isinstance(prompts, Judged):
+            require_no_metric(metric)
+            Terms(blank(prompts).assign_coords(_concepts(dirs, topics))).require_some()  # Before any is sampled.
+            sampled = Sampled(info, config, prompts)
+            task = as_table(sampled)
+        else:
+            sampled, task = None, Task.of(info, prompts, config, metric)
+        experiment = cls(info, config, dirs, task, kind, as_selection(positions), topics, acts, sampled)
         experiment.terms.require_some()
         last_run = np.array([len(row.ids) - 2 for row in task.rows])
-        if (np.array(experiment.first_edited) > last_run).all():
+        first_edited = [int(own[0]) for own in selected_positions(task.rows, experiment.selection, spare_start=True)]
+        if (first_edited > last_run).all():
             raise MfgeomError(
                 f"No score depends on the positions {describe_selection(experiment.selection)!r}: they come after "
                 'the last position that predicts an answer. Use "generated", which includes the prompt\'s last token.'
             )
         return experiment
-
-    @cached_property
-    def first_edited(self) -> list[int]:
-        """For each row of the task."""
-        return [int(own[0]) for own in selected_positions(self.task.rows, self.selection, spare_start=True)]
 
     @cached_property
     def units(self) -> Units:
@@ -99,20 +108,24 @@ class Experiment:
     @cached_property
     def blank(self) -> xr.Dataset:
         """A result with its coordinates and provenance, and nothing in it yet."""
-        coords = {"layer": list(self.dirs.layers), "concept": list(self.dirs.concepts), **self.units.coords()}
+        coords = {"layer": list(self.dirs.layers), **_concepts(self.dirs, self.topics)}
         fitted = self.dirs.fitted or (None if self.acts is None else Fitted.on(self.acts.stimuli))
-        coords |= confounds(self.task.table, fitted)
+        if self.sampled is None:
+            result = xr.Dataset(coords=self.units.coords() | confounds(self.task.table, fitted))
+        else:
+            ratings = unedited_ratings(self.sampled)
+            result = blank(self.sampled.task, fitted).assign(
+                baseline=ratings.mean("sample"), variance=variance(ratings)
+            )
         floors = [fitted.label_floors.get(name, 0.0) if fitted else 0.0 for name in self.dirs.concepts]
         if max(floors) > 1 / MAX_DRAWS:
             coords["label_floor"] = ("concept", floors)
-        if self.topics:
-            coords["topic"] = ("concept", [self.topics.get(name, name) for name in self.dirs.concepts])
         attrs: dict[str, Any] = {
             **self.kind.attrs,
             "edited_positions": describe_selection(self.selection),
             "rounding_floor": rounding_of(self.info, self.config).floor,
         }
-        return xr.Dataset(coords=coords, attrs=attrs_of(self.info, self.dirs, self.config) | attrs)
+        return result.assign_coords(coords).assign_attrs(attrs_of(self.info, self.dirs, self.config) | attrs)
 
     @cached_property
     def terms(self) -> Terms:
@@ -125,14 +138,17 @@ class Experiment:
         dose: float,
         vector: Float[Tensor, " d_model"] | None = None,
         random: Float[Tensor, " d_model"] | None = None,
+        gain: float = 1.0,
     ) -> Hook:
         """The edit of one concept at one layer, both by their places in `dirs`.
 
         A control's `vector` takes the place of the concept's own. A `random` control moves each token as far as the
         concept's edit does: ablating a random direction, for one, would otherwise barely move the stream.
+        Each token's move is then multiplied by `gain`.
         """
         vector = self.dirs.values[layer, concept] if vector is None else vector
         change = self.kind.change(layer, concept, dose, vector, random)
+        change = change if gain == 1 else partial(_amplified, change, gain)
         return self.config.hook(self.dirs.layers[layer]), Edit(self.kind.attrs["edit"], change, self.selection)
 
     def random_directions(self, layer: int, count: int, seed: int) -> Float[Tensor, "control d_model"]:
@@ -144,3 +160,12 @@ class Experiment:
 def require_controls(controls: int) -> None:
     if controls:
         require_count("controls", controls, MAX_DRAWS)
+
+
+def _concepts(dirs: Directions, topics: Mapping[str, str] | None) -> dict[str, Any]:
+    owned = {"topic": ("concept", [topics.get(name, name) for name in dirs.concepts])} if topics else {}
+    return {"concept": list(dirs.concepts), **owned}
+
+
+def _amplified(change: Change, gain: float, stream: Stream, batch: Batch) -> Stream:
+    return stream.lerp(change(stream, batch), gain)

@@ -15,17 +15,22 @@ import einops
 import numpy as np
 import torch
 from jaxtyping import Float, Int
+from scipy.sparse import csr_array
 from torch import Tensor
 
 from mfgeom.core.errors import MfgeomError, is_out_of_memory
+from mfgeom.core.text.positions import Selection
 from mfgeom.engine.batch import Batch, ByToken
 from mfgeom.engine.conditions import Hook
 from mfgeom.engine.forward import Pass
 from mfgeom.engine.loop import Job, passes
 from mfgeom.engine.sites import as_vectors
-from mfgeom.steering.effects.experiment import Experiment
+from mfgeom.hooks.reading import selected_positions
+from mfgeom.models.config import HookConfig
+from mfgeom.models.info import ModelInfo
 from mfgeom.steering.scores.scoring import require_finite_scores
 from mfgeom.steering.scores.sequences import Sequences, read_scores
+from mfgeom.steering.scores.task import Task
 
 Gradient = Float[Tensor, "batch position d_model"]
 
@@ -70,6 +75,10 @@ Find = Callable[[Float[Tensor, ""], Taps], Iterator[ByToken]]
 """From a batch's total score and its taps, one gradient for each cell: a layer, or a component that reads one."""
 
 
+def at_each_tap(total: Float[Tensor, ""], taps: Taps) -> Iterator[ByToken]:
+    return iter(taps.gradients(total, None, taps.names, keep=False))
+
+
 class Seen(NamedTuple):
     """One cell's gradient in one batch, in float32."""
 
@@ -93,7 +102,11 @@ class Batched(NamedTuple):
 
 @dataclass(eq=False)
 class Backward:
-    experiment: Experiment
+    info: ModelInfo
+    config: HookConfig
+    task: Task
+    selection: Selection
+    """The tokens that are edited."""
     tapped: Sequence[str]
     find: Find
     edited: Sequence[str]
@@ -101,31 +114,48 @@ class Backward:
 
     def run(self, reduce: Callable[[Seen], Any]) -> Iterator[Batched]:
         """`reduce` must add nothing up: after a lack of memory it sees some sequences again."""
-        experiment, sequences = self.experiment, self.sequences
+        sequences = self.sequences
         # An opening that the rows share is run without gradients, so it must end before the first edited token.
-        firsts = [experiment.first_edited[row] for row in sequences.carriers]
+        firsts = [int(own[0]) for own in selected_positions(sequences.rows, self.selection, spare_start=True)]
         spans = [(min(start, first), stop) for first, (start, stop) in zip(firsts, sequences.spans, strict=True)]
         job = Job("Slopes", sequences.rows, spans, sequences.unembedded, gradients=True, precise=True)
-        return passes(experiment.info, experiment.config, job, partial(self._read, reduce))
+        return passes(self.info, self.config, job, partial(self._read, reduce))
 
     @cached_property
     def row_weights(self) -> Float[np.ndarray, " row"]:
-        """Each row's weight in the total: its weight in the score, or failing that in the bias, or 1."""
-        units = self.experiment.units
-        score, bias = units.weights(), units.weights("bias_weight")
+        """Each row's weight in the total: its weight in the score, or failing that in the bias, or 1.
+
+        A sampled reply's own gradient is wanted, so it counts once, however many rows hold it.
+        """
+        if self.task.sampler is not None:
+            return np.isin(np.arange(len(self.task.rows)), self.sequences.own_rows).astype(float)
+        score, bias = self.task.units.weights(), self.task.units.weights("bias_weight")
         return np.select([score != 0, bias != 0], [score, bias], 1.0)
 
     @cached_property
     def sequences(self) -> Sequences:
         """Rows share a sequence only if their item is the same, and their bias is the same multiple of their score."""
-        units = self.experiment.units
+        units, rows = self.task.units, self.task.rows
+        if self.task.sampler is not None:
+            return Sequences.of(self.info, rows, [row.ids for row in rows])
         columns = ["weight", "bias_weight"] if units.has_bias else ["weight"]
         multiples = [(units.weights(column) / self.row_weights).tolist() for column in columns]
-        apart = list(zip(units.of_row.tolist(), *multiples, strict=True))
-        return Sequences.of(self.experiment.info, self.experiment.task.rows, apart)
+        return Sequences.of(self.info, rows, list(zip(units.of_row.tolist(), *multiples, strict=True)))
+
+    @cached_property
+    def to_rows(self) -> csr_array:
+        """A `[row, sequence]` matrix, which turns the sequences' slopes into slopes that add up as the rows' would.
+
+        A sequence's slope is that of all its rows' weighted scores. One row takes it, in units of its own weight.
+        """
+        sequences, shape = self.sequences, (len(self.task.rows), len(self.sequences.rows))
+        if self.task.sampler is None:
+            return csr_array((1 / self.row_weights[sequences.own_rows], (sequences.own_rows, range(shape[1]))), shape)
+        owners = np.repeat(np.arange(shape[1]), list(map(len, sequences.scored)))
+        return csr_array((np.ones(shape[0]), (np.concatenate(sequences.scored), owners)), shape)
 
     def _read(self, reduce: Callable[[Seen], Any], run: Pass) -> Batched:
-        task, taps = self.experiment.task, Taps(self.tapped)
+        task, taps = self.task, Taps(self.tapped)
         with _explained():
             found = read_scores(run, task, self.sequences, taps.hooks)
         scores = found.values.detach().cpu()
@@ -133,7 +163,7 @@ class Backward:
         total = found.values[0] @ torch.from_numpy(self.row_weights[found.rows]).float().to(found.values.device)
         sequences, reduced = list(run.rows), []
         for cell, gradient in enumerate(self.find(total, taps)):
-            chosen = run.batch.mask(self.experiment.selection, True, gradient.device)
+            chosen = run.batch.mask(self.selection, True, gradient.device)
             kept = as_vectors(gradient).float() * einops.rearrange(chosen, "batch position -> batch position 1")
             stream = as_vectors(taps.values[self.edited[cell]]).float().to(kept.device)
             with torch.no_grad():

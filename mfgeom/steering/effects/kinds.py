@@ -41,20 +41,22 @@ class Site(NamedTuple):
     """The concepts' directions, and then their word-only directions if there are any."""
     constant: Float[Tensor, "..."]
     """This layer's part of the kind's `constants`."""
-    weights: Float[Tensor, "term concept batch"] | None
-    """What each row counts for in each term. None if no nulls are wanted."""
+    has_nulls: bool
     random: Float[Tensor, "draw d_model"] | None
     flipped: Vectors | None
     """The directions of the nulls, for a kind that `needs` them."""
 
 
 class Slopes(NamedTuple):
+    """For each row of a batch."""
+
     rows: Float[Tensor, "set concept batch"]
     """Of each of the site's `directions`."""
-    summed_gradient: Float[Tensor, "term concept d_model"] | None = None
-    """A null direction's product with this is its slope in each term. It serves the nulls that are not given below."""
-    random: Float[Tensor, "_draw term concept"] | None = None
-    flipped: Float[Tensor, "_draw term concept"] | None = None
+    gradient: Float[Tensor, "#concept batch d_model"] | None = None
+    lengths: Float[Tensor, "concept 1"] | float = 1.0
+    """A null direction's slope is its product with `gradient`, times these. That serves the nulls not given below."""
+    random: Float[Tensor, "_draw concept batch"] | None = None
+    flipped: Float[Tensor, "_draw concept batch"] | None = None
 
 
 @dataclass(frozen=True)
@@ -117,7 +119,7 @@ class Adding(Kind):
         if self.dirs.dose_units(self.scale)[1]:
             gradient = gradient * torch.linalg.vector_norm(at.stream, dim=-1, keepdim=True)
         by_row, length = gradient.sum(1), einops.rearrange(at.constant, "concept -> concept 1")
-        return Slopes(at.directions @ by_row.T * length, None if at.weights is None else at.weights @ by_row * length)
+        return Slopes(at.directions @ by_row.T * length, einops.rearrange(by_row, "row d -> 1 row d"), length)
 
 
 @dataclass(frozen=True)
@@ -151,12 +153,11 @@ class Ablating(Kind):
             found = [(linear(to_centre, flat[part]) * linear(at.gradient, flat[part])).sum(1) for part in parts]
             return einops.rearrange(torch.cat(found, -1), "row (set concept) -> set concept row", set=len(vectors))
 
-        if at.weights is None:
+        if not at.has_nulls:
             return Slopes(of(at.directions))
         moves = einops.einsum(to_centre, at.directions[0], "row token d, concept d -> concept row token")
-        by_token = einops.einsum(at.weights, moves, "term concept row, concept row token -> term concept row token")
-        summed = einops.einsum(by_token, at.gradient, "term concept row token, row token d -> term concept d")
-        return Slopes(of(at.directions), summed, flipped=_flipped_terms(at, of))
+        by_row = einops.einsum(moves, at.gradient, "concept row token, row token d -> concept row d")
+        return Slopes(of(at.directions), by_row, flipped=_flipped(at, of))
 
 
 @dataclass(frozen=True)
@@ -187,12 +188,12 @@ class UsersEdit(Kind):
         def of(vectors: Vectors) -> Float[Tensor, "set concept batch"]:
             return torch.stack([torch.stack([(moves(d) * at.gradient).sum((1, 2)) for d in own]) for own in vectors])
 
-        if at.weights is None or at.random is None:
+        if at.random is None:
             return Slopes(of(at.directions))
         distances = torch.stack([torch.linalg.vector_norm(moves(d), dim=-1) for d in at.directions[0]])
         by_token = torch.stack([(unit(moves(d)).nan_to_num() * at.gradient).sum(-1) for d in at.random])
         by_row = einops.einsum(by_token, distances, "draw row token, concept row token -> draw concept row")
-        return Slopes(of(at.directions), None, _terms(by_row, at.weights), _flipped_terms(at, of))
+        return Slopes(of(at.directions), random=by_row, flipped=_flipped(at, of))
 
     def _call(self, stream: Stream, direction: Direction, dose: float) -> Stream:
         return checked(self.function, stream, direction.clone(), dose)
@@ -243,18 +244,12 @@ def _as_long_as(wanted: Stream, moves: Stream) -> Stream:
     return unit(moves).nan_to_num() * torch.linalg.vector_norm(wanted, dim=-1, keepdim=True)
 
 
-def _terms(
-    by_row: Float[Tensor, "draw concept row"], weights: Float[Tensor, "term concept row"]
-) -> Float[Tensor, "draw term concept"]:
-    return einops.einsum(by_row, weights, "draw concept row, term concept row -> draw term concept")
-
-
-def _flipped_terms(
+def _flipped(
     at: Site, slopes_of: Callable[[Vectors], Float[Tensor, "draw concept row"]]
-) -> Float[Tensor, "draw term concept"] | None:
+) -> Float[Tensor, "draw concept row"] | None:
     """A direction that was fitted on flipped labels is applied at unit length. Its slope then counts by its length."""
-    if at.flipped is None or at.weights is None:
+    if at.flipped is None:
         return None
     lengths = torch.linalg.vector_norm(at.flipped, dim=-1, keepdim=True)
     by_row = slopes_of(at.flipped / lengths.clamp(min=1e-30)) * lengths
-    return _terms(by_row.where(lengths != 0, 0.0), at.weights)
+    return by_row.where(lengths != 0, 0.0)

@@ -1,19 +1,17 @@
 """`sweep`: exactly what editing each direction does to each score.
 
-1. List the conditions: every concept at every layer and dose, and the controls of two nulls.
-2. Score the task under each (`scoring.measure`).
+1. List the conditions: every concept at every layer and dose, and the controls of two nulls (`grid`).
+2. Score the task under each. A judged task's replies are generated and rated again.
 3. Keep every item's effect; `specificity` reduces them.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import product
+import copy
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import einops
 import numpy as np
-import torch
 import xarray as xr
-from jaxtyping import Float, Shaped
+from jaxtyping import Shaped
 from torch import Tensor
 
 from mfgeom.core.choices import AblationTarget, DoseScale
@@ -21,33 +19,30 @@ from mfgeom.core.directions import Directions
 from mfgeom.core.errors import MfgeomError, require_choice
 from mfgeom.core.layers import Layers, at_depths, describe
 from mfgeom.core.storage.files import PathLike
-from mfgeom.core.storage.tensors import unit
 from mfgeom.core.text.positions import Positions
 from mfgeom.core.vectors import Vectors
-from mfgeom.engine.conditions import Hook
 from mfgeom.hooks.edits import require_finite
 from mfgeom.models.config import HookConfig
 from mfgeom.models.info import Model, uses_model
 from mfgeom.probes.fitting import CONTROLS
-from mfgeom.probes.flips import CarriedFits
 from mfgeom.steering.effects.experiment import Experiment, require_controls
-from mfgeom.steering.effects.kinds import EditChoice, Kind
-from mfgeom.steering.scores.scoring import Measured, measure
+from mfgeom.steering.effects.grid import Grid
+from mfgeom.steering.effects.kinds import EditChoice
+from mfgeom.steering.judged.results import described, variance, with_perplexity
+from mfgeom.steering.judged.sampled import Sampled
+from mfgeom.steering.judged.task import Judged
+from mfgeom.steering.scores.scoring import measure
 from mfgeom.steering.scores.task import Metric, Prompts
-from mfgeom.steering.scores.units import Units
 
 DEFAULT_DOSES = (0.1, 0.2)
-NULLS = ["random", "flipped"]
-
-_Cell = tuple[int, int, int | slice, int]
-"""A variant (0 for the direction itself, then each null's controls), a layer, some concepts and a dose."""
+DEFAULT_KL = (-2.0, -0.5, 0.0, 0.5, 2.0)
 
 
 @uses_model
 def sweep(
     model: Model,
     dirs: Directions | Vectors,
-    prompts: Prompts,
+    prompts: Prompts | Judged,
     edit: EditChoice = "add",
     layers: Layers | None = None,
     doses: Any = None,
@@ -55,6 +50,7 @@ def sweep(
     controls: int = CONTROLS,
     config: HookConfig | None = None,
     *,
+    kl: Any = None,
     positions: Positions = "all",
     band: bool = False,
     metric: Metric | None = None,
@@ -69,7 +65,7 @@ def sweep(
     Args:
         model: From `load_model`.
         dirs: The directions. Those from `fit` bring the controls of the label null.
-        prompts: A prompt table, as from `read_prompts`.
+        prompts: A prompt table, as from `read_prompts`, or a `Judged` task.
         edit: `"add"`, `"ablate"`, or a function `(stream, direction, dose)` that treats each token alone. It gets a
             unit direction and each dose as it is given. Its controls are the same function of the null directions,
             and a random one is scaled to move each token as far as the real edit does.
@@ -79,6 +75,9 @@ def sweep(
         controls: Draws of each null: random directions, and each concept refitted on flipped labels. They are
             most of the cost; 0 skips them.
         config: The template and protocol. By default the model's, at the directions' site.
+        kl: Divergences in place of doses, with a minus sign to subtract. Each cell's dose is then found, and is kept as
+            `size`; controls get the same KL. A judged task's default is 0.5 and 2 in both directions and 0, with
+            controls at 2. On such a task they get the real edit's KL in any case.
         positions: The tokens to edit.
         band: Edit all of `layers` at once. The result's one `layer` is then the first of them.
         metric: A score of your own, as for `score`.
@@ -87,13 +86,13 @@ def sweep(
         to: Where ablation goes, as for `ablate`.
         seed: For the random directions.
         checkpoint: A folder in which a killed sweep finds its progress. It is not used with hooks, a metric or an
-            edit of your own.
+            edit of your own. For a judged task it keeps the ratings.
 
     Returns:
         `effect`, the change in each score, over `(layer, concept[, dose], item)`; the unedited `baseline`; and
         `kl`, the divergence of the next-token distribution. A table without items gives the axis `row` instead,
         and `kl` over `prompt`. `null_effect` and `null_kl` hold the same for the controls, and `bias` the change
-        in a balanced table's lean. Pass it all to `specificity`.
+        in a balanced table's lean. A judged task adds all that `score` gives for it. Pass it all to `specificity`.
 
     >>> effects = mg.steering.sweep(model, dirs, mg.data.prompts()[:6], layers=[2], doses=[0.1], controls=0)
     >>> effects["effect"].dims
@@ -101,58 +100,63 @@ def sweep(
     """
     layers = at_depths(dirs.layers, 0.5) if layers is None else layers
     options: dict[str, Any] = {"edit": edit, "scale": scale, "to": to, "positions": positions, "metric": metric}
-    experiment = Experiment.of(model, dirs, prompts, layers, topics=topics, config=config, **options)
-    dirs = experiment.dirs
-    dirs.require_finite()
+    if isinstance(prompts, Judged) and checkpoint is not None:
+        prompts = copy.copy(prompts)
+        prompts.checkpoint = checkpoint
+    if isinstance(prompts, Judged) and doses is None and kl is None and edit != "ablate":
+        kl, control_doses = DEFAULT_KL, control_doses or DEFAULT_KL[-1:]
+    if kl is not None and (doses is not None or edit == "ablate"):
+        raise MfgeomError("`kl` takes the place of `doses`, so it goes with neither those nor an ablation.")
     require_controls(controls)
-    chosen, tested = _doses(experiment.kind, doses, control_doses)
-    places = list(range(len(dirs.layers)))
+    steps = _doses(edit != "ablate", doses if kl is None else kl, control_doses)
+    experiment = Experiment.of(model, dirs, prompts, layers, topics=topics, config=config, **options)
+    experiment.dirs.require_finite()
+    places = list(range(len(experiment.dirs.layers)))
     bands = [places] if band else [[place] for place in places]
-    flipped = _flipped(dirs, controls)
-    cells, conditions = zip(*_conditions(experiment, bands, chosen, tested, flipped, seed), strict=True)
-    vectors = dirs.layers, dirs.values, experiment.kind.constants, flipped
-    inputs = experiment.blank.attrs, bands, *vectors, chosen, tested, seed
-    title = f"Sweep ({experiment.kind.attrs['edit']})"
-    checkpoint = None if callable(edit) else checkpoint  # What a function computes cannot be told from its name.
-    found = measure(experiment.info, experiment.config, experiment.task, conditions, title, checkpoint, inputs)
-    shape = 1 + len(NULLS) * controls, len(bands), len(dirs.concepts), len(chosen)
-    result = experiment.blank.isel(layer=[own[0] for own in bands]).assign_coords(dose=list(chosen))
-    result = result.assign(_variables(experiment.units, found, cells, shape)).assign_attrs(seed=seed)
+    grid = Grid(experiment, bands, steps[0], kl is not None, steps[1], controls, seed)
+    result = experiment.blank.isel(layer=[own[0] for own in bands]).assign_coords(dose=list(grid.steps))
+    if experiment.sampled is not None:
+        result = result.assign(_generated(experiment.sampled, grid))
+    else:  # What a function computes cannot be told from its name.
+        result = result.assign(_scored(experiment, grid, None if callable(edit) else checkpoint))
     if controls:
-        result = result.assign(null_weight=_null_weights(flipped, bands)).assign_coords(null=NULLS)
-    if band:
-        result = result.assign_attrs(band=describe(dirs.layers))
+        result["null_weight"] = grid.null_weights()
+    if grid.by_kl:
+        result["size"] = ("layer", "concept", "dose"), grid.sizes
+    result = result.assign_attrs(seed=seed, **({"band": describe(experiment.dirs.layers)} if band else {}))
     return result if experiment.kind.has_dose else result.isel(dose=0, drop=True)
 
 
-def _variables(units: Units, found: Measured, cells: Sequence[_Cell], shape: tuple[int, ...]) -> dict[str, Any]:
-    """Each condition's results at its cell of a grid of this shape. What was not run is NaN."""
-
-    def on_grid(values: Float[np.ndarray, "condition unit"]) -> Float[np.ndarray, "variant layer concept dose unit"]:
-        grid = np.full((*shape, values.shape[-1]), np.nan)
-        for cell, own in zip(cells, values, strict=True):
-            grid[cell] = own
-        return grid
-
-    axes = ["layer", "concept", "dose"]
-    variables: dict[str, Any] = {"baseline": (units.axis, units.total(found.baseline))}
+def _scored(experiment: Experiment, grid: Grid, checkpoint: PathLike | None) -> dict[str, xr.DataArray]:
+    (cells, conditions), units, dirs = grid.conditions(), experiment.units, experiment.dirs
+    vectors = dirs.layers, dirs.values, experiment.kind.constants, grid.flipped
+    inputs = experiment.blank.attrs, grid.bands, *vectors, grid.steps, grid.by_kl, grid.tested, grid.seed
+    title = f"Sweep ({experiment.kind.attrs['edit']})"
+    found = measure(experiment.info, experiment.config, experiment.task, conditions, title, checkpoint, inputs)
     parts = {"effect": (units.axis, units.total(found.effect)), "kl": (units.prompt_axis, units.prompt_mean(found.kl))}
-    for name, (axis, values) in parts.items():
-        grid = on_grid(values)
-        variables[name] = [*axes, axis], grid[0]
-        if len(grid) > 1:
-            by_null = einops.rearrange(grid[1:], "(null control) ... -> null control ...", null=len(NULLS))
-            variables[f"null_{name}"] = ["null", "control", *axes, axis], by_null
     if units.has_bias:
-        variables["bias"] = [*axes, units.axis], on_grid(units.total(found.effect, "bias_weight"))[0]
+        parts["bias"] = units.axis, units.total(found.effect, "bias_weight")
+    variables = {"baseline": xr.DataArray(units.total(found.baseline), dims=units.axis)}
+    for name, (axis, values) in parts.items():
+        variables |= grid.variables(cells, name, xr.DataArray(values, dims=["condition", axis]), name != "bias")
     return variables
 
 
-def _null_weights(flipped: Float[Tensor, "layer control concept d_model"], bands: list[list[int]]) -> xr.DataArray:
-    """A flipped control runs at unit length, and its effect then counts by its own length."""
-    lengths = torch.linalg.vector_norm(flipped, dim=-1).double().numpy()
-    by_band = np.stack([lengths[band].mean(0) for band in bands], axis=1)
-    return xr.DataArray(np.stack([np.ones_like(by_band), by_band]), dims=["null", "control", "layer", "concept"])
+def _generated(sampled: Sampled, grid: Grid) -> dict[str, xr.DataArray]:
+    """A dose of 0 has the unedited replies."""
+    cells, conditions = grid.conditions()
+    edited = [place for place, cell in enumerate(cells) if grid.steps[cell.step]]
+    new = dict(zip(edited, sampled.under([conditions[place] for place in edited]) if edited else [], strict=True))
+    unedited = with_perplexity(sampled)
+    found = described(sampled, [unedited, *(new.get(place, unedited) for place in range(len(cells)))])
+    variables = {f"baseline_{name}": found[name].isel(condition=0) for name in ("length", "broken", "unrated", "text")}
+    is_real = [True, *(cell.variant == 0 for cell in cells)]
+    variables["pooled_variance"] = variance(found["rating"].isel(condition=is_real), ["condition", "sample"])
+    change = found[["score", "length"]] - found[["score", "length"]].isel(condition=0)
+    found = found.assign(effect=change["score"], length_change=change["length"]).isel(condition=slice(1, None))
+    for name, values in found.items():
+        variables |= grid.variables(cells, str(name), values, name in ("effect", "kl"))
+    return variables
 
 
 def distinct(values: Sequence[float] | float | Shaped[np.ndarray, "..."] | Shaped[Tensor, "..."]) -> tuple[float, ...]:
@@ -161,46 +165,14 @@ def distinct(values: Sequence[float] | float | Shaped[np.ndarray, "..."] | Shape
     return tuple(dict.fromkeys(numbers.ravel().tolist()))
 
 
-def _doses(kind: Kind, doses: Any, control_doses: Any) -> tuple[tuple[float, ...], tuple[float, ...]]:
+def _doses(has_dose: bool, doses: Any, control_doses: Any) -> tuple[tuple[float, ...], tuple[float, ...]]:
     """The doses, and those at which the controls run."""
-    chosen = distinct(DEFAULT_DOSES if doses is None else doses) if kind.has_dose else (1.0,)
+    chosen = distinct(DEFAULT_DOSES if doses is None else doses) if has_dose else (1.0,)
     if not chosen:
         raise MfgeomError("The list of doses is empty. Give at least one.")
     for dose in chosen:
         require_finite("dose", dose)
-    tested = chosen if control_doses is None or not kind.has_dose else distinct(control_doses)
+    tested = chosen if control_doses is None or not has_dose else distinct(control_doses)
     for dose in tested:
         require_choice("control dose", dose, chosen)
     return chosen, tested
-
-
-def _flipped(dirs: Directions, controls: int) -> Float[Tensor, "layer control concept d_model"]:
-    """NaN for those that the directions do not carry."""
-    layers, concepts, width = dirs.values.shape
-    flipped = torch.full((layers, controls, concepts, width), torch.nan)
-    carried = CarriedFits(dirs, controls)
-    flipped[:, : carried.count] = carried.values
-    return flipped
-
-
-def _conditions(
-    experiment: Experiment,
-    bands: list[list[int]],
-    doses: tuple[float, ...],
-    control_doses: tuple[float, ...],
-    flipped: Float[Tensor, "layer control concept d_model"],
-    seed: int,
-) -> Iterator[tuple[_Cell, list[Hook]]]:
-    layers, controls, concepts, _ = flipped.shape
-    random = [experiment.random_directions(layer, controls, seed) for layer in range(layers)]
-    one_size = experiment.kind.shares_random_controls
-    for (place, band), (step, dose), concept in product(enumerate(bands), enumerate(doses), range(concepts)):
-        yield (0, place, concept, step), [experiment.hook(layer, concept, dose) for layer in band]
-        for control in range(controls if dose in control_doses else 0):
-            if concept == 0 or not one_size:
-                hooks = [experiment.hook(layer, concept, dose, random=random[layer][control]) for layer in band]
-                yield (1 + control, place, slice(None) if one_size else concept, step), hooks
-            if flipped[band, control, concept].isfinite().all():
-                vectors = unit(flipped[:, control, concept]).nan_to_num()
-                hooks = [experiment.hook(layer, concept, dose, vectors[layer]) for layer in band]
-                yield (1 + controls + control, place, concept, step), hooks

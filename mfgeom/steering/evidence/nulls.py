@@ -31,20 +31,20 @@ def direction_nulls(effects: xr.Dataset, terms: Terms, term: str, adjusted: bool
         return effects[name].sel(term=term, drop=True).astype(float)
     if "null_effect" not in effects:
         return None
-    effect = effects["null_effect"].reset_coords(drop=True).drop_vars(terms.axis, errors="ignore")
+    effect = terms.comparable(effects["null_effect"]).reset_coords(drop=True).drop_vars(terms.axis, errors="ignore")
     weights = terms.weights(adjusted).sel(term=term, drop=True)
     return summed(effect, weights, terms.axis) * effects.get("null_weight", 1.0)
 
 
 def item_null(effect: xr.DataArray, terms: Terms, term: str, n: int, seed: int) -> xr.DataArray:
     """The term with the units dealt anew, or their signs flipped, along a `control` axis."""
-    if term != "specificity":
-        mean = terms.means[term]
-        signs = xr.DataArray(_signs(terms, n, seed), dims=["control", "unit"])
-        weight = summed(mean.counts, mean.chosen)
-        return summed(terms.by_unit(terms.by_prompt(effect, term) * mean.chosen), signs, "unit") / weight.where(
-            weight > 0
-        )
+    if not terms.deals_items(term):
+        shares = xr.DataArray(0.0)
+        for name, sign in PARTS[term].items():
+            weight = summed(terms.means[name].counts, terms.means[name].chosen)
+            shares = shares + sign * terms.means[name].chosen / weight.where(weight > 0)
+        by_prompt = terms.by_prompt(effect, next(iter(PARTS[term]))) * shares
+        return summed(terms.by_unit(by_prompt), xr.DataArray(_signs(terms, n, seed), dims=["control", "unit"]), "unit")
     counted = np.flatnonzero(terms.counted)
     total, count = (
         own.isel(prompt=counted) for own in (terms.by_prompt(effect, "on_target"), terms.means["on_target"].counts)
@@ -59,7 +59,7 @@ def item_null(effect: xr.DataArray, terms: Terms, term: str, n: int, seed: int) 
 def item_floor(terms: Terms, term: str) -> xr.DataArray:
     """For each concept, the chance that the items' null gives the observation back. No p-value can be lower."""
     units = units_of(terms, term)
-    if term != "specificity":
+    if not terms.deals_items(term):
         return 0.5**units
     return units.copy(data=1 / special.comb(_hands(terms).max() + 1, units.to_numpy()).clip(min=1))
 

@@ -11,6 +11,7 @@ from mfgeom.core.choices import TermName
 from mfgeom.stats.pvalues import ALPHA, TIE, corrected_p
 from mfgeom.steering.effects.kinds import expected_sign
 from mfgeom.steering.evidence.nulls import ITEM_DRAWS, item_null, run_adjusted_tests, run_tests, units_of
+from mfgeom.steering.evidence.replies import about_replies, doubts, is_damaged
 from mfgeom.steering.evidence.terms import Term, Terms, summed
 from mfgeom.steering.evidence.verdicts import verdicts, why_untested
 
@@ -27,7 +28,8 @@ def specificity(
         effects: The result of either.
         term: What to test: `"specificity"`, `"contrast"`, `"on_target"` or `"off_target"`. By default the first of
             these that the prompts support; the attribute `tested` says which.
-        kl_budget: A sweep's cell with a higher mean KL, in nats, is `damage`.
+        kl_budget: A sweep's cell with a higher mean KL, in nats, is `damage`. On a judged task, damage means broken
+            replies instead.
         alpha: The level of the tests.
 
     Returns:
@@ -45,6 +47,8 @@ def specificity(
         - `units`, a concept's independent items; `least_p`, below which its p cannot go; and `detectable`, the
           smallest effect that the study would find four times in five.
         - For a sweep, `kl`, and `max_dose`, the largest dose up to which it stays inside the budget.
+        - For a judged task, `efficiency` and the `length_change` in tokens; and for its sweep the judge's mean `score`,
+          `perplexity`, `repetition`, and the shares of replies that are `broken` or `unrated`.
         - For slopes with `acts`, the term for the word-only direction (`words`), the direction's lead over it
           (`beyond_words`, with bounds) and that lead's corrected `p_words`.
 
@@ -67,13 +71,24 @@ def specificity(
     result["units"] = units_of(terms, tested)
     tests = {name: _tested(effects, terms, name, found[name], sign, alpha) for name in {tested, "on_target"}}
     result = result.assign(tests[tested].drop_vars("passes")).assign(p_on_target=tests["on_target"]["p"])
-    result["why_untested"] = why_untested(result.assign_coords(effects["concept"].coords), terms)
+    unsure = doubts(effects, terms) if terms.is_judged else {}
+    result["why_untested"] = why_untested(result.assign_coords(effects["concept"].coords), terms, unsure)
+    for cells in unsure.values():
+        result["p"] = result["p"].where(~cells)
     if "words" in effects:
         result = result.assign(_against_words(effects, terms, tested, sign))
     damage = xr.zeros_like(result["p"], dtype=bool)
+    if terms.is_judged:
+        result = result.assign(about_replies(effects, terms, found["on_target"].mean))
+    if "size" in effects:
+        result["size"] = effects["size"]
     if "kl" in effects:
-        result = result.assign(_divergences(effects, kl_budget)).assign_attrs(kl_budget=kl_budget)
-        damage = result["kl"] > kl_budget
+        result = result.assign(_divergences(effects))
+        damage = is_damaged(effects) if terms.is_judged else result["kl"] > kl_budget
+        result = result if terms.is_judged else result.assign_attrs(kl_budget=kl_budget)
+        if "dose" in effects.dims:
+            size = abs(effects["dose"])
+            result["max_dose"] = size.where(size < size.where(damage).min("dose").fillna(np.inf)).max("dose")
         # Breakage lowers a target's log-probability. An item's score is a choice, which an edit may well turn.
         if terms.axis == "row":
             damage = damage | ((sign > 0) & found["on_target"].surely(-1))
@@ -141,13 +156,9 @@ def _against_words(effects: xr.Dataset, terms: Terms, tested: str, sign: xr.Data
     }
 
 
-def _divergences(effects: xr.Dataset, budget: float) -> dict[str, xr.DataArray]:
+def _divergences(effects: xr.Dataset) -> dict[str, xr.DataArray]:
     axis = "item" if "item" in effects.dims else "prompt"
     found = {"kl": effects["kl"].mean(axis)}
     if "null_kl" in effects:
         found["null_kl"] = effects["null_kl"].mean(["control", axis])
-    if "dose" in effects.dims:
-        size = abs(effects["dose"])
-        first_over = size.where(found["kl"] > budget).min("dose").fillna(np.inf)
-        found["max_dose"] = size.where(size < first_over).max("dose")
     return found

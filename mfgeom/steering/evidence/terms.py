@@ -32,6 +32,8 @@ class Term(NamedTuple):
     variance: xr.DataArray
     degrees: xr.DataArray
     """Of freedom."""
+    errors: xr.DataArray | float = np.nan
+    """Each unit's part in the mean's error. Their squares add up to the variance."""
 
     def bounds(self, level: float = 0.95) -> tuple[xr.DataArray, xr.DataArray]:
         return t_interval(self.mean, self.variance, self.degrees, level)
@@ -42,9 +44,10 @@ class Term(NamedTuple):
         return (sign * low > 0) & (sign * high > 0)
 
     def less(self, other: "Term") -> "Term":
-        return Term(
-            self.mean - other.mean, self.variance + other.variance, xr.ufuncs.minimum(self.degrees, other.degrees)
-        )
+        """A unit may have a part in both, as a prompt does whose replies two judges rate."""
+        errors = xr.DataArray(self.errors - other.errors)
+        degrees = xr.ufuncs.minimum(self.degrees, other.degrees)
+        return Term(self.mean - other.mean, (errors**2).sum("unit", skipna=False), degrees, errors)
 
 
 class Mean(NamedTuple):
@@ -60,7 +63,7 @@ class Terms:
 
     def __init__(self, result: xr.Dataset) -> None:
         self.result, self.axis = result, "item" if "item" in result.dims else "row"
-        self.about = result["about"].to_numpy()
+        self.about, self.is_judged = result["about"].to_numpy(), result.attrs.get("task") == "judged"
         size, prompts = result.sizes[self.axis], len(self.about)
         if self.axis == "item":
             self.of_prompt, target = np.arange(size), np.ones(size, dtype=bool)
@@ -81,6 +84,10 @@ class Terms:
             "off_target": Mean(target.astype(float), count, ~own & self.counted),
             "contrast": Mean(gaps, xr.ones_like(count), own & self.counted & (distractors > 0)),
         }
+
+    def deals_items(self, term: str) -> bool:
+        """Whether the items' null deals them to concepts. If every prompt has every judge, it flips signs instead."""
+        return term == "specificity" and not self.is_judged
 
     def require_some(self) -> None:
         if not self.own.any():
@@ -110,15 +117,38 @@ class Terms:
             require_choice("term", term, TERMS)
             if term not in supported:
                 raise MfgeomError(f"These prompts do not support the term {term!r}. Choose from: {listing(supported)}.")
-        return term or supported[0]
+        # Other judges show one direction's side effects. They are no rivals unless they have directions too.
+        is_alone = self.is_judged and self.own.any("prompt").sum() < 2
+        return term or ("on_target" if is_alone else supported[0])
 
     def estimates(self, effect: xr.DataArray) -> dict[str, Term]:
         found = {name: self._estimate(self.by_prompt(effect, name), mean) for name, mean in self.means.items()}
         return found | {"specificity": found["on_target"].less(found["off_target"])}
 
-    def by_prompt(self, effect: xr.DataArray, name: str) -> xr.DataArray:
+    def comparable(self, effect: xr.DataArray, scaled: bool = True) -> xr.DataArray:
+        """Effects on judges' ratings, in a form that can be averaged. Any others are returned as they are.
+
+        An item without a rating counts as 0, and its judge's other items count for that much more.
+        Judges have their own scales, so each one's effects are put in the units of the concept's own judge.
+        """
+        if not self.is_judged:
+            return effect
+        effect = effect.reset_coords(drop=True).drop_vars("item", errors="ignore")
+        judge = pd.factorize(self.about)[0]
+        members = xr.DataArray(np.eye(judge.max() + 1)[judge], dims=["item", "judge"])
+        if effect.isnull().any():
+            counted = members * self.counted.to_numpy()[:, np.newaxis]
+            share = summed(effect.notnull(), counted, "item") / counted.sum("item")
+            effect = effect.fillna(0) / share.where(share > 0).isel(judge=xr.DataArray(judge, dims="item"))
+        if not (scaled and judge.any()):
+            return effect
+        spreads = self.result["variance"].to_series().groupby(judge).transform("mean").to_numpy() ** 0.5
+        spread = xr.DataArray(np.where(spreads > 0, spreads, 1.0), dims="item")
+        return effect / spread * spread.where(self.own.rename(prompt="item")).mean("item").fillna(1.0)
+
+    def by_prompt(self, effect: xr.DataArray, name: str, scaled: bool = True) -> xr.DataArray:
         """Each prompt's weighted sum of effects under one of the `means`."""
-        effect = effect.reset_coords(drop=True).transpose(self.axis, ...)
+        effect = self.comparable(effect, scaled).reset_coords(drop=True).transpose(self.axis, ...)
         total = by_unit(self.of_prompt, (effect.to_numpy().T * self.means[name].weights).T)
         return xr.DataArray(total, effect.isel({self.axis: 0}, drop=True).coords, ["prompt", *effect.dims[1:]])
 
@@ -132,7 +162,9 @@ class Terms:
         names = list(dict.fromkeys(self.about.tolist()))
         is_about = np.equal.outer(self.about, np.array(names, dtype=object))
         chosen = xr.DataArray(is_about, {"other": names}, ["prompt", "other"]) & self.counted
-        return summed(self.by_prompt(effect, "on_target"), chosen) / summed(self.means["on_target"].counts, chosen)
+        return summed(self.by_prompt(effect, "on_target", scaled=False), chosen) / summed(
+            self.means["on_target"].counts, chosen
+        )
 
     def needs_adjusting(self, term: str) -> bool:
         """Whether its scores are margins, or move with a lean toward a fixed answer."""
@@ -188,9 +220,9 @@ class Terms:
         prompts = sizes.sum("unit").where(of.chosen.any("prompt"))
         weight = summed(of.counts, of.chosen).where(prompts > 0)
         mean = summed(total, of.chosen) / weight
-        squares = self.by_unit((total - mean * of.counts) * of.chosen) ** 2
-        variance = summed(squares, 1 / (1 - sizes / prompts).where(sizes < prompts), "unit") / weight**2
-        return Term(mean, variance, prompts**2 / (sizes**2).sum("unit") - 1)
+        errors = self.by_unit((total - mean * of.counts) * of.chosen) / weight
+        errors = errors / (1 - sizes / prompts).where(sizes < prompts) ** 0.5
+        return Term(mean, (errors**2).sum("unit", skipna=False), prompts**2 / (sizes**2).sum("unit") - 1, errors)
 
 
 def summed(values: xr.DataArray, weights: xr.DataArray, dim: str = "prompt") -> xr.DataArray:

@@ -11,8 +11,11 @@ PASSED = ("specific", "effective")
 """The verdicts of a direction that has passed every test that it has."""
 
 
-def why_untested(result: xr.Dataset, terms: Terms) -> xr.DataArray:
-    """For each concept, why it cannot pass whatever the model does. The empty string if it can."""
+def why_untested(result: xr.Dataset, terms: Terms, doubts: dict[str, xr.DataArray]) -> xr.DataArray:
+    """For each concept, why it cannot pass whatever the model does, or else the empty string.
+
+    A reason among the `doubts` counts if it holds for all of the concept's cells.
+    """
     alpha, term, cells = (
         result.attrs["alpha"],
         result.attrs["tested"],
@@ -29,6 +32,7 @@ def why_untested(result: xr.Dataset, terms: Terms) -> xr.DataArray:
     cannot_adjust = (result["adjusted"].isnull() & result[term].notnull()).any(cells) if "adjusted" in result else False
     reasons = [
         (terms.own.any("prompt") & (units == 0) & ~terms.is_new.all(), "its direction was fitted on all of its items"),
+        *((holds.all(set(cells) & set(holds.dims)), reason) for reason, holds in doubts.items()),
         ("least_p" not in result, "no nulls were run"),
         (too_few & (units < needed), counted),
         (

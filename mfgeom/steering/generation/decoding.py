@@ -7,13 +7,14 @@
 """
 
 import itertools
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import einops
 import numpy as np
+import pandas as pd
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
@@ -22,7 +23,10 @@ from mfgeom.core.errors import MfgeomError
 from mfgeom.core.storage.tensors import stacked
 from mfgeom.engine import keyed
 from mfgeom.engine.batch import Batch, ByToken
-from mfgeom.engine.forward import Pass
+from mfgeom.engine.conditions import Hook
+from mfgeom.engine.forward import UNEMBEDDING, Pass
+from mfgeom.engine.generation import GenerationLoop
+from mfgeom.engine.loop import Job
 from mfgeom.engine.sites import as_vectors
 from mfgeom.models.config import HookConfig
 from mfgeom.models.info import ModelInfo
@@ -37,7 +41,11 @@ DROP_SHARE = 0.2
 
 class Reply(NamedTuple):
     tokens: list[int]
+    stop: list[int]
+    """The token that ended it, if one did."""
     projection: Float[np.ndarray, "layer concept token"] | None
+    states: Float[Tensor, "_token d_model"] | None
+    """What the unembedding read when each token was chosen, the stop included."""
 
 
 class Thinker(NamedTuple):
@@ -70,13 +78,28 @@ class Thinker(NamedTuple):
 class Decoder:
     sampler: Sampler
     steps: int
-    seed: int
-    stops: Sequence[int]
-    repeats: Int[np.ndarray, " prompt"]
-    """How often each prompt has been given before."""
-    monitored: dict[str, Float[Tensor, "concept d_model"]]
+    keys: Int[Tensor, " row"]
+    """What decides each row's random numbers."""
+    monitored: dict[str, Float[Tensor, "concept d_model"]] = field(default_factory=dict)
     """Directions to read each new token along, by hook name."""
+    keeps_states: bool = False
     thinker: Thinker | None = None
+
+    def run(
+        self,
+        info: ModelInfo,
+        config: HookConfig,
+        heads: Sequence[Row],
+        edits: Sequence[Sequence[Hook]],
+        use_cache: bool,
+    ) -> Iterator[dict[tuple[int, int], Reply]]:
+        """Continue each row under each list of edits, a batch at a time."""
+        thinker = Thinker.of(info, config, heads)
+        roles = None if thinker is None else [Role.REASONING, *[Role.ASSISTANT] * (self.steps - 1)]
+        # Any token will do to hold the place of those that are still to be chosen.
+        rows = [head.extended(head.ids[:1] * self.steps, roles) for head in heads]
+        job = Job("Generating", rows, [(0, len(head.ids)) for head in heads], [1] * len(rows), edits, unedited=False)
+        return GenerationLoop(info, config, job, replace(self, thinker=thinker), self.steps, use_cache).run()
 
     def __call__(self, run: Pass) -> dict[tuple[int, int], Reply]:
         """The reply of each (condition, prompt) of the pass."""
@@ -84,12 +107,15 @@ class Decoder:
 
         batch, start = run.batch, run.batch.window.stop
         cache = new_cache(run.info, len(batch), start + self.steps) if run.mode.cached else None
-        keys = self._keys(run)
+        keys = self.keys[list(run.rows)].repeat(len(run.conditions))
         tokens = torch.zeros(len(batch), self.steps, dtype=torch.long)
         lengths = torch.full((len(batch),), self.steps)
         concepts = max(map(len, self.monitored.values()), default=0)
         seen = torch.zeros(len(batch), len(self.monitored), concepts, self.steps)
-        stops = torch.tensor(self.stops, dtype=torch.long)
+        stops = torch.tensor(
+            [token for token in (run.info.tokenizer().eos_token_id, *run.info.kind.stop_ids) if token is not None]
+        )
+        states: list[Float[Tensor, "_row d_model"]] = []
         live = torch.arange(len(batch))  # Each row's place before any were dropped.
         finished = torch.zeros(len(batch), dtype=torch.bool)
         # A token is seen in the step after the one that chose it, so monitoring takes one more.
@@ -98,6 +124,8 @@ class Decoder:
             run.batch = batch.at(stop - 1 if step and cache is not None else 0, stop)
             projections: dict[str, Float[Tensor, "batch concept"]] = {}
             readers = [(name, partial(self._project, projections, name)) for name in self.monitored if step]
+            if self.keeps_states:
+                readers.append((UNEMBEDDING, partial(_keep_state, states, live, len(tokens))))
             logits = run.logits(torch.arange(len(live)), torch.full_like(live, stop - 1), readers, cache)
             if projections:
                 seen[live, ..., step - 1] = (
@@ -121,20 +149,33 @@ class Decoder:
                 batch, live, finished = batch.take(kept), live[kept], finished[kept]
                 if cache is not None:
                     run.info.kind.select_rows(cache, kept.to(run.info.device))
-        replies = {}
+        replies, kept_states = {}, stacked(states).cpu() if states else None
         for place, cell in enumerate(itertools.product(run.conditions, run.rows)):
             length = int(lengths[place])
             projection = seen[place, ..., :length].double().numpy() if self.monitored else None
-            replies[cell] = Reply(tokens[place, :length].tolist(), projection)
+            own = None if kept_states is None else kept_states[: min(length + 1, self.steps), place]
+            chosen_ids = tokens[place].tolist()
+            replies[cell] = Reply(chosen_ids[:length], chosen_ids[length : length + 1], projection, own)
         return replies
-
-    def _keys(self, run: Pass) -> Int[Tensor, " batch"]:
-        """What decides each row's random numbers: the seed, the prompt, and how often that has come before."""
-        of_prompt = keyed.mix(keyed.position_keys(run.batch)[:, run.batch.window.stop - 1], self.seed)
-        repeats = torch.from_numpy(self.repeats[list(run.rows)]).repeat(len(run.conditions))
-        return keyed.mix(of_prompt, -2 - repeats)
 
     def _project(self, found: dict[str, Float[Tensor, "batch concept"]], name: str, stream: ByToken, hook: Any) -> None:
         newest = as_vectors(stream)[:, -1].float()
         self.monitored[name] = vectors = self.monitored[name].to(newest)  # They are sent to the device only once.
         found[name] = einops.einsum(newest, vectors, "batch d, concept d -> batch concept")
+
+
+def random_keys(heads: Sequence[Row], seed: int) -> Int[Tensor, " row"]:
+    """From the seed, the prompt, and how often that prompt has come before."""
+    prompts = pd.Series([head.ids for head in heads])
+    repeats = torch.tensor(prompts.groupby(prompts).cumcount().to_numpy())
+    of_prompt = {
+        ids: keyed.position_keys(Batch.pad([head]))[0, -1]
+        for ids, head in dict(zip(prompts, heads, strict=True)).items()
+    }
+    return keyed.mix(keyed.mix(torch.stack([of_prompt[ids] for ids in prompts]), seed), -2 - repeats)
+
+
+def _keep_state(
+    states: list[Float[Tensor, "_row d_model"]], live: Int[Tensor, " live"], rows: int, stream: ByToken, hook: Any
+) -> None:
+    states.append(stream.new_zeros(rows, stream.shape[-1]).index_copy_(0, live.to(stream.device), stream[:, -1]))

@@ -7,23 +7,19 @@ padding. Here a prompt's random numbers depend only on the prompt and the seed.
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import pandas as pd
-from jaxtyping import Int
 
 from mfgeom.core.directions import Directions
 from mfgeom.core.errors import MfgeomError
 from mfgeom.core.text.positions import Positions
 from mfgeom.engine.conditions import Hook
-from mfgeom.engine.generation import GenerationLoop
-from mfgeom.engine.loop import Job
 from mfgeom.hooks.placement import restrict
 from mfgeom.hooks.reading import Texts, as_stimuli
 from mfgeom.models.config import HookConfig
 from mfgeom.models.info import Model, ModelInfo, info_of, uses_model
 from mfgeom.models.text.render import render
-from mfgeom.models.text.rows import Role, Row, numbered
-from mfgeom.steering.generation.decoding import Decoder, Thinker
+from mfgeom.models.text.rows import numbered
+from mfgeom.steering.generation.decoding import Decoder, random_keys
 from mfgeom.steering.generation.replies import reply_table
 from mfgeom.steering.generation.sampling import Sampler
 from mfgeom.steering.setup import at_layers, config_for
@@ -94,29 +90,15 @@ def generate(
     heads = numbered(heads, range(len(heads)))
     lists = [[]] if conditions is None else conditions.values()
     edits = [restrict([*hooks, *own], positions) for own in lists]
-    stops = [token for token in (info.tokenizer().eos_token_id, *info.kind.stop_ids) if token is not None]
     sampler = Sampler(temperature, top_p, tuple(info.kind.suppressed_ids))
-    thinker = Thinker.of(info, config, heads)
-    decoder = Decoder(sampler, max_new_tokens, seed, stops, _repeats(heads), _monitored(info, monitor), thinker)
-    # Any token will do to hold the place of those that are still to be chosen.
-    roles = None if thinker is None else [Role.REASONING, *[Role.ASSISTANT] * (max_new_tokens - 1)]
-    rows = [head.extended(head.ids[:1] * max_new_tokens, roles) for head in heads]
-    spans = [(0, len(head.ids)) for head in heads]
-    job = Job("Generating", rows, spans, [1] * len(rows), edits, unedited=False)
-    loop = GenerationLoop(info, config, job, decoder, max_new_tokens, use_cache)
-    found = {cell: reply for part in loop.run() for cell, reply in part.items()}
+    decoder = Decoder(sampler, max_new_tokens, random_keys(heads, seed), _monitored(info, monitor))
+    found = {cell: reply for part in decoder.run(info, config, heads, edits, use_cache) for cell, reply in part.items()}
     replies = [found[cell] for cell in sorted(found)]
     table = reply_table(info, config, stimuli.inputs * len(edits), heads * len(edits), replies, perplexity, monitor)
     table.insert(0, "prompt", stimuli.texts * len(edits))
     if conditions is not None:
         table.insert(0, "condition", [name for name in conditions for _ in heads])
     return table
-
-
-def _repeats(heads: Sequence[Row]) -> Int[np.ndarray, " prompt"]:
-    """How often each prompt has come before."""
-    prompts = pd.Series([head.ids for head in heads])
-    return prompts.groupby(prompts).cumcount().to_numpy()
 
 
 def _monitored(info: ModelInfo, dirs: Directions | None) -> dict[str, Any]:

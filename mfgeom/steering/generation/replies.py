@@ -37,7 +37,7 @@ def reply_table(
     texts = [text_after(info.tokenizer(), list(head.ids), tail) for head, tail in zip(heads, tails, strict=True)]
     table = pd.DataFrame({"text": texts, "repetition": [repetition(tail) for tail in tails]})
     if perplexity:
-        table["perplexity"] = _perplexities(info, config, heads, tails)
+        table["perplexity"] = perplexities(info, config, heads, tails)
     table["token_ids"] = _objects(tails)
     if any(chats := answered(info, inputs, config, list(zip(texts, tails, strict=True)))):
         table["messages"] = _objects([chat and as_messages(chat) for chat in chats])
@@ -51,7 +51,7 @@ def repetition(tokens: Sequence[int], n: int = 3) -> float:
     return 1 - len(grams) / grams.total() if grams else float("nan")
 
 
-def _perplexities(
+def perplexities(
     info: ModelInfo, config: HookConfig, heads: list[Row], tails: list[list[int]]
 ) -> Float[np.ndarray, " reply"]:
     kept = np.flatnonzero([len(tail) for tail in tails])

@@ -17,16 +17,16 @@ class Sampler(NamedTuple):
     top_p: float
     suppressed: tuple[int, ...] = ()
 
-    def allowed(self, logits: Float[Tensor, "*batch vocabulary"]) -> Float[Tensor, "*batch vocabulary"]:
-        """The logits without the tokens that the model's settings suppress."""
+    def tempered(self, logits: Float[Tensor, "*batch vocabulary"]) -> Float[Tensor, "*batch vocabulary"]:
+        """At the temperature, or at 1 if decoding is greedy. Tokens that the model suppresses are ruled out."""
         ids = [token for token in self.suppressed if token < logits.shape[-1]]
-        return logits.index_fill(-1, torch.tensor(ids, device=logits.device), -torch.inf) if ids else logits
+        logits = logits.index_fill(-1, torch.tensor(ids, device=logits.device), -torch.inf) if ids else logits
+        return logits if self.temperature in (0, 1) else logits / self.temperature
 
     def __call__(self, logits: Float[Tensor, "batch vocabulary"], keys: Int[Tensor, " batch"]) -> Int[Tensor, " batch"]:
-        logits = self.allowed(logits)
+        logits, keys = self.tempered(logits), keys.to(logits.device)
         if self.temperature == 0:
             return logits.argmax(-1)
-        logits, keys = logits / self.temperature, keys.to(logits.device)
         if self.top_p < 1:
             ranked = logits.sort(-1, descending=True).values
             kept = (ranked.softmax(-1).cumsum(-1) < self.top_p).sum(-1, keepdim=True).clamp(max=ranked.shape[-1] - 1)

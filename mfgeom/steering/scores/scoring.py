@@ -19,8 +19,11 @@ from mfgeom.engine.rounding import rounding_of
 from mfgeom.hooks.reading import stamp
 from mfgeom.models.config import HookConfig
 from mfgeom.models.info import Model, ModelInfo, info_of, uses_model
+from mfgeom.steering.judged.results import scored
+from mfgeom.steering.judged.sampled import Sampled
+from mfgeom.steering.judged.task import Judged
 from mfgeom.steering.scores.sequences import Sequences, divergence, read_scores
-from mfgeom.steering.scores.task import Metric, Prompts, Task
+from mfgeom.steering.scores.task import Metric, Prompts, Task, are_texts, require_no_metric
 from mfgeom.steering.scores.units import prompt_numbers
 
 
@@ -35,18 +38,20 @@ class Measured(NamedTuple):
 @uses_model
 def score(
     model: Model,
-    prompts: Prompts,
+    prompts: Prompts | Judged,
     hooks: Sequence[Hook] = (),
+    system: str | None = None,
     *,
     metric: Metric | None = None,
     config: HookConfig | None = None,
 ) -> xr.Dataset:
-    """Score each item: the weighted sum of its continuations' log-probabilities, or of their means a token.
+    """Score each item of a task: by its continuations' log-probabilities, or by a judge's rating of sampled replies.
 
     Args:
         model: From `load_model`.
-        prompts: A prompt table, as from `read_prompts`.
+        prompts: A prompt table, as from `read_prompts`; a `Judged` task; or plain texts, whose loss is wanted.
         hooks: Edits to score under.
+        system: A system prompt to score under, as a baseline for an edit.
         metric: Instead of the continuations, a function from the logits at each prompt's end,
             `[prompt, vocabulary]`, to one number a prompt.
         config: The template and protocol. By default, those that the model was loaded with.
@@ -56,22 +61,35 @@ def score(
         are over `item`, or over `row` if the table has no items. A balanced table adds `bias`, the lean toward
         "Yes" or "(A)".
 
+        For a `Judged` task, each prompt's mean rating, `score`, and these means over its replies: `kl`, of the edited
+        model from the unedited one, summed over the reply; `perplexity` under the unedited model; `repetition`;
+        `length` in tokens; and the shares that are `empty`, `broken` or `unrated`. `text` and `rating` are over
+        `(item, sample)`.
+
+        For plain texts, `loss`: the mean negative log-probability of a text's tokens. `score` is their sum, negated.
+
     >>> table = pd.DataFrame({"prompt": "Rain", "continuation": [" fell", " rose"], "item": 0, "weight": [1, -1]})
     >>> mg.steering.score(model, table)["score"].dims
     ('item',)
     """
     info = info_of(model)
     config = config or info.config
-    task = Task.of(info, prompts, config, metric)
+    attrs = stamp(info.identity(), config if system is None else config.replace(system=system)).attrs()
+    if isinstance(prompts, Judged):
+        require_no_metric(metric)
+        return scored(Sampled(info, config, prompts), hooks, system).assign_attrs(attrs)
+    is_plain = metric is None and are_texts(prompts)
+    task = Task.of_texts(info, prompts, config, system) if is_plain else Task.of(info, prompts, config, metric, system)
     units = task.units
     values = measure(info, config, task, [hooks], "Scoring", unedited=False).effect[0]
     variables = {"score": (units.axis, units.total(values))}
-    if metric is None:
+    if is_plain:
+        variables["loss"] = (units.axis, -values / [len(row.ids) - row.prompt_length for row in task.rows])
+    elif metric is None:
         mass = _mass(task, values)
         variables["mass"] = (units.axis, mass if units.axis == "row" else units.prompt_mean(mass))
     if units.has_bias:
         variables["bias"] = (units.axis, units.total(values, "bias_weight"))
-    attrs = stamp(info.identity(), config).attrs()
     if info.dtype.itemsize < 4:
         attrs["rounding_floor"] = rounding_of(info, config).floor
     return xr.Dataset(variables, units.coords(), attrs)
@@ -119,7 +137,7 @@ def measure(
         sequences.spans,
         sequences.unembedded,
         conditions,
-        pending=results["effect"][:, sequences.carriers].isnan().numpy() if conditions else None,
+        pending=results["effect"][:, sequences.own_rows].isnan().numpy() if conditions else None,
         unedited=unedited,
         precise=True,
         copies=copies,

@@ -23,7 +23,7 @@ class Sequences(NamedTuple):
     """What is run. One pass over a text scores every continuation that its tokens are the start of."""
 
     rows: list[Row]
-    riders: list[list[int]]
+    scored: list[list[int]]
     """For each sequence, the task's rows that it scores."""
 
     @classmethod
@@ -48,20 +48,20 @@ class Sequences(NamedTuple):
         found = cls([], [])
         for members in families.values():
             # In this order, a text comes right after the longer ones that start with it.
-            carrier: tuple[int, ...] = ()
+            longest: tuple[int, ...] = ()
             for index in sorted(members, key=lambda index: rows[index].ids[:-1], reverse=True):
                 inputs = rows[index].ids[:-1]
-                if carrier[: len(inputs)] != inputs:
-                    carrier = inputs
+                if longest[: len(inputs)] != inputs:
+                    longest = inputs
                     found.rows.append(rows[index])
-                    found.riders.append([])
-                found.riders[-1].append(index)
+                    found.scored.append([])
+                found.scored[-1].append(index)
         return found
 
     @property
-    def carriers(self) -> list[int]:
+    def own_rows(self) -> list[int]:
         """For each sequence, the task's row whose tokens it is."""
-        return [riders[0] for riders in self.riders]
+        return [scored[0] for scored in self.scored]
 
     @property
     def spans(self) -> list[tuple[int, int]]:
@@ -91,12 +91,12 @@ def read_scores(run: Pass, task: Task, sequences: Sequences, readers: Sequence[A
     rows: list[int] = []
     first_sites, places = [], []
     for place, index in enumerate(run.rows):
-        carrier = sequences.rows[index]
+        sequence = sequences.rows[index]
         first_sites.append(len(sites))
-        sites += [(place, column) for column in range(carrier.prompt_length - 1, len(carrier.ids) - 1)]
-        for row in sequences.riders[index]:
-            scored = task.rows[row].ids[carrier.prompt_length :]
-            reads += [(len(rows), site, token) for site, token in enumerate(scored, first_sites[-1])]
+        sites += [(place, column) for column in range(sequence.prompt_length - 1, len(sequence.ids) - 1)]
+        for row in sequences.scored[index]:
+            tokens = task.rows[row].ids[sequence.prompt_length :]
+            reads += [(len(rows), site, token) for site, token in enumerate(tokens, first_sites[-1])]
             rows.append(row)
             places.append(place)
     copies = len(run.batch) // len(run.rows)
@@ -105,7 +105,7 @@ def read_scores(run: Pass, task: Task, sequences: Sequences, readers: Sequence[A
     logits = run.logits(copy_starts + site_rows, site_columns, readers)
     logits = einops.rearrange(logits, "(copy site) token -> copy site token", copy=copies)
     owner, site, token = torch.tensor(reads, device=logits.device).T
-    log_probs = logits.log_softmax(-1)
+    log_probs = (logits if task.sampler is None else task.sampler.tempered(logits)).log_softmax(-1)
     if task.metric is None:
         values = logits.new_zeros(copies, len(rows)).index_add(1, owner, log_probs[:, site, token])
     else:

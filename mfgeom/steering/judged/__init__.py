@@ -1,0 +1,1 @@
+"""Tasks whose score is a judge's rating of freely sampled replies."""
