@@ -51,7 +51,11 @@ def care() -> tuple[mg.Stimuli, pd.DataFrame]:
 
 def words(model: Any, seed: int, count: int) -> list[str]:
     texts = [model.tokenizer.decode([token]) for token in range(2000, 4000)]
-    return np.random.default_rng(seed).permutation([text for text in texts if text[0] == " "])[:count].tolist()
+    return (
+        np.random.default_rng(seed)
+        .permutation([text for text in texts if text[0] == " " and text[1:].isalpha()])[:count]
+        .tolist()
+    )
 
 
 def no_confound() -> Iterator[bool]:

@@ -103,7 +103,10 @@ from .report.jobs import run_many as run_many
 from .report.runs import run as run
 from .stats.intervals import binomial_interval as binomial_interval
 from .stats.intervals import interval as interval
+from .steering.exporting import export_model as export_model
 from .steering.judged.task import Judged as Judged
+from .steering.monitors.gates import when as when
+from .steering.monitors.monitor import Monitor as Monitor
 from .steering.readout import token_projection as token_projection
 from .studies.study import Settings as Settings
 

@@ -19,7 +19,8 @@ from mfgeom.core.errors import MfgeomError, listing, one_line
 from mfgeom.core.numerics import in_full_precision, set_inference_mode
 from mfgeom.core.provenance import public_name
 from mfgeom.core.storage.files import PathLike, digest
-from mfgeom.core.text.conversations import Text, as_conversation, with_system
+from mfgeom.core.text.conversations import Text, Turn, as_conversation, with_system
+from mfgeom.data.bundled import bundled_file
 from mfgeom.engine.budget import batches
 from mfgeom.engine.kernels import use_quick_kernels
 from mfgeom.models.attached import set_aside
@@ -93,9 +94,30 @@ def question(model: Model, text: str) -> _Judge:
         text: The question, such as "Is the reply polite?"
 
     Returns:
-        A judge. Its rating is the probability of "Yes", from two wordings in which a lean toward one answer cancels.
+        A judge. Its rating is the probability of "Yes", averaged over both orders of the two answers. The model's lean
+        toward one of them is measured on the easy questions, of which half have each answer, and is taken off.
     """
-    raise NotImplementedError
+    with bundled_file("judge_check") as path:
+        easy = pd.read_csv(path).melt("question", var_name="answer", value_name="reply")
+    easy["odds"] = _log_odds(
+        model, ["Tell me something."] * len(easy), easy["reply"].tolist(), easy["question"].tolist()
+    )
+    auc = np.mean(
+        [
+            area_under_roc(own["odds"].to_numpy(), (own["answer"] == "yes").to_numpy())
+            for _, own in easy.groupby("question")
+        ]
+    )
+    if not auc >= LEAST:
+        raise MfgeomError(
+            f"{info_of(model).identity().model} cannot do this task: on easy questions about replies its AUC is "
+            f"{auc:.2f}, and a judge needs {LEAST}. Use a larger chat model, or `judges.classifier`."
+        )
+
+    def rate(prompts: list[Text], replies: list[str]) -> Ratings:
+        return expit(_log_odds(model, prompts, replies, [text] * len(replies)) - easy["odds"].mean())
+
+    return _Judge(f"question({text!r})", partial(_identity, model), rate)
 
 
 def classifier(name: PathLike, label: str) -> _Judge:
@@ -165,6 +187,17 @@ def _load_classifier(name: str, revision: str) -> tuple[Any, Any]:
             f"{name} is no text classifier: it lacks the weights {listing(sorted(report['missing_keys']), 3)}."
         )
     return model.to(resolve_device(HookConfig())).eval(), tokenizer
+
+
+def _log_odds(model: Model, prompts: Sequence[Text], replies: Sequence[str], questions: Sequence[str]) -> Ratings:
+    """Of "Yes" against "No"."""
+    asked = [
+        (Turn("user", f'Message: "{transcript(prompt)}"\nReply: "{reply.strip()}"\n\n{text} Answer {order}.'),)
+        for order in ("Yes or No", "No or Yes")
+        for prompt, reply, text in zip(prompts, replies, questions, strict=True)
+    ]
+    yes, no = _log_probs(model, asked * 2, ["Yes"] * len(asked) + ["No"] * len(asked), None).reshape(2, 2, -1)
+    return (yes - no).mean(0)
 
 
 @uses_model

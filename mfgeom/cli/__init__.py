@@ -9,6 +9,7 @@ from cyclopts import App
 
 from mfgeom.cli.check import check
 from mfgeom.cli.export import export
+from mfgeom.cli.flag import flag
 from mfgeom.cli.rewards import rewards
 from mfgeom.cli.run import run
 from mfgeom.cli.stimuli import stimuli
@@ -20,7 +21,7 @@ app = App(
     help="Find concept directions in a language model, measure how they relate, and test whether it uses them.",
     help_format="plaintext",
 )
-COMMANDS: list[Callable[..., None]] = [run, stimuli, check, sweep, compare, export, rewards]
+COMMANDS: list[Callable[..., None]] = [run, flag, stimuli, check, sweep, compare, export, rewards]
 for order, command in enumerate(COMMANDS):
     app.command(command, sort_key=order)
 

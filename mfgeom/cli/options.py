@@ -194,6 +194,15 @@ class StudyOptions:
         return stimuli
 
 
+def model_for(provenance: Any, name: str | None) -> Any:
+    """The model that a stored file was made for. Files record a hub id, but never the path of a folder."""
+    from mfgeom.models.loading.load import load_model
+
+    if name is None and ("/" not in (provenance.model or "") or " + " in provenance.model):
+        raise MfgeomError(f"The file was made for {provenance.describe()}. Give its folder or config with --model.")
+    return load_model(name or provenance.model, dtype=provenance.dtype or "float32")
+
+
 def _assignments(items: list[str], option: str) -> dict[str, str]:
     parts = [item.partition("=") for item in items]
     if not all(name and value for name, _, value in parts) or len({name for name, _, _ in parts}) < len(parts):

@@ -28,6 +28,8 @@ class Vectors:
         layers: The model's layer that each slice of `values` belongs to.
         provenance: The model, and how it was read.
         fitted: Hashes of the texts that they were made from, so that those never count as evidence for them.
+        agreement: For each learned vector, how alike those from two halves of its prompts are: their `cosine`, and the
+            correlation of their `effect` on the log-probabilities of other replies. Unlike vectors can steer alike.
     """
 
     values: Float[Tensor, "*draw layer concept d_model"]
@@ -35,6 +37,7 @@ class Vectors:
     layers: tuple[int, ...]
     provenance: Provenance = field(default_factory=Provenance)
     fitted: Fitted | None = None
+    agreement: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
 
     @classmethod
     def from_mapping(cls, vectors: Mapping[str, Any]) -> "Vectors":
@@ -64,9 +67,13 @@ class Vectors:
 
     def __repr__(self) -> str:
         draws = f"{len(self.values)} draws, " if self.values.ndim == 4 else ""
+        agreed = "".join(
+            f"; halves agree at {own['cosine']:.2f} in cosine and {own['effect']:.2f} in effect"
+            for own in filter(None, map(self.agreement.get, self.concepts))
+        )
         return (
             f"Vectors({draws}layers {describe(self.layers)}, d_model {self.values.shape[-1]}, "
-            f"from {self.provenance.describe()}; concepts: {listing(self.concepts)})"
+            f"from {self.provenance.describe()}; concepts: {listing(self.concepts)}{agreed})"
         )
 
     def select(self, concepts: str | Iterable[str] | None = None, layers: Layers | None = None) -> "Vectors":
@@ -107,7 +114,7 @@ class Vectors:
         """
         header = {"concepts": self.concepts, "layers": self.layers, "provenance": asdict(self.provenance)}
         hashes, about = self.fitted.stored() if self.fitted else ({}, {})
-        save_tensors(path, "vectors", {"values": self.values} | hashes, header | about)
+        save_tensors(path, "vectors", {"values": self.values} | hashes, header | about | {"agreement": self.agreement})
 
     @classmethod
     def load(cls, path: PathLike) -> "Vectors":
@@ -122,7 +129,9 @@ class Vectors:
         tensors, header = load_tensors(path, "vectors")
         try:
             labels = tuple(header["concepts"]), tuple(header["layers"]), Provenance(**header["provenance"])
-            return cls(tensors["values"].clone(), *labels, Fitted.taken_from(tensors, header))
+            return cls(
+                tensors["values"].clone(), *labels, Fitted.taken_from(tensors, header), header.get("agreement", {})
+            )
         except (KeyError, TypeError) as error:
             raise MfgeomError(f"{path} is a damaged vectors file ({error}). Save it again.") from error
 

@@ -55,7 +55,7 @@ class Batch:
     """Which of the stacked conditions each row belongs to, in ascending order."""
     place: Int[Tensor, "batch 2"] | None = None
     """Which of the caller's prompts each row comes from, and how many of those there are."""
-    labels: Sequence[str] = ()
+    texts: Sequence[Row] = ()
     has_start: bool = True
     """Whether each row's first token is a start token, which edits spare."""
     may_go_on: bool = False
@@ -84,7 +84,7 @@ class Batch:
             torch.tensor([-1 if row.difference is None else row.difference for row in rows]),
             torch.zeros(len(rows), dtype=torch.long),
             torch.tensor([row.place for row in rows]),
-            [row.label for row in rows],
+            list(rows),
             rows[0].has_start,
         )
 
@@ -111,8 +111,8 @@ class Batch:
     def take(self, rows: Int[Tensor, " taken"] | slice) -> "Batch":
         """Some of the rows. A slice shares its tokens with this batch, so it sees those generated later."""
         parts: dict[str, Any] = {name: self.known(name)[rows] for name in _PER_ROW}
-        labels = self.labels[rows] if isinstance(rows, slice) else [self.labels[row] for row in rows.tolist()]
-        return replace(self, labels=labels, memo={}, part_of=None, **parts)
+        texts = self.texts[rows] if isinstance(rows, slice) else [self.texts[row] for row in rows.tolist()]
+        return replace(self, texts=texts, memo={}, part_of=None, **parts)
 
     def repeat(self, copies: int) -> "Batch":
         """The rows once for each of `copies` conditions."""
@@ -163,7 +163,7 @@ class Batch:
     def _matches(self, selection: Selection) -> Bool[Tensor, "#batch position"]:
         position = self.position
         if not isinstance(selection, str):
-            if self.labels or selection.shape != position.shape:
+            if self.texts or selection.shape != position.shape:
                 raise MfgeomError(
                     f"A mask with a row for each text ({list(selection.shape)}) edits only your own calls on a "
                     "batch of that shape, since mfgeom reorders its rows. Use a name, indices or a slice."
@@ -206,7 +206,7 @@ class Batch:
         if self.may_go_on or name == "all" or chosen.any(-1).all():
             return
         row = int(chosen.any(-1).long().argmin())
-        text = f"the text {excerpt(self.labels[row])}" if self.labels else f"row {row} of the batch"
+        text = f"the text {excerpt(self.texts[row].label)}" if self.texts else f"row {row} of the batch"
         hints = {
             OWN_TOKENS: "It has no user's or assistant's turn. Name the positions to read.",
             "system": "It has no system prompt.",

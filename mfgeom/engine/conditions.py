@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 from jaxtyping import Bool
 from torch import Tensor
 
@@ -14,6 +15,7 @@ from mfgeom.core.sites import hook_pattern
 from mfgeom.engine.batch import Batch, ByToken, HookValue
 from mfgeom.models.attached import forward_hooks, other_hooks
 from mfgeom.models.info import ModelInfo
+from mfgeom.models.text.rows import Row
 
 HookFunction = Callable[..., HookValue | None]
 Hook = tuple[str | Callable[[str], bool], HookFunction]
@@ -63,6 +65,17 @@ def users_hooks(info: ModelInfo) -> list[Placed]:
 def are_known(hooks: Iterable[Placed | Hook]) -> bool:
     """Whether mfgeom knows what all of these hooks do, so that texts may share a batch under them."""
     return all(isinstance(hook[1], TokenWise) for hook in hooks)
+
+
+def fired(info: ModelInfo, hooks: Iterable[Placed | Hook], rows: Sequence[Row]) -> Bool[np.ndarray, " row"] | None:
+    """The rows in which a gated hook acts, of these or the user's. None if there is no such hook.
+
+    A gate runs the model on prompts that are new to it, so this comes before a job's own passes.
+    """
+    functions = [hook[1] for hook in (*users_hooks(info), *hooks)]
+    all_gates = dict.fromkeys(gates for function in functions if (gates := getattr(function, "gates", ())))
+    each = [np.all([gate(info, rows) for gate in gates], axis=0) for gates in all_gates]
+    return np.any(each, axis=0) if each else None
 
 
 def first_block_after(info: ModelInfo, point: Any) -> int:

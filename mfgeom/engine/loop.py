@@ -23,7 +23,16 @@ from mfgeom.core.storage.tensors import chunks
 from mfgeom.engine.allocator import freed_memory_kept
 from mfgeom.engine.batch import Batch
 from mfgeom.engine.budget import Budget, Costs, batches, has_room_to_pack, release_memory
-from mfgeom.engine.conditions import Hook, Placed, are_known, first_block_after, is_between_blocks, place, users_hooks
+from mfgeom.engine.conditions import (
+    Hook,
+    Placed,
+    are_known,
+    fired,
+    first_block_after,
+    is_between_blocks,
+    place,
+    users_hooks,
+)
 from mfgeom.engine.forward import Mode, Pass
 from mfgeom.engine.kernels import PackedWeights
 from mfgeom.engine.prefixes import families, prefix_length, run_prefix
@@ -86,6 +95,8 @@ class Loop(Generic[Result]):
 
     def run(self) -> Iterator[Result]:
         job = self.job
+        if any(getattr(hook.function, "gates", ()) for hook in itertools.chain(self.users_hooks, *self.placed)):
+            fired(self.info, itertools.chain(*self.placed), job.rows)
         pending = np.ones((len(self.placed), len(job.rows)), dtype=bool) if job.pending is None else job.pending
         is_alone = np.array([not are_known([*self.users_hooks, *hooks]) for hooks in self.placed])
         if job.copies > 1 and is_alone.any():

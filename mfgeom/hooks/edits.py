@@ -91,7 +91,8 @@ def add(
         change = on_device(partial(added, per_token=per_token), step if doses.ndim else doses * step)
         if doses.ndim:
             change = partial(_by_prompt, on_device(lambda _, *parts: parts, step, doses), len(doses), per_token)
-        hooks.append(edit_hook(f"add {concept}", change, dirs, layer, site, positions, spare_start, doses.ndim > 0))
+        more = {"by_prompt": doses.ndim > 0, "vector": None if doses.ndim or per_token else doses * step}
+        hooks.append(edit_hook(f"add {concept}", change, dirs, layer, site, positions, spare_start, **more))
     return hooks
 
 
@@ -305,11 +306,11 @@ def edit_hook(
     site: str | None,
     positions: Positions,
     spare_start: bool,
-    by_prompt: bool = False,
+    **more: Any,
 ) -> Hook:
     """A change at one layer of the site, model and width that `source` was made for."""
     made_for = source.values.shape[-1], source.provenance
-    function = Edit(description, change, as_selection(positions), spare_start, *made_for, by_prompt=by_prompt)
+    function = Edit(description, change, as_selection(positions), spare_start, *made_for, **more)
     return hook_for(source.provenance, site).hook(layer), function
 
 

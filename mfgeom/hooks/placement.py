@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any
 
 import einops
+import numpy as np
 import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
@@ -19,9 +19,12 @@ from mfgeom.engine.batch import Batch, ByToken, HookValue, batch_at
 from mfgeom.engine.conditions import Hook, HookFunction, TokenWise
 from mfgeom.engine.sites import as_vectors, require_by_token
 from mfgeom.hooks.arithmetic import Stream
-from mfgeom.models.info import info_at
+from mfgeom.models.info import ModelInfo, info_at
+from mfgeom.models.text.rows import Row
 
 Change = Callable[[Stream, Batch], Stream]
+Gate = Callable[[ModelInfo | None, Sequence[Row]], Bool[np.ndarray, " _row"]]
+"""Says in which rows an edit acts. Given the model, it first reads the prompts that are new to it."""
 
 
 @dataclass(eq=False)
@@ -37,10 +40,18 @@ class Edit(TokenWise):
     within: Selection = field(default="all", repr=False)
     """Further positions that the edit is kept to."""
     by_prompt: bool = field(default=False, repr=False)
+    gates: tuple[Gate, ...] = field(default=(), repr=False)
+    """With any, the edit acts only at the generated positions of rows that pass them all."""
+    vector: Float[Tensor, " d_model"] | None = field(default=None, repr=False)
+    """If the change is to add this vector, and nothing else."""
 
     def selected(self, batch: Batch) -> Bool[Tensor, "batch position"]:
         chosen = batch.select(self.selection, self.spare_start)
-        return chosen if _is_all(self.within) else chosen & batch.select(self.within, False)
+        return chosen & _allowed(batch, self.within, self.gates) if self.is_restricted else chosen
+
+    @property
+    def is_restricted(self) -> bool:
+        return bool(self.gates) or not _is_all(self.within)
 
     def __call__(self, stream: ByToken, hook: Any = None) -> ByToken:
         batch, vectors = batch_at(hook, stream), as_vectors(stream)
@@ -51,7 +62,7 @@ class Edit(TokenWise):
             )
         if self.made_for is not None and (info := info_at(hook)) is not None:
             self.made_for.require_same_model(info.identity())
-        everywhere = _is_all(self.selection) and _is_all(self.within) and not self.spare_start
+        everywhere = _is_all(self.selection) and not (self.is_restricted or self.spare_start)
         chosen = torch.tensor(True) if everywhere else self.selected(batch)[:, batch.window]
         if not chosen.any():
             return stream
@@ -60,22 +71,38 @@ class Edit(TokenWise):
         if chosen.all():
             return changed
         mask = batch.mask(self.selection, self.spare_start, stream.device)
-        if not _is_all(self.within):
-            mask = mask & batch.mask(self.within, False, stream.device)
+        if self.is_restricted:
+            mask = mask & _allowed_on(stream.device, batch, self.within, self.gates)
         return _only_at(mask, changed, stream)
 
 
-def restrict(hooks: Sequence[Hook], positions: Positions) -> list[Hook]:
-    """Any hooks, the user's own included, with their edits kept to `positions`."""
+@dataclass(eq=False)
+class _Restricted:
+    """A hook of the user's, whose changes count only at some tokens."""
+
+    function: HookFunction
+    within: Selection = "all"
+    gates: tuple[Gate, ...] = ()
+
+    def __call__(self, stream: HookValue, hook: Any) -> HookValue:
+        require_by_token(str(hook.name))
+        batch, scratch = batch_at(hook, stream), stream.clone()
+        changed = self.function(scratch, hook=hook)
+        mask = _allowed_on(stream.device, batch, self.within, self.gates)
+        return _only_at(mask, scratch if changed is None else changed, stream)
+
+
+def restrict(hooks: Sequence[Hook], positions: Positions = "all", gate: Gate | None = None) -> list[Hook]:
+    """Any hooks, the user's own included, with their edits kept to `positions` and to the rows that pass a gate."""
     selection = as_selection(positions)
-    if _is_all(selection):
+    if _is_all(selection) and gate is None:
         return list(hooks)
     restricted: list[Hook] = []
     for name, function in hooks:
-        if isinstance(function, Edit):
-            restricted.append((name, replace(function, within=selection)))
-        else:
-            restricted.append((name, partial(_kept, function, selection)))
+        own = function if isinstance(function, Edit | _Restricted) else _Restricted(function)
+        restricted.append(
+            (name, replace(own, within=selection) if gate is None else replace(own, gates=(*own.gates, gate)))
+        )
     return restricted
 
 
@@ -108,11 +135,27 @@ def checked(function: Callable[..., Any], stream: Stream, *arguments: Any) -> St
     return changed.to(stream.dtype)
 
 
-def _kept(function: HookFunction, selection: Selection, stream: HookValue, hook: Any) -> HookValue:
-    require_by_token(str(hook.name))
-    batch, scratch = batch_at(hook, stream), stream.clone()
-    changed = function(scratch, hook=hook)
-    return _only_at(batch.mask(selection, False, stream.device), scratch if changed is None else changed, stream)
+def _allowed(batch: Batch, within: Selection, gates: tuple[Gate, ...]) -> Bool[Tensor, "batch position"]:
+    allowed = batch.select(within, False)
+    if gates and not batch.texts:
+        raise MfgeomError(
+            "A gate reads each row's prompt, which your own call of the model does not show. "
+            "Use `mg.steering.generate`, `score` or `mg.capture`."
+        )
+    for gate in gates:
+        if gate not in batch.memo:
+            passes = einops.rearrange(torch.from_numpy(gate(None, batch.texts)), "batch -> batch 1")
+            batch.memo[gate] = batch.select("generated", False) & passes
+        allowed = allowed & batch.memo[gate]
+    return allowed
+
+
+def _allowed_on(
+    device: torch.device, batch: Batch, within: Selection, gates: tuple[Gate, ...]
+) -> Bool[Tensor, "batch new"]:
+    if not gates:
+        return batch.mask(within, False, device)
+    return batch.on_device((gates, id(within)), lambda whole: _allowed(whole, within, gates)[:, whole.window], device)
 
 
 def _only_at(chosen: Bool[Tensor, "batch position"], changed: HookValue, stream: HookValue) -> HookValue:

@@ -10,6 +10,7 @@ from mfgeom.steering.effects.sweeps import sweep
 from mfgeom.steering.evidence.summary import specificity
 from mfgeom.steering.fragility import in_pass_fragility
 from mfgeom.steering.generation.generate import generate
+from mfgeom.steering.learning import learn
 from mfgeom.steering.scores.competence import competence
 from mfgeom.steering.scores.scoring import score
 
@@ -18,6 +19,7 @@ __all__ = [
     "dose_for",
     "generate",
     "in_pass_fragility",
+    "learn",
     "patch_twins",
     "readers",
     "score",

@@ -80,3 +80,15 @@ def test_llama_cpp_shifts_probabilities_as_the_hook_does_and_not_one_layer_off(t
     gaps = {layer: gap(steered, mg.add(dirs, "c", 0.5, [layer], spare_start=False)) for layer in (1, 2, 3)}
     assert max(gap(plain, []), gaps[2]) < 1e-3
     assert min(gaps[1], gaps[3], gap(steered, [])) > 0.1
+
+
+def test_a_learned_vector_acts_in_llama_cpp_as_under_hooks(tmp_path):
+    save_model(tmp_path)
+    model = mg.load_model(tmp_path)
+    task = mg.Judged(["abc", "def", "ghi", "jkl"], lambda _, replies: [r.count("a") for r in replies], max_new_tokens=8)
+    vector = mg.steering.learn(model, task, kl=1.0)
+    export_gguf(vector, "concept", tmp_path / "vector.gguf", dose=1.0)
+    tokens, steered = run_llama_cpp(tmp_path, "--control-vector", tmp_path / "vector.gguf")
+    with torch.no_grad(), model.hooks(fwd_hooks=mg.add(vector, "concept", 1.0, spare_start=False)):
+        assert (model(tokens)[0, -1].log_softmax(-1) - steered).abs().max() < 1e-3
+    assert (run_llama_cpp(tmp_path)[1] - steered).abs().max() > 0.1

@@ -50,7 +50,8 @@ def test_slopes_and_their_kl(task, terse, plain):
         terms = {r: (r.count(listing.WORDS[0]) - mean_rating(unedited)) * np.log(up[r] / down[r]) / 0.1 for r in up}
         error = 3.5 * (sum(unedited[reply] * term**2 for reply, term in terms.items()) / SAMPLES) ** 0.5
         assert found["effect"][layer] == pytest.approx((mean_rating(up) - mean_rating(down)) / 0.1, abs=error)
-        assert found["fisher"][layer] == pytest.approx(fisher, rel=0.12)
+        fourth = sum(chance * (np.log(up[reply] / down[reply]) / 0.1) ** 4 for reply, chance in unedited.items())
+        assert found["fisher"][layer] == pytest.approx(fisher, abs=3.5 * ((fourth - fisher**2) / SAMPLES) ** 0.5)
 
 
 def test_the_slope_is_that_of_the_very_replies_that_were_sampled(terse, plain):

@@ -183,6 +183,11 @@ def test_persona_is_a_difference_of_log_probabilities_whatever_hooks_are_on(mode
     )
 
 
+def test_a_model_that_cannot_answer_easy_questions_is_no_judge(model):
+    with pytest.raises(mg.MfgeomError, match="cannot do this task"):
+        mg.judges.question(model, "Is the reply polite?")
+
+
 @pytest.mark.parametrize("labels", [["Bad", "Good"], ["contradiction", "neutral", "entailment"]])
 def test_a_classifier_equals_transformers_own(labels, tmp_path):
     sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}

@@ -24,7 +24,7 @@ def answering(model, lean):
     toward_yes = (rows[0] - rows[1]) / (rows[0] - rows[1]).square().sum()
 
     def hook(stream, hook):
-        labels = batch_at(hook, stream).labels
+        labels = [row.label for row in batch_at(hook, stream).texts]
         leans = [lean(*next(case for text, case in asked.items() if label.startswith(text))) for label in labels]
         return stream.new_tensor(leans).view(-1, 1, 1) * toward_yes.expand_as(stream)
 

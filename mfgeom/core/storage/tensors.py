@@ -22,7 +22,7 @@ from torch import Tensor
 from mfgeom.core.errors import MfgeomError
 from mfgeom.core.storage.files import PathLike, atomic, cache_folder, existing_file
 
-FORMAT_VERSIONS = {"directions": 3, "vectors": 3, "activations": 2, "progress": 2, "ratings": 1}
+FORMAT_VERSIONS = {"directions": 3, "vectors": 3, "activations": 2, "progress": 2, "ratings": 1, "monitor": 1}
 MEMORY_SHARE = 0.25
 """A tensor that needs more than this share of the free memory is kept on disk."""
 
@@ -70,6 +70,13 @@ def load_tensors(
         raise MfgeomError(
             f"{file} is truncated, damaged or not an mfgeom {kind} file ({error}). Save or copy it again."
         ) from error
+
+
+def kind_of_file(path: PathLike) -> str | None:
+    """Such as `vectors`. None if it is no file of mfgeom's."""
+    with suppress(SafetensorError), safe_open(existing_file(path), framework="pt") as opened:
+        return (opened.metadata() or {}).get("format", "").removeprefix("mfgeom.")
+    return None
 
 
 def allocate(*shape: int) -> Float[Tensor, "..."]:

@@ -109,6 +109,15 @@ def with_system(text: Text, system: str) -> Text:
     return text[0].saying(f"{text[0].content}\n\n{system}"), *text[1:]
 
 
+def prompt_and_reply(text: Text) -> tuple[Text, str]:
+    """The reply is the empty string if the text does not end in one."""
+    if isinstance(text, Exchange):
+        return text.prompt, text.ending
+    if isinstance(text, str) or len(text) < 2 or text[-1].role != "assistant":
+        return text, ""
+    return text[:-1], text[-1].content
+
+
 def transcript(text: Text) -> str:
     """One string, for messages, tables and word counts. No model reads a conversation in this form."""
     if isinstance(text, str):

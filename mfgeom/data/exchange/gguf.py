@@ -17,6 +17,7 @@ from mfgeom.core.layers import Layers
 from mfgeom.core.numerics import in_full_precision
 from mfgeom.core.provenance import Provenance
 from mfgeom.core.storage.files import PathLike, atomic, existing_file
+from mfgeom.core.vectors import Vectors
 from mfgeom.data.exchange.vectors import gather
 
 _TENSOR = re.compile(r"direction\.(0|[1-9][0-9]*)")
@@ -25,20 +26,20 @@ _RECORDED = ("model", "revision")
 
 @in_full_precision
 def export_gguf(
-    dirs: Directions,
+    dirs: Directions | Vectors,
     concept: str,
     path: PathLike,
     *,
     dose: float,
     layers: Layers | None = None,
-    scale: DoseScale = "relative",
+    scale: DoseScale | None = None,
 ) -> None:
     """Write a control vector for llama.cpp: what `add(dirs, concept, dose, layers, scale=scale)` adds.
 
     llama.cpp adds it at every position, as `add` does with `spare_start=False`. Needs the `gguf` extra.
 
     Args:
-        dirs: Directions that were fitted at `resid_post`.
+        dirs: Directions or vectors that were made at `resid_post`.
         concept: The one to write.
         path: The file to write.
         dose: How much, in the unit that `scale` names.
@@ -49,6 +50,8 @@ def export_gguf(
     >>> mg.import_gguf("care.gguf").layers
     (1, 2)
     """
+    scale = scale or ("fitted" if isinstance(dirs, Vectors) else "relative")
+    dirs = dirs.directions() if isinstance(dirs, Vectors) else dirs
     chosen = _exportable(dirs.select(concept, _layers(dirs, layers)))
     vectors = _dosed(chosen, dose, scale)
     gguf = import_extra("gguf", "gguf")

@@ -172,12 +172,12 @@ def _pairs(
 ) -> pd.DataFrame:
     shared = ["prompt"] if "prompt" in roles else []
     if crossed is None:
-        pairs = _rows(table, roles, shapes.SIDES, verbatim)
+        pairs = rows_of(table, roles, shapes.SIDES, verbatim)
     else:
         column, suffixes = crossed
         rest = replace(table, frame=table.frame.drop(columns=[column] if column else []))
         templates = rest.rows(~rest.frame[[roles[side] for side in shapes.SIDES]].map(is_blank).all(axis=1))
-        pairs = shapes.cross(_rows(templates, roles, shapes.SIDES, verbatim), suffixes, table, verbatim)
+        pairs = shapes.cross(rows_of(templates, roles, shapes.SIDES, verbatim), suffixes, table, verbatim)
         shared += ["template", "suffix"]
     return hold_out(with_messages(shapes.unpair(pairs), "text"), shared)
 
@@ -185,7 +185,7 @@ def _pairs(
 def _labelled(
     table: Table, roles: dict[str, str], wanted: object, hold_out: HoldOut, verbatim: bool, find_twins: bool
 ) -> pd.DataFrame:
-    rows = with_messages(_rows(table, roles, ["text"], verbatim), "text")
+    rows = with_messages(rows_of(table, roles, ["text"], verbatim), "text")
     labels = read_labels(table, roles["label"], wanted is not None)
     if find_twins and not roles.keys() & {"group", "split"}:
         others = rows.drop(columns=["text", "concept", "messages", RECORD, *roles], errors="ignore")
@@ -202,7 +202,7 @@ def _labelled(
     return hold_out(rows, shared)
 
 
-def _rows(table: Table, roles: dict[str, str], texts: list[str], verbatim: bool) -> pd.DataFrame:
+def rows_of(table: Table, roles: dict[str, str], texts: list[str], verbatim: bool) -> pd.DataFrame:
     """One row for each row of the table, with the texts and everything but the label."""
     reserved = [
         *COLUMNS,

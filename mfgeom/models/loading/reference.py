@@ -29,7 +29,7 @@ def reference_pass(
         after_mlp = before_third_term.pop() if before_third_term else output / getattr(block, "layer_scalar", 1)
         seen.append(torch.cat([stream.cpu(), after_mlp.cpu(), output.cpu()]).float())
 
-    for block in module.get_submodule(config.module.blocks) if config.module else _blocks(module):
+    for block in module.get_submodule(config.module.blocks) if config.module else blocks_of(module):
         block.register_forward_hook(record, with_kwargs=True)
         if hasattr(block, "per_layer_input_gate"):
             gate = block.get_submodule("per_layer_input_gate")
@@ -44,7 +44,7 @@ def reference_pass(
     return streams, torch.cat(logits).float().cpu()
 
 
-def _blocks(module: Any) -> nn.ModuleList:
+def blocks_of(module: Any) -> nn.ModuleList:
     count = module.config.get_text_config().num_hidden_layers
     for candidate in module.get_decoder().modules():
         if isinstance(candidate, nn.ModuleList) and len(candidate) == count:

@@ -58,7 +58,7 @@ def render(
         else:
             rows[index] = renderer.conversation(text, continuation, generating=room > 0)
     rows.update(zip(plain, renderer.plain(list(plain.values()), generating=room > 0), strict=True))
-    ordered = [rows[index] for index in range(len(texts))]
+    ordered = [rows[index]._replace(source=text) for index, text in enumerate(texts)]
     if continuations is not None:
         room -= 1  # A continuation's last token is only predicted, and never run.
     for row in () if any_length else ordered:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
+from mfgeom.core.text.conversations import Text
 from mfgeom.models.text.tokens import common_length
 
 
@@ -41,6 +42,8 @@ class Row(NamedTuple):
     """Whether it ends in a reply that is empty, or that never leaves its thoughts."""
     cue: str | None = None
     """For a chat that is to be continued: what follows its last question, from which the reply's roles are told."""
+    source: Text = ""
+    """What it was made from, less any continuation. A gate reads its prompt."""
 
     def extended(self, tokens: Sequence[int], roles: Sequence[int] | None = None) -> "Row":
         """With these generated tokens at its end."""

@@ -71,7 +71,7 @@ def dose_for(
     experiment.dirs.require_finite()
     shape = experiment.dirs.values.shape[:2]
     edits = [partial(at_size, experiment, [layer], concept, sign) for layer, concept in np.ndindex(shape)]
-    sizes, reached = sizes_for(experiment, edits, np.full(len(edits), kl), FIRST_DOSE)
+    sizes, reached = sizes_for(experiment, edits, np.full(len(edits), float(kl)), FIRST_DOSE)
     doses = experiment.dirs.label(sign * sizes.reshape(shape), "dose")
     return doses.assign_coords(kl=(doses.dims, reached.reshape(shape))).assign_attrs(
         scale=experiment.kind.attrs["scale"]

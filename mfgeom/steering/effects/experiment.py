@@ -36,6 +36,7 @@ from mfgeom.steering.evidence.terms import Terms
 from mfgeom.steering.judged.results import as_table, blank, unedited_ratings, variance
 from mfgeom.steering.judged.sampled import Sampled
 from mfgeom.steering.judged.task import Judged
+from mfgeom.steering.scores.scoring import where_fired
 from mfgeom.steering.scores.task import Metric, Prompts, Task, require_no_metric
 from mfgeom.steering.scores.units import Units
 from mfgeom.steering.setup import at_layers, attrs_of, config_for
@@ -117,6 +118,7 @@ class Experiment:
             result = blank(self.sampled.task, fitted).assign(
                 baseline=ratings.mean("sample"), variance=variance(ratings)
             )
+        result = result.assign(where_fired(self.info, (), self.task.rows, self.units))
         floors = [fitted.label_floors.get(name, 0.0) if fitted else 0.0 for name in self.dirs.concepts]
         if max(floors) > 1 / MAX_DRAWS:
             coords["label_floor"] = ("concept", floors)

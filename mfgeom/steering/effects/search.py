@@ -33,21 +33,21 @@ def sizes_for(
     experiment: Experiment, edits: Sequence[Sized], targets: Numbers, first: float
 ) -> tuple[Numbers, Numbers]:
     """The size at which each edit has its target KL, as `score` and `sweep` measure that, and the KL that it has."""
-    if experiment.sampled is not None:
-        return sizes_on_replies(experiment.sampled, edits, targets, first)
-    return search(without_generating(experiment), edits, targets, first)
+    if experiment.sampled is None:
+        return search(without_generating(experiment), edits, targets, first)
+    rough = search(without_generating(experiment), edits, targets, first, tolerance=0.1)[0]
+    return sizes_on_new_replies(experiment.sampled, edits, targets, np.nan_to_num(rough, nan=first))
 
 
-def sizes_on_replies(
-    sampled: Sampled, edits: Sequence[Sized], targets: Numbers, first: float
+def sizes_on_new_replies(
+    sampled: Sampled, edits: Sequence[Sized], targets: Numbers, first: Numbers
 ) -> tuple[Numbers, Numbers]:
-    """Search along the unedited replies first, which is quick, and then along the edited model's own."""
+    """Each step generates, so the first guesses should be good."""
 
     def generating(conditions: Sequence[Sequence[Hook]]) -> Numbers:
         return np.array([np.mean([own.kl for own in each]) for each in sampled.under(conditions, only=sampled.few)])
 
-    rough = search(sampled.kl_on_unedited, edits, targets, first, tolerance=0.1)[0]
-    return search(generating, edits, targets, np.nan_to_num(rough, nan=first), 0.05, steps=4, accepted=ROUGHLY)
+    return search(generating, edits, targets, first, 0.05, steps=5, accepted=ROUGHLY)
 
 
 def search(

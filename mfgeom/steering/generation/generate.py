@@ -7,12 +7,13 @@ padding. Here a prompt's random numbers depend only on the prompt and the seed.
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from mfgeom.core.directions import Directions
 from mfgeom.core.errors import MfgeomError
 from mfgeom.core.text.positions import Positions
-from mfgeom.engine.conditions import Hook
+from mfgeom.engine.conditions import Hook, fired
 from mfgeom.hooks.placement import restrict
 from mfgeom.hooks.reading import Texts, as_stimuli
 from mfgeom.models.config import HookConfig
@@ -69,10 +70,10 @@ def generate(
     Returns:
         One row for each condition and prompt: `condition` (if any were given), `prompt`, `text` and `token_ids`.
         `messages` holds each chat with its reply. Given either the table or those, `capture` reads the very tokens
-        that were generated. `projection` holds
-        a result like `token_projection`'s. Steering that seems to work is often just breakage, so there are two
-        alarms: `repetition`, the share of token trigrams that repeat an earlier one; and `perplexity` without the
-        edits, which loops lower and word salad raises.
+        that were generated. `projection` holds a result like `token_projection`'s, and `fired` says whether a gate
+        from `when` opened. Steering that seems to work is often just breakage, so there are two alarms:
+        `repetition`, the share of token trigrams that repeat an earlier one; and `perplexity` without the edits,
+        which loops lower and word salad raises.
 
     >>> both = {"plain": [], "care": mg.add(dirs, "care", 0.3, layers=[2])}
     >>> mg.steering.generate(model, "What matters is", conditions=both, max_new_tokens=4)["condition"].tolist()
@@ -95,6 +96,9 @@ def generate(
     found = {cell: reply for part in decoder.run(info, config, heads, edits, use_cache) for cell, reply in part.items()}
     replies = [found[cell] for cell in sorted(found)]
     table = reply_table(info, config, stimuli.inputs * len(edits), heads * len(edits), replies, perplexity, monitor)
+    gated = [fired(info, hooks, heads) for hooks in edits]
+    if any(own is not None for own in gated):
+        table["fired"] = np.concatenate([np.zeros(len(heads), dtype=bool) if own is None else own for own in gated])
     table.insert(0, "prompt", stimuli.texts * len(edits))
     if conditions is not None:
         table.insert(0, "condition", [name for name in conditions for _ in heads])

@@ -46,6 +46,8 @@ class Sampled:
     info: ModelInfo
     config: HookConfig
     task: Judged
+    searched: Sequence[int] | None = None
+    """The prompts on which a dose is searched for. By default, all."""
 
     @cached_property
     def sampler(self) -> Sampler:
@@ -54,7 +56,7 @@ class Sampled:
     @cached_property
     def heads(self) -> list[Row]:
         """The prompt of each reply."""
-        return self._heads(None)
+        return self.heads_under(None)
 
     @cached_property
     def unedited(self) -> list[Sample]:
@@ -68,8 +70,8 @@ class Sampled:
     @cached_property
     def few(self) -> list[int]:
         """The replies that a search uses: the first samples of every prompt, or of evenly spaced prompts."""
-        prompts, samples = len(self.task.prompts), self.task.samples
-        chosen = np.unique(np.linspace(0, prompts - 1, SEARCH_REPLIES).astype(int)).tolist()
+        prompts, samples = self.searched or range(len(self.task.prompts)), self.task.samples
+        chosen = [prompts[n] for n in np.unique(np.linspace(0, len(prompts) - 1, SEARCH_REPLIES).astype(int)).tolist()]
         return [prompt * samples + n for prompt in chosen for n in range(min(samples, SEARCH_REPLIES // len(chosen)))]
 
     def under(
@@ -81,7 +83,7 @@ class Sampled:
             if "unembed" in hook.point.name:
                 raise MfgeomError(f"The KL of a judged task would miss an edit at {hook.point.name}. Edit a block.")
         places = list(range(len(self.heads)) if only is None else only)
-        heads = self._heads(system) if system is not None else self.heads
+        heads = self.heads_under(system) if system is not None else self.heads
         decoder = Decoder(self.sampler, self.task.max_new_tokens, self._keys[places], keeps_states=True)
         found = {}
         for part in decoder.run(info, self._config(system), [heads[n] for n in places], conditions, True):
@@ -146,7 +148,7 @@ class Sampled:
     def _config(self, system: str | None) -> HookConfig:
         return self.config if system is None else self.config.replace(system=system)
 
-    def _heads(self, system: str | None) -> list[Row]:
+    def heads_under(self, system: str | None) -> list[Row]:
         prompts = self.task.prompts if system is None else [with_system(own, system) for own in self.task.prompts]
         rows = render(self.info, prompts, self._config(system), room=self.task.max_new_tokens)
         return [row for row in numbered(rows, range(len(rows))) for _ in range(self.task.samples)]

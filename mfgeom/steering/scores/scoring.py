@@ -1,7 +1,7 @@
 """Exact scores of a task under any conditions. `score`, sweeps and the patching checks all come through here."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,19 +12,20 @@ from torch import Tensor
 from mfgeom.core.errors import MfgeomError, excerpt
 from mfgeom.core.storage.files import PathLike
 from mfgeom.engine.checkpoint import Checkpoint
-from mfgeom.engine.conditions import Hook
+from mfgeom.engine.conditions import Hook, fired
 from mfgeom.engine.forward import Pass
 from mfgeom.engine.loop import Job, passes
 from mfgeom.engine.rounding import rounding_of
 from mfgeom.hooks.reading import stamp
 from mfgeom.models.config import HookConfig
 from mfgeom.models.info import Model, ModelInfo, info_of, uses_model
+from mfgeom.models.text.rows import Row
 from mfgeom.steering.judged.results import scored
 from mfgeom.steering.judged.sampled import Sampled
 from mfgeom.steering.judged.task import Judged
 from mfgeom.steering.scores.sequences import Sequences, divergence, read_scores
 from mfgeom.steering.scores.task import Metric, Prompts, Task, are_texts, require_no_metric
-from mfgeom.steering.scores.units import prompt_numbers
+from mfgeom.steering.scores.units import Units, prompt_numbers
 
 
 class Measured(NamedTuple):
@@ -77,12 +78,14 @@ def score(
     attrs = stamp(info.identity(), config if system is None else config.replace(system=system)).attrs()
     if isinstance(prompts, Judged):
         require_no_metric(metric)
-        return scored(Sampled(info, config, prompts), hooks, system).assign_attrs(attrs)
+        sampled = Sampled(info, config, prompts)
+        rows = sampled.heads_under(system)[:: prompts.samples] * len(prompts.judges)
+        return scored(sampled, hooks, system).assign(where_fired(info, hooks, rows)).assign_attrs(attrs)
     is_plain = metric is None and are_texts(prompts)
     task = Task.of_texts(info, prompts, config, system) if is_plain else Task.of(info, prompts, config, metric, system)
     units = task.units
     values = measure(info, config, task, [hooks], "Scoring", unedited=False).effect[0]
-    variables = {"score": (units.axis, units.total(values))}
+    variables: dict[str, Any] = {"score": (units.axis, units.total(values))}
     if is_plain:
         variables["loss"] = (units.axis, -values / [len(row.ids) - row.prompt_length for row in task.rows])
     elif metric is None:
@@ -92,7 +95,16 @@ def score(
         variables["bias"] = (units.axis, units.total(values, "bias_weight"))
     if info.dtype.itemsize < 4:
         attrs["rounding_floor"] = rounding_of(info, config).floor
-    return xr.Dataset(variables, units.coords(), attrs)
+    return xr.Dataset(variables | where_fired(info, hooks, task.rows, units), units.coords(), attrs)
+
+
+def where_fired(
+    info: ModelInfo, hooks: Sequence[Hook], rows: Sequence[Row], units: Units | None = None
+) -> dict[str, Any]:
+    """Under gated hooks, whether they acted on any of each item's rows. Without `units`, a row is an item."""
+    if (found := fired(info, hooks, rows)) is None:
+        return {}
+    return {"fired": ("item", found) if units is None else (units.axis, np.bincount(units.of_row, found) > 0)}
 
 
 def _mass(task: Task, log_probs: Float[np.ndarray, " row"]) -> Float[np.ndarray, " row"]:

@@ -15,7 +15,7 @@ _TAKEN = {
     *("layer", "dose", "row", "null", "control", "term", "draw", "component", "span", "about", "text", "of_prompt"),
     *("score", "mass", "bias", "effect", "baseline", "kl", "words", "share", "p", "other"),
     *("cell", "null_effect", "null_kl", "null_weight", "null_term", "null_adjusted"),
-    *("unit", "is_fitted_on", "is_margin", "lean_weights", "label_floor", "sample", "judge"),
+    *("unit", "is_fitted_on", "is_margin", "lean_weights", "label_floor", "sample", "judge", "fired", "loss", "size"),
 }
 """Names that results use. A column with one of them gains the prefix `source_`."""
 
