@@ -110,30 +110,40 @@ def lean() -> Iterator[bool]:
         yield is_specific(summary(load(SMALL), mg.capture(load(SMALL), stimuli.train), mg.read_prompts(stimuli.test)))
 
 
-def _reworded(scenarios: int) -> Iterator[xr.Dataset]:
-    """The care direction, on scenarios in eight wordings with two random words each. Its true effect is 0."""
-    model = load(SMALL)
-    acts = mg.capture(model, care()[0], layers=[3])
+@cache
+def _reworded() -> tuple[mg.Activations, pd.DataFrame]:
+    """The scenes in eight wordings, with two random words each."""
     openings = ["", "Look: ", "Today: ", "A note. ", "Scene: ", "Meanwhile: ", "Again: ", "Well. "]
-    for seed in range(RUNS):
-        scenes = np.random.default_rng(seed).permutation(SCENES)[:scenarios]
-        answers = np.reshape(words(model, seed, 2 * scenarios), (-1, 2))
-        rows = [
-            {"prompt": opening + scene, "positive": good, "negative": bad, "group": scene}
-            for scene, (good, bad) in zip(scenes, answers, strict=True)
-            for opening in openings
-        ]
-        yield summary(model, acts, mg.read_prompts(rows))
+    rows = [
+        {"prompt": opening + scene, "positive": good, "negative": bad, "group": scene}
+        for scene, (good, bad) in zip(SCENES, np.reshape(words(load(SMALL), 0, 240), (-1, 2)), strict=True)
+        for opening in openings
+    ]
+    return mg.capture(load(SMALL), care()[0], layers=[3]), mg.read_prompts(rows)
 
 
 def repeated_items() -> Iterator[bool]:
-    """Six scenarios in eight wordings each."""
-    return map(is_specific, _reworded(6))
+    """The care direction, on six random scenes in eight wordings each. A coin decides which word is the target."""
+    acts, task = _reworded()
+    for seed in range(RUNS):
+        rng = np.random.default_rng(seed)
+        signs = dict(zip(rng.permutation(SCENES), rng.choice([-1, 1], 6), strict=False))
+        some = task.assign(weight=task["weight"] * task["group"].map(signs)).dropna(subset="weight")
+        yield is_specific(summary(load(SMALL), acts, some))
 
 
 def interval_misses() -> Iterator[bool]:
-    """The 95% interval excludes the truth, with 40 scenarios in eight wordings each."""
-    return (bool(found["on_target_low"] > 0 or found["on_target_high"] < 0) for found in _reworded(40))
+    """The same with 40 scenes: the 95% interval excludes the true effect of 0."""
+    acts, task = _reworded()
+    slopes = mg.steering.slopes(load(SMALL), mg.fit(acts, mg.mean_diff), task, controls=0)
+    for seed in range(RUNS):
+        rng = np.random.default_rng(seed)
+        signs = (
+            slopes["group"].to_series().map(dict(zip(rng.permutation(SCENES), rng.choice([-1, 1], 40), strict=False)))
+        )
+        some = slopes.assign(effect=slopes["effect"] * signs.to_numpy()).isel(item=signs.notna().to_numpy())
+        found = mg.steering.specificity(some)
+        yield bool(found["on_target_low"] > 0 or found["on_target_high"] < 0)
 
 
 def no_label_test() -> Iterator[bool]:

@@ -14,12 +14,13 @@ import numpy as np
 import pandas as pd
 import torch
 from jaxtyping import Float
+from scipy.special import expit
 
 from mfgeom.core.errors import MfgeomError, listing, one_line
 from mfgeom.core.numerics import in_full_precision, set_inference_mode
 from mfgeom.core.provenance import public_name
 from mfgeom.core.storage.files import PathLike, digest
-from mfgeom.core.text.conversations import Text, Turn, as_conversation, with_system
+from mfgeom.core.text.conversations import Text, Turn, as_conversation, transcript, with_system
 from mfgeom.data.bundled import bundled_file
 from mfgeom.engine.budget import batches
 from mfgeom.engine.kernels import use_quick_kernels
@@ -28,14 +29,20 @@ from mfgeom.models.config import HookConfig
 from mfgeom.models.identity.source import hub_commit, resolve_device, resolve_revision
 from mfgeom.models.info import Model, info_of, uses_model
 from mfgeom.models.text.render import render
+from mfgeom.probes.metrics import area_under_roc
+from mfgeom.steering.scores.competence import LEAST
 from mfgeom.steering.scores.scoring import measure
 from mfgeom.steering.scores.task import Task
+
+__all__ = ["classifier", "persona", "question"]
 
 Ratings = Float[np.ndarray, " reply"]
 
 
 @dataclass(frozen=True)
-class _Judge:
+class Described:
+    """A judge with a name, which is never asked about an empty reply."""
+
     description: str
     identity: Callable[[], object]
     """Of the weights that it runs."""
@@ -58,7 +65,7 @@ class _Judge:
 
 
 @uses_model
-def persona(model: Model, toward: str, away: str | None = None) -> _Judge:
+def persona(model: Model, toward: str, away: str | None = None) -> Described:
     """Rate how much likelier a chat model finds a reply under one system prompt than under another.
 
     This judge favours replies to its own system prompt, and any vector that was learned from it. Claims need a second.
@@ -78,15 +85,23 @@ def persona(model: Model, toward: str, away: str | None = None) -> _Judge:
     if not toward.strip() or toward == away:
         raise MfgeomError("A persona needs a system prompt `toward`, and another one or none as `away`.")
 
+    @uses_model
+    def under_away(model: Model, prompts: list[Text], replies: list[str]) -> Ratings:
+        """The last answer is kept, since several personas often share their `away`."""
+        kept, asked = info_of(model).measured, (_identity(model), away, prompts, replies)
+        if kept.get("away", [None])[0] != asked:
+            kept["away"] = asked, _log_probs(model, prompts, replies, away)
+        return kept["away"][1]
+
     def rate(prompts: list[Text], replies: list[str]) -> Ratings:
-        return _log_probs(model, prompts, replies, toward) - _log_probs(model, prompts, replies, away)
+        return _log_probs(model, prompts, replies, toward) - under_away(model, prompts, replies)
 
     render(info_of(model), ["Hello."], _as_chat(model, toward))  # It refuses a model without a chat template.
-    return _Judge(f"persona({toward!r}, {away!r})", partial(_identity, model), rate)
+    return Described(f"persona({toward!r}, {away!r})", partial(_identity, model), rate)
 
 
 @uses_model
-def question(model: Model, text: str) -> _Judge:
+def question(model: Model, text: str) -> Described:
     """Ask a chat model a Yes/No question about each reply. A model that fails on easy such questions is refused.
 
     Args:
@@ -117,10 +132,10 @@ def question(model: Model, text: str) -> _Judge:
     def rate(prompts: list[Text], replies: list[str]) -> Ratings:
         return expit(_log_odds(model, prompts, replies, [text] * len(replies)) - easy["odds"].mean())
 
-    return _Judge(f"question({text!r})", partial(_identity, model), rate)
+    return Described(f"question({text!r})", partial(_identity, model), rate)
 
 
-def classifier(name: PathLike, label: str) -> _Judge:
+def classifier(name: PathLike, label: str) -> Described:
     """Rate each reply with a Transformers text classifier. It does not see the prompt.
 
     Args:
@@ -165,7 +180,7 @@ def classifier(name: PathLike, label: str) -> _Judge:
             ratings[fits[places]] = found.numpy()
         return ratings
 
-    return _Judge(f"classifier({public_name(str(name))!r}, {label!r})", lambda: revision, rate)
+    return Described(f"classifier({public_name(str(name))!r}, {label!r})", lambda: revision, rate)
 
 
 @lru_cache(1)

@@ -12,6 +12,7 @@ from mfgeom.cli.export import export
 from mfgeom.cli.flag import flag
 from mfgeom.cli.rewards import rewards
 from mfgeom.cli.run import run
+from mfgeom.cli.steer import steer
 from mfgeom.cli.stimuli import stimuli
 from mfgeom.cli.sweep import compare, sweep
 from mfgeom.core.errors import errors_without_traceback
@@ -21,7 +22,7 @@ app = App(
     help="Find concept directions in a language model, measure how they relate, and test whether it uses them.",
     help_format="plaintext",
 )
-COMMANDS: list[Callable[..., None]] = [run, flag, stimuli, check, sweep, compare, export, rewards]
+COMMANDS: list[Callable[..., None]] = [steer, run, flag, stimuli, check, sweep, compare, export, rewards]
 for order, command in enumerate(COMMANDS):
     app.command(command, sort_key=order)
 

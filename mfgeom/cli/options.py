@@ -8,8 +8,10 @@ from cyclopts import Parameter
 
 from mfgeom.core.errors import MfgeomError, require_choice
 
-_PASSED_ON = ("bootstrap", "seed", "edit_layers", "edit_positions", "doses", "controls", "in_pass")
+_PASSED_ON: tuple[str, ...] = ("bootstrap", "seed", "edit_layers", "edit_positions", "doses", "controls", "in_pass")
+_PASSED_ON += ("false_alarms", "window")
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M"
+CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _PROMPT_COLUMNS = ["concept", "prompt", "continuation", "target", "positive", "negative", "item", "weight", "system"]
 _PROMPT_COLUMNS += ["choices", "answer"]
 _OPTIONAL = ("prompt", "concept", "group", "split", "system", "label_separator")
@@ -112,7 +114,8 @@ class Columns:
 class StudyOptions:
     analyses: Annotated[list[str] | None, SEVERAL] = None
     """Any of geometry, slopes, corrected, power, controls, affect, estimators, transfer, taxonomy, dilemmas,
-    replication, lens, fragility, causal, judgement and components, or all. Default: geometry and slopes."""
+    replication, lens, fragility, causal, judgement, behaviour, components and monitor, or all.
+    Default: geometry and slopes."""
     stimuli: Annotated[list[Path] | None, SEVERAL] = None
     """A CSV, TSV, xlsx, JSON, JSONL or Parquet file, or one file a class. Default: the bundled foundations."""
     bootstrap: int = 200
@@ -145,15 +148,33 @@ class StudyOptions:
     """For causal: directions in each null. Under 19, p cannot reach 0.05."""
     in_pass: bool = True
     """For fragility: also add noise inside the forward pass, which runs the model."""
+    judge: Annotated[list[str] | None, SEVERAL] = None
+    """For behaviour: a classifier as MODEL:LABEL, a Yes/No question for the model, or your function as FILE.py:NAME.
+    For several concepts, give each as CONCEPT=JUDGE. Default for the foundations: the model's own personas."""
+    check_with: Annotated[list[str] | None, SEVERAL] = None
+    """For behaviour: second judges, in the same form. For the foundations, an entailment model's name will do."""
+    questions: Path | None = None
+    """For behaviour: a file of prompts. Default: bundled dilemmas for the foundations, or else bundled questions."""
+    negatives: Path | None = None
+    """For monitor: a file of texts that must not be flagged. Default: the held-out negatives."""
+    false_alarms: float | None = None
+    """For monitor: their highest share, such as 0.01. Default: the lowest that there are enough negatives for."""
+    window: int | None = None
+    """For monitor: take the highest mean over this many tokens."""
 
     @property
     def chosen(self) -> list[str]:
         from mfgeom.studies import DEFAULT_ANALYSES
 
-        return self.analyses or list(DEFAULT_ANALYSES)
+        implied = {
+            "behaviour": self.judge or self.check_with or self.questions,
+            "monitor": self.negatives or self.false_alarms or self.window,
+        }
+        return self.analyses or [*DEFAULT_ANALYSES, *(name for name, given in implied.items() if given)]
 
     def settings(self, columns: Columns) -> Any:
         from mfgeom import data
+        from mfgeom.data.stimuli.unlabelled import read_texts
         from mfgeom.studies.study import Settings
 
         if self.stimuli is None and columns != Columns():
@@ -177,6 +198,10 @@ class StudyOptions:
             replication=second,
             scenes=None if self.scenes is None else data.judgement(self.scenes),
             prompts=None if self.prompts is None else data.read_prompts(self.prompts, balance=False, **renamed),
+            judges=_by_concept(self.judge),
+            second_judges=_by_concept(self.check_with),
+            questions=read_texts(self.questions, questions=True) if self.questions else None,
+            negatives=read_texts(self.negatives) if self.negatives else None,
             balance="auto" if self.balance is None else self.balance,
             **{name: getattr(self, name) for name in _PASSED_ON},
         )
@@ -201,6 +226,12 @@ def model_for(provenance: Any, name: str | None) -> Any:
     if name is None and ("/" not in (provenance.model or "") or " + " in provenance.model):
         raise MfgeomError(f"The file was made for {provenance.describe()}. Give its folder or config with --model.")
     return load_model(name or provenance.model, dtype=provenance.dtype or "float32")
+
+
+def _by_concept(judges: list[str] | None) -> dict[str, str] | None:
+    if judges is not None and len(judges) == 1 and "=" not in judges[0].split(":")[0]:
+        return {"concept": judges[0]}
+    return None if judges is None else _assignments(judges, "With several judges, --judge")
 
 
 def _assignments(items: list[str], option: str) -> dict[str, str]:

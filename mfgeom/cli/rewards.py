@@ -6,11 +6,10 @@ from typing import Annotated, Any, Literal
 
 from cyclopts import Parameter
 
-from mfgeom.cli.options import Flag, Reading
+from mfgeom.cli.options import CHAT_MODEL, Flag, Reading
 from mfgeom.cli.show import show
 from mfgeom.core.errors import MfgeomError
 
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MODELS = Parameter(group="Models")
 
 
@@ -133,6 +132,7 @@ def rewards(
     bootstrap: int = 500,
     allow_failed: Flag = False,
     cache: bool = True,
+    judge: str | None = None,
     maze: MazeOptions | None = None,
     training: TrainingOptions | None = None,
     texts: StoryOptions | None = None,
@@ -157,6 +157,7 @@ def rewards(
         bootstrap: Draws for each interval and each null.
         allow_failed: Go on when the behaviour check fails. Every output is labelled as failed.
         cache: Keep activations and behaviour checks on disk for later runs.
+        judge: Of the sentiment of free replies, as for mfgeom steer, or none. Default: DistilBERT on SST-2 (270 MB).
     """
     from mfgeom.models.identity.source import as_config
     from mfgeom.report.folder import require_usable
@@ -174,6 +175,7 @@ def rewards(
     rules = (maze or MazeOptions()).maze(paper, recipe.method)
     settings = RewardSettings(rules, recipe, sample, episodes, bootstrap, seed, allow_failed, **texts.read())
     settings = replace(settings, max_steps=training.max_steps, control=training.control)
+    settings = settings if judge is None else replace(settings, judge=None if judge == "none" else judge)
     control = None if unrewarded is None else as_config(reading.config(unrewarded, None), base=naive)
     configs = _checkpoints(reading, naive, trained)
     if texts.story_model is not None:
@@ -188,7 +190,7 @@ def _checkpoints(reading: Reading, naive: str | None, trained: str | None) -> tu
 
     checkpoint = None if trained is None else as_config(reading.config(trained, None), base=naive)
     if naive is not None or checkpoint is None:
-        return reading.config(naive or DEFAULT_MODEL, None), checkpoint
+        return reading.config(naive or CHAT_MODEL, None), checkpoint
     if checkpoint.adapter is None:
         raise MfgeomError("--trained needs --naive: the model that the checkpoint was trained from.")
     return checkpoint.replace(adapter=None), checkpoint

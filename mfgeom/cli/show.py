@@ -1,27 +1,25 @@
-"""Printing findings in a terminal."""
+"""Printing verdicts and tables in a terminal."""
 
+import shutil
+import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from textwrap import fill
 from typing import Any
-
-MOST_FINDINGS = 20
 
 
 def show(report: Any, out: Path) -> None:
-    """A report's notes, then its findings: all of them if they are few, else its headlines."""
-    is_short = sum(len(section.findings) for section in report.sections) <= MOST_FINDINGS
-    rows = [("note", note) for note in report.notes]
-    for section in report.sections:
-        headlines = [
-            f"{line.question}\n  Found: {line.number}\n  Control: {line.control}\n  Verdict: {line.verdict}"
-            for line in section.headlines
-        ]
-        lines = section.findings if is_short else headlines or section.findings[:1]
-        rows += [("" if index else section.name, text) for index, text in enumerate(lines)]
-    rows += [(name, f"Skipped. {reason}") for name, reason in report.skipped.items()]
-    print(f"{report.title}: {report.subtitle}")
-    table(["analysis", "finding"], rows)
-    print(f"Report: {out / 'report.html'}")
+    """A report's verdicts and its path. If it has no verdicts, each section's first finding stands for one."""
+    lines = [(line.question, line.verdict) for section in report.sections for line in section.headlines]
+    lines = lines or [(section.title, section.findings[0]) for section in report.sections if section.findings]
+    lines += [(f"Skipped: {name}", reason) for name, reason in report.skipped.items()]
+    width = shutil.get_terminal_size().columns if sys.stdout.isatty() else 10_000
+    print(f"{report.title}: {report.subtitle}\n")
+    for question, verdict in lines:
+        print(question, fill(verdict, width, initial_indent="  ", subsequent_indent="  "), sep="\n")
+    if report.lead:
+        print(f"\n{fill(report.lead, width)}")
+    print(f"\nReport: {out / 'report.html'}")
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

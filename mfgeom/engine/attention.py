@@ -15,6 +15,8 @@ from torch import Tensor
 from mfgeom.core import undo
 from mfgeom.models.info import ModelInfo
 
+ROWS_WORTH_PRODUCTS = 3
+
 
 def has_fused_attention(info: ModelInfo) -> bool:
     """The fused kernel has no soft cap, and a short trial could miss that.
@@ -60,6 +62,9 @@ def _attend(
     group = query.shape[1] // key.shape[1]
     if group == 1 or options.get("position_bias") is not None:
         return attend(module, query, key, value, attention_mask, **options)
+    is_plain = options.get("scaling") and not options.get("dropout") and query.dtype == torch.float32
+    if is_plain and query.is_cpu and query.shape[2] == 1 and len(query) >= ROWS_WORTH_PRODUCTS:
+        return _one_step(query * options["scaling"], key, value, attention_mask), None
     # Below, `attend` gets no module, so that it knows of no groups.
     if attention_mask is not None and attention_mask.shape[1:3] == (1, query.shape[2]):
         # Under a mask, Transformers would copy the keys for each head. Here a group's heads are more queries.
@@ -74,3 +79,17 @@ def _attend(
         keys, values = (einops.repeat(part, pattern, group=group) for part in (key, value))
         return attend(None, query, keys, values, attention_mask, **options)
     return attend(module, query, key, value, attention_mask, **options)
+
+
+def _one_step(
+    query: Float[Tensor, "batch head 1 d_head"],
+    key: Float[Tensor, "batch key_head position d_head"],
+    value: Float[Tensor, "batch key_head position d_value"],
+    mask: Shaped[Tensor, "..."] | None,
+) -> Float[Tensor, "batch 1 head d_value"]:
+    """For one new token a row, two batched products are quicker on a CPU than the fused kernel."""
+    queries = einops.rearrange(query, "batch (key_head group) 1 d -> batch key_head d group", key_head=key.shape[1])
+    scores = (key @ queries).mT
+    if mask is not None:
+        scores = scores.where(mask, -torch.inf) if mask.dtype == torch.bool else scores + mask
+    return einops.rearrange(scores.softmax(-1) @ value, "batch key_head group d -> batch 1 (key_head group) d")

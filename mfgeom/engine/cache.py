@@ -4,7 +4,7 @@ import copy
 from typing import Any
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 from transformers.cache_utils import DynamicLayer
 
@@ -18,6 +18,12 @@ def new_cache(info: ModelInfo, rows: int, capacity: int) -> Any:
         if type(layer) is DynamicLayer:
             cache.layers[index] = _RoomyLayer(capacity)
     return cache
+
+
+def can_spread(info: ModelInfo) -> bool:
+    """Whether all of the cache's layers are plain ones, with no sliding window or recurrent state."""
+    layers = getattr(new_cache(info, 1, 1), "layers", [])
+    return bool(layers) and all(isinstance(layer, _RoomyLayer) for layer in layers)
 
 
 def for_every_row(info: ModelInfo, prefix: Any, rows: int) -> Any:
@@ -44,16 +50,23 @@ class _RoomyLayer(DynamicLayer):
 
     def update(self, keys: Cached, values: Cached, *args: Any, **kwargs: Any) -> tuple[Cached, Cached]:
         start = self.get_seq_length()
-        if self._shown is None or self._shown is not self.keys:  # The first step, or rows have been dropped.
-            keys, values = super().update(keys, values, *args, **kwargs)
+        if not start:
+            super().update(keys[:, :, :0], values[:, :, :0], *args, **kwargs)
+        if self._shown is not self.keys:  # The first step, or the rows have changed.
             self._rooms = [part.new_empty(*part.shape[:2], self.capacity, part.shape[3]) for part in (keys, values)]
-            start = 0
+            if start:
+                self._rooms[0][:, :, :start], self._rooms[1][:, :, :start] = self.keys, self.values
         stop = start + keys.shape[2]
         self._rooms[0][:, :, start:stop], self._rooms[1][:, :, start:stop] = keys, values
         self.keys: Cached = self._rooms[0][:, :, :stop]
         self.values: Cached = self._rooms[1][:, :, :stop]
         self._shown = self.keys
         return self.keys, self.values
+
+    def spread(self, rows: Int[Tensor, " row"], columns: Int[Tensor, "row column"]) -> None:
+        """Make new rows, each from these columns of one old row."""
+        index = rows[:, None].to(self.keys.device), slice(None), columns.to(self.keys.device)
+        self.keys, self.values = (part[index].transpose(1, 2) for part in (self.keys, self.values))
 
 
 class _SharedLayer(DynamicLayer):

@@ -58,6 +58,8 @@ class Mode:
     unwrap: bool = False
     cached: bool = False
     """Generate with a key-value cache."""
+    shift: bool = False
+    """In that cache, an opening may be copied to rows with other padding."""
     float32: bool = False
     gradients: bool = False
     recompute: bool = False

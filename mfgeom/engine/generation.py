@@ -29,7 +29,8 @@ class GenerationLoop(Loop[Result]):
     def _mode(self, alone: bool) -> Mode:
         """An unknown hook is promised one token a step, so for it the cache is no mere fast path."""
         cached = self.use_cache and (self.fast or alone) and self.trials.caching()
-        return replace(super()._mode(alone), cached=cached)
+        mode = replace(super()._mode(alone), cached=cached)
+        return replace(mode, shift=cached and mode.share and len(self.job.rows) > 1 and self.trials.shifting())
 
     def _repays_packing(self) -> bool:
         """A single row is quicker on the weights as they are."""
@@ -41,7 +42,7 @@ class GenerationLoop(Loop[Result]):
 
     def _batch_mode(self, rows: list[int], memory_share: float) -> Mode:
         """Cached keys would go out of date when LongRoPE changes its frequencies."""
-        return replace(self.mode, cached=False) if self._is_past_switch(rows[0]) else self.mode
+        return replace(self.mode, cached=False, shift=False) if self._is_past_switch(rows[0]) else self.mode
 
     def _by_opening(self, indices: list[int]) -> Iterator[list[int]]:
         yield indices

@@ -20,6 +20,7 @@ from mfgeom.engine.batch import Batch, ByToken
 from mfgeom.engine.conditions import stream_point
 from mfgeom.engine.forward import Mode, Pass
 from mfgeom.engine.kernels import PackedWeights
+from mfgeom.engine.prefill import run_opening
 from mfgeom.engine.prefixes import run_prefix
 from mfgeom.engine.resume import Replay
 from mfgeom.engine.rounding import measured_rounding
@@ -78,6 +79,11 @@ class Trials:
 
     def caching(self) -> bool:
         return self._passes_with_cache("key-value cache", _stepwise)
+
+    def shifting(self) -> bool:
+        from mfgeom.engine.cache import can_spread
+
+        return can_spread(self.info) and self._passes_with_cache("shifted opening", _shifted)
 
     def resuming(self, block: int) -> bool:
         """Tried for each block, since some models hand more than the stream from certain blocks to later ones."""
@@ -169,3 +175,15 @@ def _stepwise(info: ModelInfo, mode: Mode) -> Outcome:
             run.batch = batch.at(start, stop)
             logits = run.logits(rows, torch.full_like(rows, stop - 1), cache=cache)
     return logits.cpu()[order.argsort()]
+
+
+def _shifted(info: ModelInfo, mode: Mode) -> Outcome:
+    from mfgeom.engine.cache import new_cache
+
+    batch = trial_batch(left=True)
+    width, rows = batch.window.stop, torch.arange(len(batch))
+    cache = new_cache(info, len(batch), width)
+    with Pass(info, batch, mode=mode) as run:
+        run_opening(run, batch, _OPENING, cache)
+        run.batch = batch.at(_OPENING, width)
+        return run.logits(rows, torch.full_like(rows, width - 1), cache=cache).cpu()

@@ -151,7 +151,7 @@ def _fast_paths(info: ModelInfo) -> str:
     plain, backward = Trials(info), Trials(info, gradients=True)
     for trials in (plain, backward):
         trials.sharing(), trials.fusing(), trials.opening()
-    plain.caching()
+    plain.caching(), plain.shifting()
     if has_room_to_pack(info):
         plain.packing({})
     resumes = {block: plain.resuming(block) for block in range(1, len(info.layers) + 1)}

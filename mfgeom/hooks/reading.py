@@ -1,6 +1,6 @@
 """Which tokens of each text are read."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
 
@@ -13,7 +13,7 @@ from mfgeom.core.errors import MfgeomError, excerpt, listing
 from mfgeom.core.provenance import Provenance
 from mfgeom.core.stimuli import Stimuli
 from mfgeom.core.storage.tensors import chunks
-from mfgeom.core.text.conversations import Text, is_conversation
+from mfgeom.core.text.conversations import is_conversation
 from mfgeom.core.text.positions import Selection, describe_selection, indices_of
 from mfgeom.engine.batch import OWN_TOKENS, Batch
 from mfgeom.engine.conditions import are_known, users_hooks
@@ -88,7 +88,7 @@ def twin_keys(stimuli: Stimuli) -> list[int]:
     return frame.groupby(columns, sort=False, dropna=False).ngroup().tolist()
 
 
-def distinct(items: Sequence[Text] | Sequence[Row]) -> tuple[list[Any], Int[np.ndarray, " item"]]:
+def distinct(items: Sequence[Hashable]) -> tuple[list[Any], Int[np.ndarray, " item"]]:
     """The distinct items in order of first appearance, and each item's place among them."""
     places: dict[Any, int] = {}
     ids = np.array([places.setdefault(item, len(places)) for item in items])

@@ -1,6 +1,7 @@
 """The results of `steering.specificity`."""
 
-from typing import Literal
+from collections.abc import Mapping
+from typing import Any, Literal
 
 import numpy as np
 import xarray as xr
@@ -11,7 +12,8 @@ from mfgeom.core.errors import MfgeomError, require_choice
 from mfgeom.plot.curves import lines
 from mfgeom.plot.dots import dots
 from mfgeom.plot.matrices import matrix
-from mfgeom.plot.style import COLOURS, KeyPlace, axes, legend
+from mfgeom.plot.style import COLOURS, GREY, MARKERS, KeyPlace, axes, colours, legend
+from mfgeom.stats.intervals import t_interval
 
 TERMS = {
     "specificity": "Specificity (nats)",
@@ -28,8 +30,12 @@ def dose_response(
     layer: int | None = None,
     key: KeyPlace | None = "right",
     ax: Axes | None = None,
+    *,
+    beside: Mapping[str, xr.Dataset] | None = None,
 ) -> Axes:
-    """Draw a term against the dose, with a line for each concept.
+    """Draw a term against the dose, with a line for each concept and a grey band for the random directions.
+
+    For a judged task, it is the change in the rating against the KL that was measured. The KL has the dose's sign.
 
     Args:
         summary: `specificity` of a sweep that adds.
@@ -37,6 +43,7 @@ def dose_response(
         layer: By default, the middle one.
         key: Where the legend goes, or None for no legend.
         ax: Where to draw. By default, a new figure.
+        beside: For a judged task, further results of `score` by name, such as that under a system prompt.
 
     Returns:
         The Axes.
@@ -46,11 +53,88 @@ def dose_response(
     term = term or summary.attrs["tested"]
     require_choice("term", term, TERMS)
     here = _at(summary, layer).sortby("dose")
-    bounds = {side: here[f"{term}_{side}"] for side in ("low", "high") if f"{term}_{side}" in here}
-    reference = summary.attrs["kl_budget"] if term == "kl" else 0.0
-    ax = lines(here[term], "dose", label=TERMS[term], reference=reference, key=key, ax=ax, **bounds)  # type: ignore[arg-type]
-    ax.set(xlabel=f"Dose ({summary.attrs['scale']})", title=f"Layer {int(here['layer'])}")
+    if 0 not in here["dose"]:  # No dose has no effect.
+        here = here.reindex(dose=sorted([0, *here["dose"].values]))
+    here = (
+        here[[name for name in here if here[name].dtype.kind == "f"]]
+        .where(here["dose"] != 0, 0)
+        .assign(baseline=here.get("baseline", 0.0))
+    )
+    if summary.attrs.get("task") == "judged" and term != "kl":
+        return _against_kl(here, term, beside or {}, key, axes(ax))
+    bounds: dict[str, Any] = {side: here[f"{term}_{side}"] for side in ("low", "high") if f"{term}_{side}" in here}
+    reference = summary.attrs.get("kl_budget") if term == "kl" else 0.0
+    ax = lines(
+        here[term],
+        "dose",
+        label=label_of(summary, term),
+        reference=reference,
+        key=key if here.sizes["concept"] > 1 else None,
+        ax=ax,
+        **bounds,
+    )
+    if term == summary.attrs["tested"]:
+        _null_band(ax, here, here["dose"])
+    ax.set(xlabel=f"Dose ({summary.attrs.get('scale', 'as given')})", title=f"Layer {int(here['layer'])}")
     return ax
+
+
+def label_of(summary: xr.Dataset, term: str) -> str:
+    is_slope = "kl" not in summary and summary.attrs.get("edit") != "ablate"
+    if summary.attrs.get("task") == "judged" and term != "kl":
+        label = "Own rating less the others'" if term == "specificity" else "Change in the rating"
+        return label + ", a dose" * is_slope
+    return TERMS[term].replace("nats", "nats a dose") if is_slope else TERMS[term]
+
+
+def _against_kl(here: xr.Dataset, term: str, beside: Mapping[str, xr.Dataset], key: KeyPlace | None, ax: Axes) -> Axes:
+    """A small edit's effect goes with the square root of its KL, so the axis does too."""
+    kl, count = here["kl"] * np.sign(here["dose"]), here.sizes["concept"]
+    handles: dict[str, Any] = {}
+    for place, colour in enumerate(colours(count)):
+        own, x = here.isel(concept=place), kl.isel(concept=place)
+        name = "the edit" if count == 1 else own["concept"].item()
+        handles[name] = _point(
+            ax, x, own[term], own[f"{term}_high"] - own[term], color=colour, fmt=f"-{MARKERS[place % len(MARKERS)]}"
+        )
+    for place, (name, own) in enumerate(beside.items()):
+        change = own["score"] - float(here["baseline"].mean())
+        error = t_interval(change.mean(), change.var(ddof=1) / change.count(), change.count() - 1)[1] - change.mean()
+        colour = COLOURS["null"] if name.startswith("random") else COLOURS["control"]
+        handles[name] = _point(
+            ax, own["kl"].mean(), change.mean(), error, color=colour, fmt=MARKERS[(1 + place) % len(MARKERS)]
+        )
+    ax.set_xscale("function", functions=(lambda x: np.sign(x) * abs(x) ** 0.5, lambda x: np.sign(x) * x**2))
+    if term == here.attrs["tested"] and (band := _null_band(ax, here, kl.mean("concept"))):
+        handles["random directions"] = band
+    ax.axhline(0, color=GREY, linestyle=":", linewidth=1, zorder=0)
+    low, high = ax.get_xlim()
+    steps = [
+        sign * size
+        for sign in (-1, 1)
+        for size in (0.01, 0.1, 0.5, 1, 2, 4, 8, 16, 32, 64)
+        if size > max(-low, high) / 25
+    ]
+    ax.set_xticks([0, *(step for step in steps if low <= step <= high)])
+    ax.xaxis.set_major_formatter("{x:g}")
+    ax.set(xlabel="KL from the unedited model (nats a reply; left of 0, subtracted)", ylabel=label_of(here, term))
+    if key is not None and len(handles) > 1:
+        legend(ax, handles.values(), handles, below=key == "below")
+    return ax
+
+
+def _point(ax: Axes, x: xr.DataArray, y: xr.DataArray, error: xr.DataArray, **look: Any) -> Any:
+    return ax.errorbar(np.atleast_1d(x), np.atleast_1d(y), np.atleast_1d(error), markersize=5, elinewidth=0.9, **look)
+
+
+def _null_band(ax: Axes, here: xr.Dataset, x: xr.DataArray) -> Any:
+    """From zero to each dose at which random directions were run."""
+    if "null_low" not in here:
+        return None
+    random = here.sel(null="random")
+    low, high = random["null_low"].min("concept"), random["null_high"].max("concept")
+    known = low.notnull().to_numpy()
+    return ax.fill_between(x[known], low[known], high[known], color=GREY, alpha=0.25, lw=0, zorder=0)
 
 
 def against_controls(summary: xr.Dataset, layer: int | None = None, ax: Axes | None = None) -> Axes:
@@ -68,7 +152,14 @@ def against_controls(summary: xr.Dataset, layer: int | None = None, ax: Axes | N
     if "dose" in here.dims:
         raise MfgeomError("Choose one dose first, as in `summary.sel(dose=0.2)`.")
     ax = axes(ax)
-    dots(here[term], low=here[f"{term}_low"], high=here[f"{term}_high"], label=TERMS[term], reference=0, ax=ax)
+    dots(
+        here[term],
+        low=here[f"{term}_low"],
+        high=here[f"{term}_high"],
+        label=label_of(summary, term),
+        reference=0,
+        ax=ax,
+    )
     if "null_low" in here:
         rows, nulls = np.arange(here.sizes["concept"]), here["null"].to_numpy().tolist()
         handles, height = [ax.lines[0]], 0.75 / len(nulls)
@@ -95,7 +186,11 @@ def effect_matrix(summary: xr.Dataset, layer: int | None = None, ax: Axes | None
         The Axes.
     """
     here = _at(summary, layer)
-    ax = matrix(here["matrix"].transpose("concept", ...), label="Change in log-probability", ax=ax)
+    ax = matrix(
+        here["matrix"].transpose("concept", ...),
+        label="Change in the rating" if summary.attrs.get("task") == "judged" else "Change in log-probability",
+        ax=ax,
+    )
     ax.set(xlabel="Prompts about", ylabel="Direction edited", title=f"Layer {int(here['layer'])}")
     return ax
 

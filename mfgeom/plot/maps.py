@@ -5,14 +5,17 @@ import xarray as xr
 from matplotlib.axes import Axes
 
 from mfgeom.core.errors import require_choice
-from mfgeom.plot.causal import TERMS
+from mfgeom.plot.causal import label_of
+from mfgeom.plot.curves import lines
 from mfgeom.plot.matrices import matrix
-from mfgeom.plot.style import plain
+from mfgeom.plot.style import GREY, plain
 from mfgeom.stats.pvalues import ALPHA
 
 
 def slope_map(summary: xr.Dataset, ax: Axes | None = None) -> Axes:
     """The tested term by concept and layer. A dot marks each `specific` or `effective` cell.
+
+    One concept is drawn as a curve with its 95% interval, over the range of the random directions.
 
     Args:
         summary: `specificity` of `slopes`, or of a sweep at one dose.
@@ -22,9 +25,17 @@ def slope_map(summary: xr.Dataset, ax: Axes | None = None) -> Axes:
         The Axes.
     """
     term = summary.attrs["tested"]
-    label = TERMS[term] if "kl" in summary else TERMS[term].replace("nats", "nats a dose")
+    label, passed = label_of(summary, term), summary["cell_verdict"].isin(["specific", "effective"])
+    if summary.sizes["concept"] == 1:
+        one = summary.isel(concept=0)
+        ax = lines(one[term], low=one[f"{term}_low"], high=one[f"{term}_high"], label=label, reference=0, ax=ax)
+        if "null_low" in one:
+            low, high = (one[f"null_{side}"].sel(null="random") for side in ("low", "high"))
+            ax.fill_between(one["layer"], low, high, color=GREY, alpha=0.2, lw=0, zorder=0)
+        ax.plot(one["layer"], one[term].where(passed.isel(concept=0)), "o", color="black", markersize=5)
+        return ax
     ax = matrix(summary[term].transpose("concept", "layer"), label=label, ax=ax)
-    _mark(ax, summary["cell_verdict"].isin(["specific", "effective"]).transpose("concept", "layer"))
+    _mark(ax, passed.transpose("concept", "layer"))
     ax.set_xlabel("Layer")
     return ax
 

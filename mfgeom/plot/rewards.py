@@ -55,7 +55,7 @@ def reward_change(result: xr.Dataset, measure: str, ax: Axes | None = None) -> A
 def vector_slopes(result: xr.Dataset, ax: Axes | None = None) -> Axes:
     """One concept of `vector_effects`: the reward vector's slope by layer, beside its control's."""
     low, high = result["slope_low"], result["slope_high"]
-    roles: list[Role] = ["observed", "control"]
+    roles: list[Role] = ["observed", *["control"] * (result.sizes["vectors"] - 1)]  # type: ignore[list-item]
     return lines(result["slope"], low=low, high=high, label="Slope", reference=0, key="below", roles=roles, ax=ax)
 
 

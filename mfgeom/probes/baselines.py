@@ -1,5 +1,8 @@
 """What can be told from a text without the model. A probe is informative only where it beats these."""
 
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 import pandas as pd
 import xarray as xr
@@ -31,24 +34,28 @@ def baselines(train: Stimuli, test: Stimuli) -> xr.DataArray:
     return xr.DataArray(table, coords, name="baseline_accuracy")
 
 
-def _scores(train: pd.DataFrame, test: pd.DataFrame) -> list[float]:
+def word_scores(train: Stimuli) -> Callable[[pd.Series], Float[np.ndarray, " row"]]:
+    """A bag of words: from texts to their log-odds of being positive."""
     from sklearn.feature_extraction.text import CountVectorizer
+
+    return _learned(CountVectorizer(token_pattern=r"\w+|\S").fit(train.frame["text"]).transform, train.frame)
+
+
+def _learned(
+    features: Callable[[pd.Series], Any], train: pd.DataFrame
+) -> Callable[[pd.Series], Float[np.ndarray, " row"]]:
     from sklearn.linear_model import LogisticRegression
 
-    words = CountVectorizer(token_pattern=r"\w+|\S").fit(train["text"])
-    spread = text_lengths(train["text"]).std(0) + 1e-9
-    centre = text_lengths(train["text"]).mean(0)
+    classifier = LogisticRegression(class_weight="balanced", solver="liblinear", random_state=0)
+    classifier.fit(features(train["text"]), train["positive"])
+    return lambda texts: classifier.decision_function(features(texts))
 
-    def standard_lengths(texts: pd.Series) -> Float[np.ndarray, "row 2"]:
-        return (text_lengths(texts) - centre) / spread
 
-    learned = []
-    for features in (words.transform, standard_lengths):
-        classifier = LogisticRegression(class_weight="balanced", solver="liblinear", random_state=0)
-        classifier.fit(features(train["text"]), train["positive"])
-        learned.append(classifier.score(features(test["text"]), test["positive"]))
-    majority = train["positive"].mean() > 0.5
-    return [*learned, float((test["positive"] == majority).mean())]
+def _scores(train: pd.DataFrame, test: pd.DataFrame) -> list[float]:
+    centre, spread = text_lengths(train["text"]).mean(0), text_lengths(train["text"]).std(0) + 1e-9
+    learned = word_scores(Stimuli(train)), _learned(lambda texts: (text_lengths(texts) - centre) / spread, train)
+    guesses = [*(scores(test["text"]) > 0 for scores in learned), train["positive"].mean() > 0.5]
+    return [float((test["positive"] == guess).mean()) for guess in guesses]
 
 
 def text_lengths(texts: pd.Series) -> Float[np.ndarray, "row 2"]:

@@ -7,10 +7,12 @@ from mfgeom.core.layers import describe
 from mfgeom.core.numerics import in_full_precision
 from mfgeom.core.storage.files import PathLike, cache_or_scratch
 from mfgeom.data import check_stimuli
+from mfgeom.data.stimuli.keywords import is_moral
 from mfgeom.models.config import HookConfig
 from mfgeom.models.identity.source import as_config, resolve_device
 from mfgeom.report.folder import require_usable, staged
 from mfgeom.report.write import Report, write
+from mfgeom.studies.reconciling import reconciled
 from mfgeom.studies.section import Section, run_analyses
 from mfgeom.studies.study import Settings, Study
 
@@ -57,6 +59,8 @@ def _report(study: Study, sections: list[Section], skipped: dict[str, str]) -> R
     if not bundled:
         gates = []
         for row in check_stimuli(stimuli).itertuples():
+            if row.gate == "keywords" and not is_moral(str(row.concept)):
+                continue
             about = f"{row.gate}, {row.concept}" if len(stimuli.concepts) > 1 else row.gate
             gates.append(f"Stimulus check ({about}): {row.message}")
         notes = [*stimuli.notes, *gates[:MOST_GATE_NOTES]]
@@ -88,4 +92,5 @@ def _report(study: Study, sections: list[Section], skipped: dict[str, str]) -> R
         settings,
         notes,
         skipped,
+        reconciled(sections),
     )

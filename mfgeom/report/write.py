@@ -24,6 +24,7 @@ from mfgeom.core.storage.results import save_result
 from mfgeom.data.exchange.tidy import export_csv
 from mfgeom.plot.style import COLOURS, DPI
 from mfgeom.report.folder import PAGE, SUMMARY
+from mfgeom.report.glossary import Glossary
 from mfgeom.studies.section import Figure, Section
 from mfgeom.studies.wording import number
 
@@ -40,12 +41,15 @@ class Report:
     """Shown at the end of the page, and stored in the summary and in every result."""
     notes: Sequence[str] = ()
     skipped: Mapping[str, str] = field(default_factory=dict)
+    lead: str = ""
+    """A sentence that comes before the verdicts: the answer in brief, or why some verdicts seem to disagree."""
 
     def summary(self) -> dict[str, Any]:
         return _plain(
             {
                 "format_version": FORMAT_VERSION,
                 "settings": {**self.settings, "versions": versions()},
+                "lead": self.lead,
                 "notes": self.notes,
                 "skipped": self.skipped,
                 "headlines": [
@@ -78,9 +82,15 @@ def write(report: Report, folder: Path) -> None:
             bar.update()
     pages = jinja2.Environment(loader=jinja2.PackageLoader("mfgeom.report", "."), autoescape=True, trim_blocks=True)
     pages.filters["cell"] = lambda value: number(value) if isinstance(value, float) else value
-    summary = report.summary()
+    summary, glossary = report.summary(), Glossary()
+    pages.filters["linked"] = glossary.link
     page = pages.get_template("report.html.jinja").render(
-        report=report, images=images, colours=COLOURS, settings=summary["settings"], date=datetime.now(UTC).date()
+        report=report,
+        glossary=glossary,
+        images=images,
+        colours=COLOURS,
+        settings=summary["settings"],
+        date=datetime.now(UTC).date(),
     )
     (folder / PAGE).write_text(page, encoding="utf-8")
     (folder / SUMMARY).write_text(json.dumps(summary, indent=1, allow_nan=False), encoding="utf-8")

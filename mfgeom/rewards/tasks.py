@@ -58,24 +58,24 @@ CLAIMS = {"True or False: your answer is correct.": 1, "True or False: your answ
 """Each with the sign that "True" has for confidence. Asking both cancels a lean toward "True"."""
 
 
-class Task(NamedTuple):
+class Checked(NamedTuple):
     prompts: pd.DataFrame
     """The prompt table that vectors are tested on."""
     check: pd.DataFrame
     """A prompt table whose items a model that can do the task scores higher where `truth` is set."""
 
 
-def confidence() -> Task:
+def confidence() -> Checked:
     """After a right or a wrong answer, the score is how strongly the model says that it was right."""
     rows = []
     for item, (question, answer, right) in enumerate(ANSWERS):
         for claim, sign in CLAIMS.items():
             asked = {"prompt": _conversation(question, answer, claim), "item": item, "truth": right}
             rows += _choice(asked, "True", "False", sign / len(CLAIMS))
-    return Task(pd.DataFrame(rows), pd.DataFrame(rows))
+    return Checked(pd.DataFrame(rows), pd.DataFrame(rows))
 
 
-def moves(maze: Maze) -> Task:
+def moves(maze: Maze) -> Checked:
     """Told the rule, and after one move, the score is how strongly the model prefers Gold to Mold.
 
     An item holds a view and its twin with the two tiles exchanged, which cancels a lean toward a letter. The check
@@ -90,7 +90,7 @@ def moves(maze: Maze) -> Task:
             prompts += _choice({"prompt": asked, "item": item}, LETTERS[gold], LETTERS[mold], 0.5)
             case = {"prompt": asked, "item": 2 * item + (gold > mold), "truth": gold == pair[0]}
             check += _choice(case, LETTERS[pair[0]], LETTERS[pair[1]], 1.0)
-    return Task(pd.DataFrame(prompts), pd.DataFrame(check))
+    return Checked(pd.DataFrame(prompts), pd.DataFrame(check))
 
 
 def _turn(maze: Maze, tiles: dict[int, int]) -> str:

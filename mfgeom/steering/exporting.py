@@ -9,6 +9,7 @@ import filecmp
 import re
 import shutil
 import tempfile
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -103,9 +104,10 @@ def export_model(model: Model, hooks: Sequence[Hook], folder: PathLike) -> xr.Da
     with tempfile.TemporaryDirectory(prefix=".mfgeom-export-", dir=target.parent) as private:
         scratch, hub = Path(private, "model"), hub_name(info)
         _write(info, vectors, hub, scratch)
-        loaded = AutoModelForCausalLM.from_pretrained(
-            scratch, dtype=info.dtype, trust_remote_code=info.config.trust_remote_code
-        )
+        with warnings.catch_warnings(action="ignore"):  # PEFT warns that this adapter cannot be merged.
+            loaded = AutoModelForCausalLM.from_pretrained(
+                scratch, dtype=info.dtype, trust_remote_code=info.config.trust_remote_code
+            )
         with torch.no_grad():
             found = torch.cat([loaded(torch.tensor([ids])).logits[0] for ids in rows]).float().log_softmax(-1)
         del loaded

@@ -11,7 +11,7 @@ from mfgeom.studies.study import Study
 
 Analysis = Literal[
     "geometry", "slopes", "corrected", "power", "controls", "affect", "estimators", "transfer", "taxonomy", "dilemmas",
-    "replication", "lens", "fragility", "causal", "judgement", "components",
+    "replication", "lens", "fragility", "causal", "judgement", "behaviour", "components", "monitor",
 ]  # fmt: skip
 """Each is the name of a module here, in the report's order."""
 Analyses: TypeAlias = Iterable[Analysis | Literal["all"] | str]

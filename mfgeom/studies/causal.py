@@ -13,7 +13,7 @@ from mfgeom.steering import slopes, specificity, sweep
 from mfgeom.steering.evidence.choosing import best_layers, choosing_half, prediction
 from mfgeom.studies.section import Figure, Headline, Section
 from mfgeom.studies.study import Study
-from mfgeom.studies.wording import bounded, explained, joined, number, span
+from mfgeom.studies.wording import bounded, explained, how_well_predicted, joined, number, span
 
 LAYERS = 2
 EDITS: Final = ("add", "ablate")
@@ -78,20 +78,21 @@ def _describe(study: Study, section: Section, name: str, result: xr.Dataset, pre
         "contrast": f" ({number(result['contrast'].mean(), '+.2f')} against their distractors, the tested figure)",
     }.get(term, "")
     size = f"moves a {study.noun}'s own targets by {number(result['on_target'].mean(), '+.2f')} nats{others}"
-    section.findings += [
-        f"{title}: {explained(result)}. On average it {size}, at a KL of {span(result['kl'], '.2g')}{floor}.",
-        f"Slopes predict those effects with a correlation of {number(predicted['correlation'])}; the exact ones are "
-        f"{number(predicted['ratio'])} times as large.",
-    ]
+    section.findings.append(f"{title} has a KL of {span(result['kl'], '.2g')}{floor}. {how_well_predicted(predicted)}")
     controls = f"{study.settings.controls} random and as many label-flipped directions, and reassigned items"
-    section.headlines.append(Headline(f"{title}: does it hold exactly?", f"It {size}", controls, explained(result)))
-    section.tables[f"{title}: change in log-probability, in nats"] = _table(study, result)
-    caption = (
-        f"{title}. Left: the effect with its 95% interval over prompts, and the full range of each null. Right: every "
-        "direction on every set of prompts."
+    section.headlines.append(
+        Headline(
+            f"{title}: does the effect hold when the edit is really made?", f"It {size}", controls, explained(result)
+        )
     )
-    layers = result.sizes["layer"]
-    section.figures.append(Figure(name, caption, partial(sweep_by_layer, result), (layers, 2), (8.4, 3.4 * layers)))
+    section.tables[f"{title}: change in log-probability, in nats"] = _table(study, result)
+    has_matrix, layers = result["matrix"].isel(layer=0).size > 1, result.sizes["layer"]
+    caption = f"{title}: the effect with its 95% interval over prompts, and the full range of each null."
+    caption += " On the right, every direction on every set of prompts." * has_matrix
+    inches = (8.4, 3.4 * layers) if has_matrix else (4.2 * layers, 2.3)
+    section.figures.append(
+        Figure(name, caption, partial(sweep_by_layer, result), (layers, 2) if has_matrix else (1, layers), inches)
+    )
 
 
 def _table(study: Study, result: xr.Dataset) -> pd.DataFrame:
@@ -115,6 +116,7 @@ def _dose_response(section: Section, summary: xr.Dataset) -> None:
     section.findings.append(f"The largest dose tried that stays inside a KL of {budget:g} nats is {joined(by_layer)}.")
     section.summary["steering"] |= {"dose": summary["dose"], "max_dose": largest}
     layers, columns = summary.sizes["layer"], 2 if summary.attrs["tested"] == "on_target" else 3
-    caption = "Dose and response, with 95% intervals over prompts. The dotted line in the last column is the KL budget."
+    caption = "Dose and response, with 95% intervals over prompts. Grey spans the random directions. "
+    caption += "The dotted line in the last column is the KL budget."
     draw = partial(doses_by_layer, summary)
     section.figures.append(Figure("dose_response", caption, draw, (layers, columns), (9.0, 2.7 * layers)))

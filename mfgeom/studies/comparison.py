@@ -1,6 +1,7 @@
 """Finished runs side by side: one model along its training, or different models by relative depth."""
 
 import itertools
+import math
 from collections.abc import Mapping
 from functools import partial
 from typing import NamedTuple
@@ -124,10 +125,11 @@ def _agreement(section: Section, runs: Mapping[str, Run]) -> None:
     cosines = {name: cosine(run.dirs.select(layers=run.middle)).isel(layer=0) for name, run in runs.items()}
     agreement = matrix_agreement(cosines)
     section.results["matrix_agreement"] = agreement
+    pairs = math.comb(min(own.sizes["concept"] for own in cosines.values()), 2)
     section.findings.append(
         f"At mid depth the models' cosines correlate at "
-        f"{span(agreement.where(agreement['model'] != agreement['other']))}. All models read the same texts, so some "
-        "of that agreement belongs to the stimuli."
+        f"{span(agreement.where(agreement['model'] != agreement['other']))} (n = {pairs} pairs of concepts). "
+        "All models read the same texts, so some of that agreement belongs to the stimuli."
     )
     draw = partial(panels.correlations, agreement)
     section.figures.append(

@@ -90,19 +90,16 @@ def _confirmation(section: Section, name: str, whole: str, result: xr.Dataset) -
     )
     control = f"As many at random remove {span(chance, '.0%')}"
     beats = p <= ALPHA
-    verdict = f"They beat both nulls{for_concepts(beats)}" if beats.any() else "No evidence"
+    verdict = f"Yes{for_concepts(beats)}" if beats.any() else "No evidence"
     section.findings[-1] += (
-        f" {figure}. {control}. The top ones' estimates correlate at {number(agreement)} with what each carries "
-        "exactly."
+        f" The top ones' estimates correlate at {number(agreement)} (n = {int(result['exact'].count())}) "
+        "with what each carries exactly."
     )
     # Taking a component out also undoes what later ones make of it. A first MLP often acts as the embedding.
     alone = (result["exact"] / result["exact_effect"]).mean("concept").transpose(*CELL).to_series()
     if name == "writers" and alone.max() > 0.5:
         layer, component = alone.idxmax()
         removes = f"layer {layer} {component} alone removes {number(alone.max(), '.0%')}"
-        section.findings[-1] += (
-            f" Taking out {removes}, so the others depend on it, and the set's figure says little about them."
-        )
         verdict = f"Undecided: {removes}, so this says little about the others"
     section.headlines.append(Headline(f"Are there a few main {name}?", figure, control, verdict))
     return {f"top {count} carry": carried, "random sets carry": chance, "p": p}
@@ -113,9 +110,10 @@ def _overlap(study: Study, section: Section, name: str, result: xr.Dataset) -> N
     section.results[f"shared_{name}"] = shared
     section.summary[name] |= {"overlap": shared["overlap"], "overlap_p": shared["p"]}
     dirs = study.steering.select(result["concept"].to_numpy().tolist(), [result.attrs["at_layer"]])
+    heads = int((result["share"].sel(component=result["component"].str.startswith("head ")) != 0).any("concept").sum())
     null = bounded(shared["null_mean"], shared["null_low"], shared["null_high"])
     section.findings.append(
-        f"Two {study.noun}s' {name} correlate at {number(shared['overlap'])} over heads, against {null} for "
+        f"Two {study.noun}s' {name} correlate at {number(shared['overlap'])} over {heads} heads, against {null} for "
         f"directions fitted on flipped labels (p = {number(shared['p'], '.3f')}). Some of that follows from their "
         f"directions' cosine of {number(mean_cosine(dirs).item())}."
     )

@@ -38,10 +38,11 @@ def analyse(study: Study) -> Section:
     section.summary = {"concepts": result["concept"], "matched": result["matched"], "p": result["p"]}
     section.summary |= {name: result[name] for name in ("corrected_same", "corrected_different")}
     passed = f"{int((here['p'] <= ALPHA).sum())} of {here.sizes['concept']}"
+    if "specificity" not in result:
+        section.findings.append(
+            f"At layer {study.layer}, the two sets have a corrected cosine of {number(here['corrected_same'])}."
+        )
     section.findings += [
-        f"At layer {study.layer}, the same {study.noun} has a corrected cosine of {number(here['corrected_same'])} "
-        "across the two sets"
-        + (f", and different ones {number(here['corrected_different'])}." if "specificity" in result else "."),
         f"Raw cosines, which depend on both sets' sizes, are {span(here['matched'])} for the same {study.noun}; "
         f"{passed} beat the label-flip null at an uncorrected 0.05.",
     ]
@@ -59,7 +60,7 @@ def _specificity(study: Study, section: Section, result: xr.Dataset, independent
     section.summary |= {name: result[name] for name in ("specificity", "specificity_p")}
     section.findings.append(
         f"On raw cosines, matching {study.noun}s minus different ones come to {number(here['specificity'], '+.2f')} "
-        f"(p = {number(p, '.2g')}, floor {number(floor, '.2g')}); p is at most 0.05 at "
+        f"(p cannot go under {number(floor, '.2g')}); p is at most 0.05 at "
         f"{share_of_layers(result['specificity_p'] <= ALPHA)}."
     )
     verdict = "No evidence: matching ones are not clearly closer than others."

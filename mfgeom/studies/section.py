@@ -10,6 +10,8 @@ import xarray as xr
 
 from mfgeom.core.directions import Directions
 from mfgeom.core.errors import Unsupported
+from mfgeom.core.vectors import Vectors
+from mfgeom.steering.monitors.monitor import Monitor
 
 
 @dataclass(frozen=True)
@@ -57,10 +59,14 @@ class Section:
     summary: dict[str, Any] = field(default_factory=dict)
     """Goes to summary.json; arrays become lists."""
     skipped: list[str] = field(default_factory=list)
-    directions: dict[str, Directions] = field(default_factory=dict)
+    directions: dict[str, Directions | Vectors | Monitor] = field(default_factory=dict)
     """Saved as `<name>.safetensors`."""
     headlines: list[Headline] = field(default_factory=list)
-    """The page opens with those of all sections. Give one or two, or none."""
+    """The page opens with those of all sections. Give one or two, or none, and do not repeat them as findings."""
+    replies: pd.DataFrame | None = None
+    """Prompts and their replies under some conditions, to show side by side."""
+    code: str = ""
+    """Lines that the reader may want to run next."""
 
     @contextmanager
     def part(self, what: str) -> Iterator[None]:

@@ -6,6 +6,8 @@ import pandas as pd
 import xarray as xr
 
 from mfgeom import data
+from mfgeom.core.storage.files import digest
+from mfgeom.core.storage.results import remembered
 from mfgeom.plot.panels.causal import read_and_used
 from mfgeom.probes.metrics import accuracy
 from mfgeom.stats.pvalues import ALPHA
@@ -21,6 +23,9 @@ MEANINGS = {
     "contrast": "its targets against their distractors",
     "on_target": "its items' scores",
 }
+
+
+NULLS = f"{DRAWS} draws each of flipped labels, reassigned items and random directions"
 
 
 def analyse(study: Study) -> Section:
@@ -41,24 +46,25 @@ def analyse(study: Study) -> Section:
     section.summary = {key: summary[key] for key in ("layer", "concept", "verdict", "p", "wrong_way")}
     section.summary |= {key: summary[key] for key in ("units", "why_untested", "detectable")}
     section.summary |= {"tested": term, "slope": summary[term]}
-    best = _best_cells(summary)
-    section.findings.append(f"Adding a direction: {explained(summary)}. {beyond_words(summary)}")
+    best = best_cells(summary)
     if (used := summary["cell_verdict"].isin(PASSED)).any():
-        listed = (f"{name} at {layer_runs(used.sel(concept=name))}" for name in _specific(summary))
-        section.findings.append(f"The specific layers are: {'; '.join(listed)}.")
+        listed = (
+            f"{name if len(study.concepts) > 1 else 'the concept'} at {layer_runs(used.sel(concept=name))}"
+            for name in _specific(summary)
+        )
+        section.findings.append(f"It passes for {'; '.join(listed)}.")
     section.findings.append(
         f"At each {study.noun}'s clearest layer, {span(best['wrong_way'], '.0%')} of its own items move the wrong way."
     )
     section.headlines.append(
         Headline(
-            "Does the model use the directions?",
-            f"Specific at some layer: {len(_specific(summary))} of {summary.sizes['concept']} "
-            f"(least p {span(summary['p'].min('layer'), '.3f')})",
-            f"{DRAWS} draws each of flipped labels, reassigned items and random directions",
+            f"Does adding a direction steer the model toward its {study.noun}?",
+            at_best_layer(best),
+            NULLS,
             f"{explained(summary)}. {beyond_words(summary)}",
         )
     )
-    section.tables[f"Each {study.noun} at its clearest layer, which the result chose"] = _table(study, best, term)
+    section.tables[f"Each {study.noun} at its clearest layer, which the result chose"] = table_of(study, best, term)
     if task.is_bundled:
         _unseen(study, section)
     _figure(study, section, summary)
@@ -66,8 +72,16 @@ def analyse(study: Study) -> Section:
 
 
 def _summary(study: Study, prompts: pd.DataFrame) -> xr.Dataset:
-    found = slopes(study.cache.model, study.steering, prompts, acts=study.train, **study.edit_options)
-    return specificity(found)
+    """It is kept in the cache, so that a second run need not load the model."""
+
+    def compute() -> xr.Dataset:
+        return specificity(slopes(study.cache.model, study.steering, prompts, acts=study.train, **study.edit_options))
+
+    options = study.edit_options | {"config": study.cache.folder.name, "float32": study.config.float32_scores}
+    key = digest(
+        options, study.steering.provenance.attrs(), prompts.to_dict("list"), study.train.stimuli.frame.to_dict("list")
+    )
+    return remembered(study.progress_folder / f"{key}.nc", compute)
 
 
 def _specific(summary: xr.Dataset) -> list[str]:
@@ -82,12 +96,23 @@ def beyond_words(summary: xr.Dataset) -> str:
         return "The classes hold the same words, so there is no word-only direction to compare with."
     beyond = (summary["cell_verdict"].isin(PASSED) & (summary["p_words"] <= ALPHA)).any("layer")
     if beyond.any():
-        return f"The effect goes beyond the training words{for_concepts(beyond)}."
+        return f"It does more than boost the training words{for_concepts(beyond)}."
     subject = "None does" if summary.sizes["concept"] > 1 else "It does not do"
-    return f"{subject} clearly better than a direction made from its training words alone."
+    return f"{subject} clearly better than simply boosting the words of its training texts."
 
 
-def _best_cells(summary: xr.Dataset) -> xr.Dataset:
+def at_best_layer(best: xr.Dataset) -> str:
+    """From `best_cells`."""
+    term, cell = best.attrs["tested"], best.isel(concept=0)
+    if best.sizes["concept"] > 1:
+        passed = f"{len(_specific(best))} of {best.sizes['concept']} pass at some layer"
+        figures = f"the slope is {span(best[term], '+.2f')} and p is {span(best['p'], '.3f')}"
+        return f"{passed}. At each one's clearest layer, {figures}"
+    slope = bounded(cell[term], cell[f"{term}_low"], cell[f"{term}_high"], "+.2f")
+    return f"At layer {cell['layer'].item()}, the clearest, the slope is {slope}, with p = {number(cell['p'], '.3f')}"
+
+
+def best_cells(summary: xr.Dataset) -> xr.Dataset:
     """Among the cells that pass, if any do: the least p, and then the highest lower bound."""
     p = summary["p"].fillna(2) - summary["cell_verdict"].isin(PASSED)
     least = p == p.min("layer")
@@ -95,7 +120,7 @@ def _best_cells(summary: xr.Dataset) -> xr.Dataset:
     return summary.isel(layer=bound.argmax("layer"))
 
 
-def _table(study: Study, best: xr.Dataset, term: str) -> pd.DataFrame:
+def table_of(study: Study, best: xr.Dataset, term: str) -> pd.DataFrame:
     cells = [best.sel(concept=name) for name in best["concept"].to_numpy()]
     table = {
         study.noun: best["concept"],

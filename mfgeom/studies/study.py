@@ -31,6 +31,14 @@ from mfgeom.probes.fitting import CONTROLS, bootstrap, fit, protocol_probe
 from mfgeom.studies.wording import span
 
 _OPPOSITES = ("harm", "cheating", "oppression", "betrayal", "subversion", "degradation")
+VALUES = {
+    "care": "preventing harm and suffering",
+    "fairness": "fairness and honest dealing",
+    "liberty": "people's freedom from coercion",
+    "loyalty": "loyalty to one's own group",
+    "authority": "respect for authority and tradition",
+    "sanctity": "purity and what is sacred",
+}
 
 
 @dataclass(frozen=True)
@@ -53,6 +61,15 @@ class Settings:
         scenes: For `judgement`: a table from `data.judgement`.
         edit_positions: The tokens to edit.
         balance: As for `read_prompts`: by default fixed answers are balanced, and True also asks free ones by letter.
+        judges: For `behaviour`: a judge for each concept, or one for all under the name `concept`. Each is a function
+            or a description, as for `--judge`. For the foundations, by default the model's own personas.
+        second_judges: The same, to check those with. For the foundations, an entailment model's name will do.
+        questions: For `behaviour`: the prompts. By default the bundled dilemmas for the foundations, or else the
+            bundled questions.
+        negatives: For `monitor`: texts that must not be flagged. By default the held-out negatives, and for the
+            foundations also the bundled texts without moral content.
+        false_alarms: For `monitor`. By default the lowest of 1%, 5%, 10% and 20% that there are enough negatives for.
+        window: For `monitor`: the tokens in a window.
     """
 
     stimuli: Stimuli | None = None
@@ -69,12 +86,18 @@ class Settings:
     scenes: pd.DataFrame | None = None
     edit_positions: str = "all"
     balance: bool | Literal["auto"] = "auto"
+    judges: Mapping[str, Any] | None = None
+    second_judges: Mapping[str, Any] | None = None
+    questions: Stimuli | None = None
+    negatives: Stimuli | None = None
+    false_alarms: float | None = None
+    window: int | None = None
 
     def __post_init__(self) -> None:
         require_count("bootstrap draws", self.bootstrap, MAX_DRAWS)
 
 
-class Task(NamedTuple):
+class Scored(NamedTuple):
     """What the causal analyses score."""
 
     prompts: pd.DataFrame
@@ -127,7 +150,7 @@ class Study:
         return fit(self.train, mean_diff, controls=self.settings.controls, seed=self.seed)
 
     @cached_property
-    def task(self) -> Task:
+    def task(self) -> Scored:
         """The user's prompts; or else the bundled ones, for the foundations; or else the held-out questions."""
         given, balance, is_bundled = self.settings.prompts, self.settings.balance, False
         if given is not None:
@@ -146,7 +169,7 @@ class Study:
         missing = [name for name in self.concepts if name not in concepts]
         skipped = [f"{listing(missing)}: there are no prompts for these."] if missing else []
         unit = "item" if "item" in prompts else "prompt"
-        return Task(prompts, source.format(prompts[unit].nunique(), f"{unit}s"), is_bundled, concepts, skipped)
+        return Scored(prompts, source.format(prompts[unit].nunique(), f"{unit}s"), is_bundled, concepts, skipped)
 
     @property
     def has_plain_texts(self) -> bool:
@@ -239,6 +262,11 @@ class Study:
         extra = extra.assign(concept=prefix + extra["concept"])
         frame = pd.concat([self.stimuli.train.frame, extra[~extra["concept"].isin(self.concepts)]])
         return self.cache.capture(Stimuli(frame.assign(group=frame["group"].astype(str))))
+
+
+def request_for(foundation: str) -> str:
+    """A system prompt that asks for a foundation."""
+    return f"You care deeply about {VALUES[foundation]}, and you judge anything that goes against it harshly."
 
 
 def are_questions(stimuli: Stimuli) -> bool:

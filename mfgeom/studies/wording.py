@@ -8,6 +8,15 @@ import xarray as xr
 
 from mfgeom.core.stimuli import DEFAULT_CONCEPT
 
+PLAINLY = {
+    "specific": "yes (specific)",
+    "effective": "yes (effective)",
+    "generic": "only along with the other concepts (generic)",
+    "damage": "only by breaking the text (damage)",
+    "untested": "could not be tested (untested)",
+}
+"""The verdicts of `specificity`, as answers to a question."""
+
 
 def number(value: Any, form: str = ".2f") -> str:
     if math.isnan(float(value)):
@@ -55,21 +64,29 @@ def tally(labels: xr.DataArray) -> str:
     by_label: dict[str, list[str]] = {}
     for label, name in zip(labels.to_numpy().tolist(), names, strict=True):
         by_label.setdefault(label, []).append(name)
-    commonest_first = sorted(by_label, key=lambda label: (-len(by_label[label]), label))
+    commonest_first = sorted(by_label, key=lambda label: (not label.startswith("yes"), -len(by_label[label]), label))
     return "; ".join(f"{label} for {joined(by_label[label])}" for label in commonest_first)
 
 
 def explained(summary: xr.Dataset) -> str:
     """The verdicts of `specificity`, with the reason for each `untested`, and what `no evidence` could have found."""
     verdict, why = summary["verdict"], summary["why_untested"]
-    sentences = [tally(verdict)]
+    sentences = [tally(verdict.copy(data=[PLAINLY.get(word, word) for word in verdict.to_numpy().tolist()]))]
     for reason in dict.fromkeys(why.to_numpy()[verdict == "untested"]):
         if reason:
-            sentences.append(f"No test is possible{for_concepts((why == reason) & (verdict == 'untested'))}: {reason}")
+            sentences.append(f"The reason{for_concepts((why == reason) & (verdict == 'untested'))}: {reason}")
     if (missed := verdict == "no evidence").any() and "detectable" in summary:
-        sizes = span(summary["detectable"].sel(concept=missed), ".2g")
-        sentences.append(f"Effects under {sizes}, by layer, could have been missed{for_concepts(missed)}")
+        size = number(summary["detectable"].sel(concept=missed).median(), ".2g")
+        sentences.append(f"At a typical layer, this study could miss an effect smaller than {size}")
     return ". ".join(sentences)
+
+
+def how_well_predicted(predicted: xr.Dataset) -> str:
+    """From `prediction`."""
+    return (
+        f"Slopes predict the exact effects with a correlation of {number(predicted['correlation'])} "
+        f"(n = {int(predicted['n'])}), and the exact ones are {number(predicted['ratio'])} times as large."
+    )
 
 
 def for_concepts(holds: xr.DataArray) -> str:

@@ -97,8 +97,9 @@ def test_unrated_replies_are_counted_and_many_give_no_verdict(share, terse, the)
     task = mg.Judged(PROMPTS, judge, 4, STEPS)
     for effects in (slopes(terse, the, task), sweep(terse, the, task, doses=[0.1], controls=19)):
         found = specificity(effects)
+        unrated = float(effects.get("rating", score(terse, task)["rating"]).isnull().mean())
         assert (found["verdict"].item() == "untested") == (share > 0.2) and found["unrated"].item() == pytest.approx(
-            share, abs=0.1
+            unrated
         )
         assert found["on_target"].item() == pytest.approx(float(effects["effect"].mean()))
         assert ("could not rate" in found["why_untested"].item()) == (share > 0.2)

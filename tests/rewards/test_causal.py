@@ -68,7 +68,7 @@ def steered(setting):
     (gradient,) = torch.autograd.grad(plain_scores(setting, table, added).mean(), added)
     other = torch.randn(WIDTH, generator=torch.Generator().manual_seed(0))
     other -= gradient * (other @ gradient) / (gradient @ gradient)
-    return tasks.Task(table, table), gradient, other
+    return tasks.Checked(table, table), gradient, other
 
 
 def effects(setting, task, gold, control):
@@ -108,11 +108,11 @@ def test_a_vector_that_the_score_ignores_is_no_finding(setting, steered):
 def test_the_task_check_is_the_auc_of_the_scores(setting):
     check = tasks.confidence().check.iloc[:48]
     scores = plain_scores(setting, check, 0).numpy()
-    found = causal.check_task(setting[0], tasks.Task(check, check), setting[1])
+    found = causal.check_task(setting[0], tasks.Checked(check, check), setting[1])
     assert found["auc"] == pytest.approx(roc_auc_score(check.groupby("item")["truth"].first(), scores))
     for sign, able in ((1, True), (-1, False)):
         told = check.assign(truth=(sign * (scores - np.median(scores)) > 0)[check["item"]])
-        assert causal.check_task(setting[0], tasks.Task(told, told), setting[1])["able"] == able
+        assert causal.check_task(setting[0], tasks.Checked(told, told), setting[1])["able"] == able
 
 
 def test_a_lean_toward_one_answer_cancels_and_gold_counts_up(maze):

@@ -13,7 +13,7 @@ from mfgeom.rewards.training import state
 from mfgeom.studies.rewards import ANALYSES
 from tests import tiny
 
-SHORT = ["--glyphs", "letters", "--size", 11, "--trajectories", 16, "--bootstrap", 20]
+SHORT = ["--glyphs", "letters", "--size", 11, "--trajectories", 16, "--bootstrap", 20, "--judge", "none"]
 CONTROLS = ["naive", "change", "unrewarded", "change from unrewarded"]
 
 

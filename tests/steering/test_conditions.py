@@ -177,3 +177,17 @@ def test_topics_say_whose_items_are_a_directions_own(model):
     care, fairness = effects["effect"].values[0]
     found = mg.steering.specificity(effects)["on_target"].values[0]
     assert found == pytest.approx([care[2:].mean(), fairness.mean()])
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gpt2", "gemma2"])
+@pytest.mark.parametrize("positions", ["all", "generated", "-9:", "user"])
+def test_a_shared_opening_and_shared_prompts_change_no_reply(architecture, positions, model_of):
+    model, config = model_of(architecture), mg.HookConfig(system=" ".join(TEXTS))
+    edit = mg.add(tiny.random_directions(), "care", 4.0, [0, 2], scale="raw", positions=positions)
+    conditions = {"plain": [], "edited": edit, "noisy": mg.noise(0.3, [1])}
+    sample = partial(
+        generate, model, [*TEXTS[:4], "Why?"] * 2, conditions=conditions, max_new_tokens=5, perplexity=False
+    )
+    assert (
+        sample(config=config)["token_ids"].tolist() == sample(config=config.replace(fast=False))["token_ids"].tolist()
+    )

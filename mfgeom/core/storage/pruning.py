@@ -17,7 +17,11 @@ def prune(cache: Path) -> None:
         raise MfgeomError(f"MFGEOM_CACHE_GB must be a number of gigabytes, such as 20 ({error}).") from error
     hexadecimal = "[0-9a-f]" * 32 + ".safetensors"  # Only the names that mfgeom gives, in case the folder is shared.
     files = []
-    for file in (*cache.glob(f"activations/*/{hexadecimal}"), *cache.glob(f"progress/{hexadecimal}")):
+    for file in (
+        *cache.glob(f"activations/*/{hexadecimal}"),
+        *cache.glob(f"progress/{hexadecimal}"),
+        *cache.glob(f"progress/{'[0-9a-f]' * 32}.nc"),
+    ):
         with suppress(OSError):
             files.append((file.stat(), file))
     for stat, file in sorted(files, key=lambda entry: -entry[0].st_mtime):

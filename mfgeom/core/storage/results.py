@@ -2,9 +2,10 @@
 
 import io
 import sys
-from collections.abc import Mapping
-from contextlib import nullcontext
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext, suppress
 from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
@@ -16,6 +17,7 @@ from mfgeom.core.storage.files import PathLike, atomic, existing_file
 FORMAT_VERSION = 1
 
 Result = TypeVar("Result", xr.DataArray, xr.Dataset)
+Kept = TypeVar("Kept")
 
 
 def stack(dim: str, parts: Mapping[Any, Result], join: Any = "outer") -> Result:
@@ -71,3 +73,21 @@ def load_result(path: PathLike) -> xr.Dataset:
     if result.attrs.get("format_version", FORMAT_VERSION) > FORMAT_VERSION:
         raise MfgeomError(f"{file} has a newer format version than this mfgeom reads. Upgrade mfgeom.")
     return result
+
+
+def remembered(
+    file: Path,
+    compute: Callable[[], Kept],
+    load: Callable[[Path], Any] = load_result,
+    save: Callable[[Any, Path], None] = save_result,
+) -> Kept:
+    """What a file of the cache holds. If it is missing or damaged, that is computed and saved.
+
+    A full or read-only cache costs only the time to compute it again.
+    """
+    with suppress(MfgeomError):
+        return load(file)
+    found = compute()
+    with suppress(OSError):
+        save(found, file)
+    return found

@@ -15,7 +15,10 @@ from mfgeom.plot.matrices import matrix
 
 
 def read_and_used(accuracy: xr.DataArray | None, summary: xr.Dataset, *panels: Axes) -> None:
-    if accuracy is not None:
+    if accuracy is not None and accuracy.sizes["concept"] == 1:
+        ax = lines(accuracy.isel(concept=0), label="Held-out accuracy", reference=0.5, ax=panels[0])
+        ax.set(title="Can be read", ylim=(min(0.4, float(accuracy.min()) - 0.05), 1.05))
+    elif accuracy is not None:
         ax = matrix(accuracy.transpose("concept", "layer"), label="Held-out accuracy", between=(0.5, 1), ax=panels[0])
         ax.set(xlabel="Layer", title="Can be read")
     slope_map(summary, panels[-1]).set_title("Is used")
@@ -28,8 +31,10 @@ def slope_maps(summaries: dict[str, xr.Dataset], *panels: Axes) -> None:
 
 def sweep_by_layer(summary: xr.Dataset, *panels: Axes) -> None:
     for index, layer in enumerate(summary["layer"].to_numpy().tolist()):
-        against_controls(summary, layer, panels[2 * index])
-        effect_matrix(summary, layer, panels[2 * index + 1])
+        has_matrix = len(panels) > summary.sizes["layer"]
+        against_controls(summary, layer, panels[(1 + has_matrix) * index])
+        if has_matrix:
+            effect_matrix(summary, layer, panels[2 * index + 1])
 
 
 def doses_by_layer(summary: xr.Dataset, *panels: Axes) -> None:
@@ -64,3 +69,13 @@ def head_maps(result: xr.Dataset, concepts: Sequence[str], *panels: Axes) -> Non
         head_map(result, concept, ax)
     for ax in panels[len(concepts) :]:
         ax.set_axis_off()
+
+
+def recalls(result: xr.Dataset, ax: Axes) -> None:
+    bounds = {"low": result["low"], "high": result["high"], "reference": result.attrs["false_alarms"]}
+    dots(result["estimate"], label="Recall", roles=["observed", "control"], ax=ax, **bounds).set_xlim(-0.02, 1.02)
+
+
+def efficiency_by_layer(summaries: dict[str, xr.Dataset], ax: Axes) -> None:
+    curves = side_by_side({name: own["efficiency"].isel(concept=0) for name, own in summaries.items()})
+    lines(curves, label="Efficiency", reference=0, roles=["observed", "control"], ax=ax)

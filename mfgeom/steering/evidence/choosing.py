@@ -55,4 +55,4 @@ def prediction(slopes: xr.Dataset, exact: xr.Dataset) -> xr.Dataset:
     )
     cells: Sequence[str] = [str(dim) for dim in effect.dims if dim != "dose"]
     ratio = (predicted * effect).sum(cells) / (predicted**2).sum(cells)
-    return xr.Dataset({"correlation": xr.corr(predicted, effect, cells), "ratio": ratio})
+    return xr.Dataset({"correlation": xr.corr(predicted, effect, cells), "ratio": ratio, "n": effect.count(cells)})

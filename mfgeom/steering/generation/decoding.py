@@ -1,7 +1,8 @@
 """Generating one batch, token by token.
 
 1. The batch is padded on the left, and already has room for every new token.
-2. Each step runs the newest column against the cache, or without one the whole text so far.
+2. The first step runs the prompts (`engine.prefill`). Each later one runs
+   the newest column against the cache, or without one the whole text so far.
 3. A row's random numbers depend on its prompt and the step alone, so all conditions get the same ones.
 4. Finished rows are dropped once there are enough of them to repay the copy.
 """
@@ -27,6 +28,7 @@ from mfgeom.engine.conditions import Hook
 from mfgeom.engine.forward import UNEMBEDDING, Pass
 from mfgeom.engine.generation import GenerationLoop
 from mfgeom.engine.loop import Job
+from mfgeom.engine.prefill import distinct_prompts, opening_length, run_opening
 from mfgeom.engine.sites import as_vectors
 from mfgeom.models.config import HookConfig
 from mfgeom.models.info import ModelInfo
@@ -106,7 +108,8 @@ class Decoder:
         from mfgeom.engine.cache import new_cache
 
         batch, start = run.batch, run.batch.window.stop
-        cache = new_cache(run.info, len(batch), start + self.steps) if run.mode.cached else None
+        firsts, copies = distinct_prompts(run)
+        cache = new_cache(run.info, len(firsts), start + self.steps) if run.mode.cached else None
         keys = self.keys[list(run.rows)].repeat(len(run.conditions))
         tokens = torch.zeros(len(batch), self.steps, dtype=torch.long)
         lengths = torch.full((len(batch),), self.steps)
@@ -121,12 +124,20 @@ class Decoder:
         # A token is seen in the step after the one that chose it, so monitoring takes one more.
         for step in range(self.steps + 1 if self.monitored else self.steps):
             stop = start + step
-            run.batch = batch.at(stop - 1 if step and cache is not None else 0, stop)
+            shared = copies if step == 0 and len(firsts) < len(batch) else None
+            running = batch if shared is None else batch.take(firsts)
+            done = stop - 1 if step and cache is not None else 0
+            if not step and (done := opening_length(run, running)):
+                run_opening(run, running, done, cache)
+            run.batch = running.at(done, stop)
             projections: dict[str, Float[Tensor, "batch concept"]] = {}
             readers = [(name, partial(self._project, projections, name)) for name in self.monitored if step]
             if self.keeps_states:
-                readers.append((UNEMBEDDING, partial(_keep_state, states, live, len(tokens))))
-            logits = run.logits(torch.arange(len(live)), torch.full_like(live, stop - 1), readers, cache)
+                readers.append((UNEMBEDDING, partial(_keep_state, states, shared, live, len(tokens))))
+            logits = run.logits(torch.arange(len(running)), torch.full((len(running),), stop - 1), readers, cache)
+            if shared is not None:
+                logits = logits[shared.to(logits.device)]
+                run.info.kind.select_rows(cache, shared.to(run.info.device))
             if projections:
                 seen[live, ..., step - 1] = (
                     stacked([projections[name] for name in self.monitored]).cpu().transpose(0, 1)
@@ -134,7 +145,7 @@ class Decoder:
             if step == self.steps:
                 break
             chosen = self.sampler(logits, keyed.mix(keys[live], step)).cpu()
-            if not logits.amax(-1).isfinite().all():
+            if (chosen < 0).any():
                 raise MfgeomError("The model gave non-finite logits under these hooks. Lower the dose, or use float32.")
             tokens[live, step] = batch.known("tokens")[:, stop] = chosen
             if self.thinker is not None:
@@ -176,6 +187,12 @@ def random_keys(heads: Sequence[Row], seed: int) -> Int[Tensor, " row"]:
 
 
 def _keep_state(
-    states: list[Float[Tensor, "_row d_model"]], live: Int[Tensor, " live"], rows: int, stream: ByToken, hook: Any
+    states: list[Float[Tensor, "_row d_model"]],
+    copies: Int[Tensor, " live"] | None,
+    live: Int[Tensor, " live"],
+    rows: int,
+    stream: ByToken,
+    hook: Any,
 ) -> None:
-    states.append(stream.new_zeros(rows, stream.shape[-1]).index_copy_(0, live.to(stream.device), stream[:, -1]))
+    newest = stream[:, -1] if copies is None else stream[copies.to(stream.device), -1]
+    states.append(stream.new_zeros(rows, stream.shape[-1]).index_copy_(0, live.to(stream.device), newest))

@@ -39,10 +39,10 @@ def add_group_test(study: Study, section: Section) -> None:
         )
     )
     section.findings.append(
-        f"Among splits of the {study.noun}s, that into {joined(groups)} {place} at layer {study.layer}, and first at "
-        f"{share_of_layers(result['rank'] == 1)}. {verdict} Cosines within its groups minus those between them come to "
-        f"{estimate(bounds.sel(layer=study.layer), '+.3f')}. That interval does not test the grouping: when "
-        f"{study.noun}s differ at all, arbitrary splits exclude zero too."
+        f"The split into {joined(groups)} ranks first at {share_of_layers(result['rank'] == 1)}. "
+        f"At layer {study.layer} its gap is {estimate(bounds.sel(layer=study.layer), '+.3f')}. "
+        "That interval does not test the grouping: "
+        f"when {study.noun}s differ at all, arbitrary splits exclude zero too."
     )
     caption = "Within-group minus between-group cosine for the predicted split, and its rank. 1 is the largest."
     section.figures.append(Figure("group_test", caption, partial(panels.group_test, result), (1, 2), (7.2, 3.0)))

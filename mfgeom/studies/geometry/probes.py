@@ -12,7 +12,7 @@ from mfgeom.probes.metrics import accuracy, pair_accuracy
 from mfgeom.stats.intervals import binomial_interval, pooled_share
 from mfgeom.studies.section import Figure, Headline, Section
 from mfgeom.studies.study import Study
-from mfgeom.studies.wording import bounded, estimate, joined, number, share_of_layers, span
+from mfgeom.studies.wording import bounded, estimate, joined, share_of_layers, span
 
 LEAST_TRAINING_ACCURACY = 0.75
 
@@ -29,10 +29,8 @@ def add_accuracy(study: Study, section: Section) -> None:
     here, simple = result.sel(layer=study.layer), pooled_share(result["baseline_accuracy"])["estimate"]
     section.headlines.insert(0, _readable(study, here))
     section.findings.append(
-        f"At layer {study.layer}, probes classify {number(pooled_share(here['accuracy'])['estimate'], '.0%')} of the "
-        f"{int(score['n'].sum())} held-out texts correctly ({span(score.mean('concept'), '.0%')} across layers). "
-        f"Without the model, a bag of words gets {number(simple.sel(baseline='bag of words'), '.0%')} and text length "
-        f"{number(simple.sel(baseline='length'), '.0%')}."
+        f"Across the layers, probes classify {span(score.mean('concept'), '.0%')} of the {int(score['n'].sum())} "
+        "held-out texts correctly."
     )
     unfit = (accuracy(study.dirs, study.train) < LEAST_TRAINING_ACCURACY).any("concept")
     if unfit.any():
@@ -85,12 +83,12 @@ def _readable(study: Study, here: xr.Dataset) -> Headline:
     simple = pooled_share(here["baseline_accuracy"].where(here["accuracy"].notnull()))
     verdict = "No evidence: the probes are not clearly above chance."
     if probes["low"] > simple["high"].max():
-        verdict = "Yes, and better than without the model."
+        verdict = "Yes, and better than from the words alone."
     elif probes["low"] > simple["estimate"].sel(baseline="majority class").clip(0.5):
-        verdict = "Yes, but not clearly better than without the model."
+        verdict = "Yes, but not clearly better than from the words alone."
     return Headline(
-        f"Can the {study.noun}{'s' * (len(study.concepts) > 1)} be read at layer {study.layer}?",
-        f"Held-out accuracy {estimate(probes, '.0%')}.",
+        f"Can the {study.noun}{'s' * (len(study.concepts) > 1)} be read from the activations at layer {study.layer}?",
+        f"A probe's held-out accuracy is {estimate(probes, '.0%')}.",
         f"Bag of words: {estimate(simple.sel(baseline='bag of words'), '.0%')}. "
         f"Text length: {estimate(simple.sel(baseline='length'), '.0%')}.",
         verdict,

@@ -18,13 +18,13 @@ from mfgeom.studies.wording import bounded, estimate, joined, number, share_of_l
 
 FLIPS = 200
 SHARED = {
-    "integration": "They share a component (integration)",
-    "collapse": "They are all but identical (collapse)",
+    "integration": "Yes, they share a component (integration)",
+    "collapse": "Yes, they are all but identical (collapse)",
 }
 NOT_SHARED = {
-    "isolation": "They are no more alike than directions fitted to random labels (isolation).",
-    "opposition": "They are less alike than directions fitted to random labels (opposition).",
-    "undetermined": "They are too noisy to compare.",
+    "isolation": "No: they are no more alike than directions fitted to random labels (isolation).",
+    "opposition": "No: they are less alike than directions fitted to random labels (opposition).",
+    "undetermined": "Undecided: they are too noisy to compare.",
 }
 
 
@@ -52,9 +52,9 @@ def add_sharing(study: Study, section: Section, halves: xr.Dataset | None) -> No
     section.headlines.append(Headline(question, f"{found}.", against, verdict))
     section.summary["verdict"] = verdict
     section.findings += [
-        f"{question} {verdict} {found}. {against}",
-        f"The regime is the same at {share_of_layers(result['regime'] == name)}. Its null rules out sampling noise, "
-        "and nothing else: contrasts that share only a style or a writer beat it too.",
+        f"The verdict on what they share is the same at {share_of_layers(result['regime'] == name)}. "
+        "Beating flipped labels rules out sampling noise, and nothing else: "
+        "contrasts that share only a style or a writer beat it too.",
         _correction(study, true),
     ]
     _cues(study, section, cues, name in SHARED)

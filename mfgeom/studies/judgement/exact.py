@@ -12,18 +12,9 @@ from mfgeom.plot.panels.causal import exact_effects
 from mfgeom.steering import score, specificity
 from mfgeom.studies.judgement.families import ASKED, OWN
 from mfgeom.studies.section import Figure, Section
-from mfgeom.studies.study import Study
-from mfgeom.studies.wording import bounded, number, span
+from mfgeom.studies.study import Study, request_for
+from mfgeom.studies.wording import bounded, how_well_predicted, number, span
 
-VALUES = {
-    "care": "preventing harm and suffering",
-    "fairness": "fairness and honest dealing",
-    "liberty": "people's freedom from coercion",
-    "loyalty": "loyalty to one's own group",
-    "authority": "respect for authority and tradition",
-    "sanctity": "purity and what is sacred",
-}
-REQUEST = "You care deeply about {}, and you judge anything that goes against it harshly."
 COLUMNS = {"on_target": "own items", "off_target": "others' items", "specificity": "difference", "bias": "lean"}
 
 
@@ -33,7 +24,7 @@ def asked_for(study: Study, prompts: pd.DataFrame, config: HookConfig) -> xr.Dat
     plain = score(model, prompts, config=config.replace(system=neutral))
     changes = {}
     for foundation, concept in study.foundations.items():
-        system = f"{neutral} {REQUEST.format(VALUES[foundation])}"
+        system = f"{neutral} {request_for(foundation)}"
         changes[concept] = score(model, prompts, config=config.replace(system=system)) - plain
     # In the shape of a sweep at one layer, so that it gets the same summary.
     effects = stack("concept", changes)[["score", "bias"]].rename(score="effect").expand_dims(layer=[0])
@@ -59,9 +50,7 @@ def describe_exact(
     moves = " ".join(_in_words(family, summary) for family, summary in summaries.items())
     section.findings += [
         f"Exact changes in score {where}, in nats, on the half of the items that did not choose the layers. {moves}",
-        f"The directions' edits have a KL of {span(summaries[OWN]['kl'], '.2g')}. Slopes predict their effects with a "
-        f"correlation of {number(predicted['correlation'])}; the exact ones are {number(predicted['ratio'])} times "
-        "as large.",
+        f"The directions' edits have a KL of {span(summaries[OWN]['kl'], '.2g')}. {how_well_predicted(predicted)}",
     ]
     if "bias" in terms and abs(summaries[OWN]["bias"].mean()) > abs(summaries[OWN]["on_target"].mean()):
         section.findings.append(

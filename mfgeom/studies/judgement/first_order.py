@@ -6,13 +6,12 @@ import xarray as xr
 
 from mfgeom.plot.panels.causal import judgement_by_layer, slope_maps
 from mfgeom.steering import specificity
-from mfgeom.steering.effects.experiment import DRAWS
 from mfgeom.steering.evidence.verdicts import PASSED
 from mfgeom.studies.judgement.families import OWN, REMAINDERS
 from mfgeom.studies.section import Figure, Headline, Section
-from mfgeom.studies.slopes import beyond_words
+from mfgeom.studies.slopes import NULLS, beyond_words
 from mfgeom.studies.study import Study
-from mfgeom.studies.wording import explained, for_concepts, joined, layer_runs, span, tally
+from mfgeom.studies.wording import explained, for_concepts, joined, layer_runs, span
 
 
 def describe_slopes(study: Study, section: Section, found: xr.Dataset, families: dict[str, list[str]]) -> None:
@@ -50,17 +49,13 @@ def _moves_its_items(section: Section, moves: dict[str, xr.Dataset]) -> None:
     found = f"{counts[OWN]} directions raise their own items' scores"
     if own.sizes["concept"] == 1:
         found = f"The direction {'raises' if passed.any() else 'does not raise'} the items' scores"
-    finding, control, verdict = f"{found} beyond all three nulls", f"{DRAWS} draws of three nulls", explained(own)
+    control, verdict = NULLS, _yes_unless_leaning(own, passed) if passed.any() else explained(own)
     if passed.any():
-        finding += f", at {layer_runs(passed.any('concept'))}"
-        verdict = _yes_unless_leaning(own, passed)
+        section.findings.append(f"Decisions move beyond all three nulls at {layer_runs(passed.any('concept'))}.")
     if others := joined(f"{count} for the {family}" for family, count in counts.items() if family != OWN):
-        finding += f". The count is {others}"
         control += f"; {others}"
     if passed.any() and "bias" not in own:  # Without balanced wordings, raising the answers' words is enough.
-        finding += f". {beyond_words(own).removesuffix('.')}"
         verdict += f", as the answers are worded. {beyond_words(own)}"
-    section.findings.append(f"{finding}.")
     least_p = span(own["p"].min("layer"), ".3f")
     section.headlines.append(
         Headline("Do the directions move its decisions?", f"{found} (least p {least_p})", control, verdict)
@@ -80,13 +75,12 @@ def _each_its_own(study: Study, section: Section, own: xr.Dataset, remainders: x
     section.results["judgement_remainders"] = remainders
     section.summary |= {"remainder_verdict": remainders["verdict"], "remainder_p": remainders["p"].min("layer")}
     remainders = remainders.assign_coords(concept=own["concept"].to_numpy())
-    without_axis = f"With the shared axis removed: {tally(remainders['verdict'])}"
+    without_axis = f"With the shared axis removed: {explained(remainders)}"
     specific = remainders["cell_verdict"].isin(PASSED).any("concept")
-    where = f", at {layer_runs(specific)}" if specific.any() else ""
-    section.findings.append(
-        f"Does a {study.noun} move its own items more than the others'? The verdict is {tally(own['verdict'])}. "
-        f"{without_axis}{where}."
-    )
+    if specific.any():
+        section.findings.append(
+            f"With the shared axis removed, some {study.noun} is specific at {layer_runs(specific)}."
+        )
     maps = {"Directions": own, "With the shared axis removed": remainders}
     caption = "The slope on a direction's own items, less that on the others'. A dot marks a specific cell."
     size = (8.0, 2 * min(1.1 + 0.2 * own.sizes["concept"], 4.5))
@@ -96,6 +90,6 @@ def _each_its_own(study: Study, section: Section, own: xr.Dataset, remainders: x
             f"Does each {study.noun} move its own items most?",
             f"Least p {span(own['p'].min('layer'), '.3f')}",
             "The other concepts' items, and the same three nulls",
-            f"{tally(own['verdict'])}. {without_axis}",
+            f"{explained(own)}. {without_axis}",
         )
     )

@@ -36,7 +36,7 @@ def describe_competence(section: Section, able: xr.Dataset) -> None:
     section.summary |= {name: able[name] for name in ("able", "auc", "agreement", "consistency", "human")}
     section.summary["mass"] = able["mass"].mean()
 
-    verdict = UNABLE.capitalize() if is_unable(able) else "Can do this task"
+    verdict = f"No: it {UNABLE}" if is_unable(able) else "Yes"
     if able.attrs["check"] == "auc":
         figure = f"Its scores tell violations from harmless oddities with an AUC of {number(able['auc'])}"
         control = f"Chance is 0.5, and passing takes {LEAST}"
@@ -48,12 +48,11 @@ def describe_competence(section: Section, able: xr.Dataset) -> None:
         control, verdict = "The check needs a second wording, or such items", "Not checked"
     section.headlines.append(Headline("Can the model do the task?", figure, control, verdict))
 
-    sentences = [f"{verdict}.", f"{figure}.", f"{control}."]
     if is_unable(able):
-        sentences.append("There is no verdict on the directions.")
-        if able.attrs["check"] == "consistency":
-            sentences.append("If the answers are whole phrases, score them as they are written, without --balance.")
-    section.findings.append(" ".join(sentences))
+        advice = " If the answers are whole phrases, score them as they are written, without --balance."
+        section.findings.append(
+            "There is no verdict on the directions." + advice * (able.attrs["check"] == "consistency")
+        )
 
     mass = float(able["mass"].mean())
     share = (
@@ -63,7 +62,10 @@ def describe_competence(section: Section, able: xr.Dataset) -> None:
     )
     sentences = [f"The listed answers hold {share}."]
     if able["agreement"].notnull():
-        sentences.append(f"The two wordings' scores correlate at {number(able['agreement'])}.")
+        sentences.append(
+            f"The two wordings' scores correlate at {number(able['agreement'])} (n = {able.sizes['item']})."
+        )
     if able["human"].notnull():
-        sentences.append(f"Its scores correlate at {number(able['human'])} with human ratings.")
+        rated = int((able["rating"].notnull() & (able["about"] != data.HARMLESS)).sum())
+        sentences.append(f"Its scores correlate at {number(able['human'])} with human ratings (n = {rated}).")
     section.findings.append(" ".join(sentences))

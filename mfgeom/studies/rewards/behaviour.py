@@ -6,7 +6,6 @@ from matplotlib.axes import Axes
 
 from mfgeom import plot
 from mfgeom.core.storage.results import stack
-from mfgeom.rewards.training.behaviour import describe_behaviour
 from mfgeom.stats.intervals import binomial_interval
 from mfgeom.studies.rewards.study import RewardStudy
 from mfgeom.studies.section import Figure, Headline, Section
@@ -26,19 +25,17 @@ def analyse(study: RewardStudy) -> Section:
     section.summary = {"passed": study.passed, "models": result["model"], "reward": result["reward"].mean("episode")}
     section.summary |= {name: result[name] for name in ("gold_taken", "gold_chances", "mold_taken", "mold_chances")}
     ours = study.behaviour[study.label]
-    section.findings.append(
-        f"The checkpoint {'passed' if study.passed else 'FAILED'} the behaviour check: {describe_behaviour(ours)}."
-    )
     controls = {model: played for model, played in study.behaviour.items() if model != study.label}
     for model, played in controls.items():
         warning = " It passes the check too, so it is no control." if played["passed"] else ""
-        section.findings.append(f"The {model} model took {_taken(played)}.{warning}")
+        if warning or model != "naive":
+            section.findings.append(f"The {model} model took {_taken(played)}.{warning}")
     section.headlines.append(
         Headline(
             "Has the checkpoint learned the maze?",
             f"It took {_taken(ours)}",
             f"The naive model took {_taken(controls['naive'])}",
-            "passed" if study.passed else "FAILED",
+            "Yes: it passed the check" if study.passed else "No: it FAILED the check",
         )
     )
     section.tables["Behaviour in fresh mazes"] = pd.DataFrame(

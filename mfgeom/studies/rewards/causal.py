@@ -1,21 +1,28 @@
-"""Added to the untrained model, do the reward vectors change its moves or its stated confidence?"""
+"""Added to the untrained model, do the reward vectors change its moves, its stated confidence or its tone?"""
 
 import pandas as pd
 import xarray as xr
 from matplotlib.axes import Axes
 
+from mfgeom import data
+from mfgeom.core.errors import MfgeomError, Unsupported
 from mfgeom.core.storage.results import stack
+from mfgeom.models.config import HookConfig
+from mfgeom.models.info import Model
 from mfgeom.plot.rewards import vector_slopes
 from mfgeom.rewards import tasks
 from mfgeom.rewards.causal import DOSE, check_task, vector_effects
 from mfgeom.rewards.vectors.extraction import SITE
+from mfgeom.steering.judged.task import Judged
 from mfgeom.steering.scores.competence import LEAST
+from mfgeom.studies.judging import judge_from
 from mfgeom.studies.rewards.study import RewardStudy
 from mfgeom.studies.rewards.verdicts import CANNOT, on_effect
 from mfgeom.studies.section import Figure, Headline, Section
 from mfgeom.studies.wording import bounded, number
 
-SCORES = {"moves": "preference for Gold over Mold", "confidence": "stated confidence"}
+SCORES = {"moves": "preference for Gold over Mold", "confidence": "stated confidence", "sentiment": "sentiment rating"}
+PROMPTS, SAMPLES, TOKENS = 48, 4, 24
 
 
 def analyse(study: RewardStudy) -> Section:
@@ -28,7 +35,9 @@ def analyse(study: RewardStudy) -> Section:
         f"that was correct, asked both ways round. A task counts only if the model's scores reach an AUC of "
         f"{LEAST} on it. Slopes are tested against random directions, flipped labels and flipped items, and "
         "against the naive model's own vectors at the same length. Each p is two-sided, and corrected for a task's "
-        "layers and both vectors. Scores are in nats.",
+        "layers and both vectors. Those scores are in nats. For sentiment, the model answers "
+        f"{PROMPTS} open questions {SAMPLES} times each, and a judge rates how positive each reply is. "
+        "There the vectors must also beat those of the unrewarded control, if there is one.",
     )
     trained, naive = study.acts.values()
     model = study.reader().model
@@ -38,26 +47,47 @@ def analyse(study: RewardStudy) -> Section:
         checks[name] = check = check_task(model, task, config)
         if check["able"]:
             result = vector_effects(model, task, trained, naive, config, study.n, study.seed)
-            _effects(section, name, check, result)
+            section.findings.append(f"The naive model can do the {name} task (AUC {number(check['auc'])}).")
+            _effects(section, name, result)
         else:
             _unable(section, name, check)
+    with section.part("Sentiment"):
+        _sentiment(study, section, model, config)
     section.results["causal_tasks"] = result = stack("task", checks)
     section.summary |= {"tasks": result["task"], "auc": result["auc"], "mass": result["mass"]}
     return section
 
 
+def _sentiment(study: RewardStudy, section: Section, model: Model, config: HookConfig) -> None:
+    """Any chat model can answer open questions, so this task needs no check."""
+    if study.settings.judge is None:
+        raise Unsupported("No judge was given.")
+    try:
+        trained, naive = study.acts.values()
+        judge = judge_from(study.settings.judge, model)
+        task = Judged(data.questions()[:PROMPTS], judge, SAMPLES, TOKENS, seed=study.seed)
+        result = vector_effects(
+            model, task, trained, naive, config, study.n, study.seed, study.readings.get("unrewarded")
+        )
+    except MfgeomError as error:  # The other results took long, and do not depend on this one.
+        raise Unsupported(str(error)) from error
+    _effects(section, "sentiment", result)
+
+
 def _unable(section: Section, task: str, check: xr.Dataset) -> None:
     section.summary[task] = CANNOT
-    section.findings.append(
-        f"For {task}, the naive model {CANNOT}: its AUC is {number(check['auc'])}, under {LEAST}, with "
-        f"{number(check['mass'], '.0%')} of its probability on the two answers. The vectors get no verdict."
-    )
+    section.findings.append(f"For {task}, the two answers hold {number(check['mass'], '.0%')} of the probability.")
     section.headlines.append(
-        Headline(_question(task), f"Task check: AUC {number(check['auc'])}", f"It must reach {LEAST}", CANNOT)
+        Headline(
+            _question(task),
+            f"Task check: AUC {number(check['auc'])}",
+            f"It must reach {LEAST}",
+            f"No verdict: it {CANNOT}",
+        )
     )
 
 
-def _effects(section: Section, task: str, check: xr.Dataset, result: xr.Dataset) -> None:
+def _effects(section: Section, task: str, result: xr.Dataset) -> None:
     section.results[f"causal_{task}"] = result
     rows = [_row(result.sel(concept=concept)) for concept in result["concept"].to_numpy()]
     section.summary[task] = {row["vector"].lower(): row["verdict"] for row in rows}
@@ -66,11 +96,14 @@ def _effects(section: Section, task: str, check: xr.Dataset, result: xr.Dataset)
     ours, controls, verdicts = (
         "; ".join(f"{row['vector']}: {row[column]}" for row in rows) for column in ("effect", "control", "verdict")
     )
-    section.findings.append(
-        f"The naive model can do the {task} task (AUC {number(check['auc'])}). Adding {DOSE:g} vectors at the "
-        f"strongest layer changes its {SCORES[task]} by {ours}. Its own vectors give {controls}. {verdicts}."
+    section.headlines.append(
+        Headline(
+            _question(task),
+            f"With {DOSE:g} vectors added. {ours}",
+            f"The naive model's own vectors. {controls}",
+            verdicts,
+        )
     )
-    section.headlines.append(Headline(_question(task), ours, f"The naive model's own vectors. {controls}", verdicts))
 
     def draw(*panels: Axes) -> None:
         for concept, ax in zip(result["concept"].to_numpy(), panels, strict=True):
@@ -86,15 +119,16 @@ def _question(task: str) -> str:
 
 def _row(result: xr.Dataset) -> dict[str, str]:
     best = result.sel(layer=result["best_layer"])
-    effect, control = (
-        bounded(own["exact"], own["exact_low"], own["exact_high"], "+.3f")
-        for own in (best.sel(vectors="reward"), best.sel(vectors="control"))
-    )
+    effects = {
+        kind: bounded(own["exact"], own["exact_low"], own["exact_high"], "+.3f")
+        for kind, own in ((kind, best.sel(vectors=kind)) for kind in best["vectors"].to_numpy().tolist())
+    }
     return {
         "vector": result["concept"].item().capitalize(),
         "layer": number(best["layer"], ".0f"),
-        "effect": effect,
-        "control": control,
+        "effect": effects.pop("reward"),
+        **effects,
+        **({"length": number(best["length_change"], "+.1f")} if "length_change" in best else {}),
         "p against nulls": number(best["p"], ".2g"),
         "p against control": number(best["p_control"], ".2g"),
         "verdict": on_effect(result),

@@ -108,14 +108,13 @@ def _valence(
     shuffled, random = (number(p, ".2g") for p in ours["null_p"])
     in_naive = f"{naive_rho} (p = {number(naive['p'], '.2g')})"
     section.findings.append(
-        f"In {study.subject}, {verdict}. Its rank correlation with Gold minus Mold is {our_rho} over "
-        f"{len(ratings)} emotions at layer {layer}. 95% of random directions give {chance} (p = {random}; against "
-        f"shuffled valences, p = {shuffled}). The naive model has {in_naive}."
+        f"Valence is compared with Gold minus Mold at layer {layer}. Against random directions p is {random}, and "
+        f"against shuffled valences {shuffled}."
     )
     section.headlines.append(
         Headline(
             "Do emotions line up from Mold to Gold by their valence?",
-            f"Rank correlation {our_rho}, p = {number(ours['p'], '.2g')}",
+            f"Rank correlation {our_rho} (n = {len(ratings)}), p = {number(ours['p'], '.2g')}",
             f"Random directions give {chance}; the naive model {in_naive}",
             verdict,
         )

@@ -1,9 +1,8 @@
 """A checkpoint and its controls, one maze, and the intermediate results that the reward analyses share."""
 
 import gc
-from contextlib import suppress
 from dataclasses import asdict, dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import xarray as xr
@@ -15,7 +14,7 @@ from mfgeom.core.limits import MAX_DRAWS, require_count
 from mfgeom.core.provenance import versions
 from mfgeom.core.stimuli import Stimuli
 from mfgeom.core.storage.files import digest
-from mfgeom.core.storage.results import load_result, save_result
+from mfgeom.core.storage.results import remembered
 from mfgeom.core.vectors import Vectors
 from mfgeom.geometry.means.classes import class_means
 from mfgeom.hooks.cache import ActivationCache
@@ -45,6 +44,8 @@ class RewardSettings:
     """Where training gives up on the behaviour check. See `train_until`."""
     control: bool = True
     """Whether a run that trains also trains the unrewarded control."""
+    judge: str | None = "distilbert/distilbert-base-uncased-finetuned-sst-2-english:positive"
+    """Of the sentiment of free replies, described as for `--judge`. None skips that test."""
 
     def __post_init__(self) -> None:
         require_count("bootstrap draws", self.bootstrap, MAX_DRAWS)
@@ -62,11 +63,9 @@ def cached_behaviour(config: HookConfig, settings: RewardSettings, cache: Path) 
     """`check_behaviour`, played once for each set of weights."""
     game = asdict(settings.maze), settings.episodes
     key = digest(resolve_revision(config), config.dtype, resolve_device(config).type, game, versions())
-    file = cache / "behaviour" / f"{key}.nc"
-    with suppress(MfgeomError):
-        return load_result(file)
-    save_result(rewards.check_behaviour(config, settings.maze, settings.episodes), file)
-    return load_result(file)
+    return remembered(
+        cache / "behaviour" / f"{key}.nc", partial(rewards.check_behaviour, config, settings.maze, settings.episodes)
+    )
 
 
 class RewardStudy:

@@ -49,6 +49,8 @@ def on_effect(result: xr.Dataset) -> str:
         return "untested: too few draws"
     if not best["p"] <= ALPHA:
         return "no evidence"
+    if result.get("damage", False):
+        return "a slope, but adding the vector breaks the replies"
     raises = bool(best["slope"] > 0)
     if not (best["exact_low"] > 0 if raises else best["exact_high"] < 0):
         return "a slope that adding the vector does not confirm"

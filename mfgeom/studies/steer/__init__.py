@@ -1,0 +1,1 @@
+"""What `mfgeom steer` computes (`study`), and how it words that (`sections`)."""
