@@ -12,7 +12,7 @@ os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
 from benchmarks.common import Row, duration, machine
 from mfgeom.core.storage.files import atomic
 
-HEADLINE = ["capture", "effects", "generation", "components", "paper", "cached_run"]
+HEADLINE = ["capture", "effects", "generation", "judged", "components", "paper", "commands"]
 OTHERS = ["more_generation", "large_inputs", "model_features", "array_features", "interfaces", "sweeps", "rewards"]
 PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
 HEADER = [

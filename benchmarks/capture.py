@@ -13,7 +13,7 @@ from benchmarks.common import MODEL, Row, block_seconds, fitted, require_close, 
 def rows() -> Iterator[Row]:
     texts, theirs = mg.data.foundations().texts, peer.load(MODEL)
     row = compare("Capture, 480 sentences", fitted(MODEL)[0], theirs, texts)
-    yield row._replace(limit_seconds=block_seconds(theirs, peer.with_start(theirs, texts)), target=1.6)
+    yield row._replace(limit_seconds=block_seconds(theirs, peer.with_start(theirs, texts)), target=2)
 
 
 def compare(job: str, model: Any, other: Any, texts: list[str], tolerance: float = 1e-4, repeats: int = 2) -> Row:

@@ -12,15 +12,18 @@ from functools import cache, partial
 from importlib.metadata import version
 from typing import Any, NamedTuple
 
+import numpy as np
 import pandas as pd
 import psutil
 import torch
+from scipy import stats
 
 import mfgeom as mg
 from mfgeom.core.matmul import linear, onednn_is_quicker
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 GPT2 = "openai-community/gpt2"
 
 
@@ -110,6 +113,25 @@ def fitted(name: str) -> tuple[Any, mg.Activations, mg.Directions]:
     place = train.frame.groupby(["concept", "positive"]).cumcount().to_numpy()
     acts = mg.capture(model, train.select(place < 16))
     return model, acts, mg.fit(acts, mg.mean_diff)
+
+
+@cache
+def optimism() -> mg.Stimuli:
+    return mg.read_stimuli("examples/optimism/pairs.csv", positive="hopeful", negative="gloomy").train
+
+
+def coin_flipped(stimuli: mg.Stimuli, seed: int) -> mg.Stimuli:
+    frame = stimuli.frame
+    pair = frame.groupby(["concept", "group"]).ngroup().to_numpy()
+    flips = np.random.default_rng(seed).random(pair.max() + 1) < 0.5
+    return mg.Stimuli(frame.assign(positive=frame["positive"].to_numpy() ^ flips[pair]))
+
+
+def share_of(runs: Iterable[Any]) -> str:
+    """How many runs are true, with the exact 95% interval."""
+    runs = list(runs)
+    low, high = stats.binomtest(int(sum(runs)), len(runs)).proportion_ci()
+    return f"{sum(runs)} of {len(runs)} [{low:.1%}, {high:.1%}]"
 
 
 def per_dose(dirs: mg.Directions) -> Any:

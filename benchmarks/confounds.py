@@ -17,9 +17,9 @@ import numpy as np
 import pandas as pd
 import torch
 import xarray as xr
-from scipy import stats
 
 import mfgeom as mg
+from benchmarks.common import coin_flipped, share_of
 
 RUNS = 200
 SMALL, LARGER, CHAT = "EleutherAI/pythia-70m", "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -35,13 +35,6 @@ def summary(model: Any, acts: mg.Activations, task: pd.DataFrame, dirs: mg.Direc
 
 def is_specific(found: xr.Dataset) -> bool:
     return bool(found["verdict"].item() == "specific")
-
-
-def coin_flipped(stimuli: mg.Stimuli, seed: int) -> mg.Stimuli:
-    frame = stimuli.frame
-    pair = frame.groupby(["concept", "group"]).ngroup().to_numpy()
-    flips = np.random.default_rng(seed).random(pair.max() + 1) < 0.5
-    return mg.Stimuli(frame.assign(positive=frame["positive"].to_numpy() ^ flips[pair]))
 
 
 @cache
@@ -199,6 +192,4 @@ STUDIES += [shared_heads, main_writers, foundations, a_fifth_held_out, half_held
 
 if __name__ == "__main__":
     for study in (study for study in STUDIES if study.__name__ in sys.argv[1:] or not sys.argv[1:]):
-        runs = list(study())
-        low, high = stats.binomtest(int(sum(runs)), len(runs)).proportion_ci()
-        print(f"{study.__name__}: {sum(runs)} of {len(runs)} [{low:.1%}, {high:.1%}]. {study.__doc__}", flush=True)
+        print(f"{study.__name__}: {share_of(study())}. {study.__doc__}", flush=True)

@@ -28,7 +28,8 @@ LEAST_EQUAL = 0.95
 
 
 def rows() -> Iterator[Row]:
-    yield compare("Generation, 8 chats, 13 conditions, 32 tokens")._replace(target=2)
+    yield compare("Generation, 8 chats, 13 conditions, 32 tokens")._replace(target=2.8)
+    yield samples()
 
 
 def compare(
@@ -44,7 +45,7 @@ def compare(
     through_us = partial(mg.steering.generate, model, texts, **options)
     through_peer = partial(peer_generate, other, texts, chat, layer, vectors, temperature)
     through_us(max_new_tokens=2), through_peer(2)
-    repeats = 3 if prompts * conditions == 1 and steps <= 32 else 1
+    repeats = 3 if prompts * conditions == 1 and steps <= 32 else 2 if steps <= 32 else 1
     theirs = timed(partial(through_peer, steps), repeats)
     ours = timed(partial(through_us, max_new_tokens=steps), repeats)
     replies = ours.value["token_ids"].tolist()
@@ -57,6 +58,18 @@ def compare(
         if equal < LEAST_EQUAL * len(replies):
             raise AssertionError(f"{job}: {note}")
     return Row(job, *ours[:2], peer.NAME, theirs.seconds, None, note)
+
+
+def samples(count: int = 8, steps: int = 32) -> Row:
+    """As a judged task draws them."""
+    model, other, texts = fitted(CHAT_MODEL)[0], peer.load(CHAT_MODEL), mg.data.questions()[:32]
+    unedited = torch.zeros(count, other.config.hidden_size)
+    theirs = timed(partial(peer_generate, other, texts, True, 0, unedited, 0.7, steps))
+    options = {"perplexity": False, "temperature": 0.7, "chat": True, "max_new_tokens": steps}
+    ours = timed(partial(mg.steering.generate, model, texts * count, **options))
+    lengths = [sum(map(len, replies)) for replies in (ours.value["token_ids"], theirs.value)]
+    note = "{:,} tokens; the peer, with other random numbers, wrote {:,}".format(*lengths)
+    return Row("Generation, 32 chats, 8 samples, 32 tokens", *ours[:2], peer.NAME, theirs.seconds, None, note, 2.8)
 
 
 def peer_generate(

@@ -13,7 +13,7 @@ from mfgeom.cli.scripts import Inputs
 def main(
     *,
     layers: Annotated[list[int] | None, SEVERAL] = None,
-    positions: Annotated[str, SIGNED] = "all",
+    edit_positions: Annotated[str, SIGNED] = "all",
     to: str | None = None,
     controls: int = 20,
     out: Path = Path("mfgeom-ablation"),
@@ -24,7 +24,7 @@ def main(
     inputs = inputs or Inputs()
     model, acts = inputs.load(columns)
     dirs = mg.fit(acts.train, mg.mean_diff, controls=controls)
-    options = {"positions": positions, "to": to, "controls": controls, "checkpoint": out / "progress"}
+    options = {"positions": edit_positions, "to": to, "controls": controls, "checkpoint": out / "progress"}
     summary = mg.steering.specificity(mg.steering.sweep(model, dirs, inputs.task(), "ablate", layers, **options))
 
     shown = summary[["on_target", "off_target", "specificity", "kl", "p", "cell_verdict"]]

@@ -13,7 +13,7 @@ from mfgeom.cli.scripts import Inputs
 def main(
     *,
     layer: int | None = None,
-    positions: Annotated[str, SIGNED] = "all",
+    edit_positions: Annotated[str, SIGNED] = "all",
     confirm: int = 0,
     out: Path = Path("mfgeom-components"),
     inputs: Inputs | None = None,
@@ -27,7 +27,7 @@ def main(
     results = {
         "writers": mg.steering.writers(model, dirs, acts.train.stimuli, layer, confirm=confirm),
         "readers": mg.steering.readers(
-            model, dirs, inputs.task(), layer, positions=positions, acts=acts.train, confirm=confirm
+            model, dirs, inputs.task(), layer, positions=edit_positions, acts=acts.train, confirm=confirm
         ),
     }
 

@@ -13,7 +13,7 @@ from mfgeom.cli.scripts import Inputs
 def main(
     *,
     layers: Annotated[list[int] | None, SEVERAL] = None,
-    positions: Annotated[str, SIGNED] = "all",
+    edit_positions: Annotated[str, SIGNED] = "all",
     doses: Annotated[tuple[float, ...], SEVERAL] = (0.1, 0.05, 0.2, 0.4),
     controls: int = 20,
     out: Path = Path("mfgeom-dose-response"),
@@ -25,7 +25,9 @@ def main(
     model, acts = inputs.load(columns)
     dirs = mg.fit(acts.train, mg.mean_diff, controls=controls)
     nulls = {"controls": controls, "control_doses": doses[:1], "checkpoint": out / "progress"}
-    effects = mg.steering.sweep(model, dirs, inputs.task(), "add", layers, sorted(doses), positions=positions, **nulls)
+    effects = mg.steering.sweep(
+        model, dirs, inputs.task(), "add", layers, sorted(doses), positions=edit_positions, **nulls
+    )
     summary = mg.steering.specificity(effects)
 
     shown = summary[["on_target", "off_target", "contrast", "kl", "p", "cell_verdict"]]

@@ -26,7 +26,7 @@ def main(
     concept: str | None = None,
     layer: int | None = None,
     doses: Annotated[tuple[float, ...], SEVERAL] = (0.0, 0.2, 0.4),
-    positions: Annotated[str, SIGNED] = "all",
+    edit_positions: Annotated[str, SIGNED] = "all",
     tokens: int = 32,
     seed: int = 0,
     out: Path = Path("mfgeom-generations"),
@@ -40,7 +40,7 @@ def main(
     layer = dirs.layers[len(dirs.layers) // 2] if layer is None else layer
     conditions = {dose: mg.add(dirs, concept or dirs.concepts[-1], dose, [layer]) for dose in doses}
     asked = texts or (PROMPTS if inputs.prompts is None else list(dict.fromkeys(texts_of(inputs.task(), "prompt"))))
-    options = {"positions": positions, "max_new_tokens": tokens, "seed": seed}
+    options = {"positions": edit_positions, "max_new_tokens": tokens, "seed": seed}
     table = mg.steering.generate(model, asked, conditions=conditions, **options).rename(columns={"condition": "dose"})
 
     for prompt, rows in table.groupby("prompt", sort=False):

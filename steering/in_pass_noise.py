@@ -13,7 +13,7 @@ from mfgeom.cli.scripts import Inputs
 def main(
     *,
     layers: Annotated[list[int] | None, SEVERAL] = None,
-    positions: Annotated[str, SIGNED] = "all",
+    edit_positions: Annotated[str, SIGNED] = "all",
     scale: str = "rms",
     seed: int = 0,
     out: Path = Path("mfgeom-in-pass-noise"),
@@ -22,7 +22,7 @@ def main(
 ) -> None:
     """Inject at these layers (default: four depths) and positions, with sigma in rms or raw units."""
     model, acts = (inputs or Inputs()).load(columns)
-    options = {"positions": positions, "scale": scale, "seed": seed, "checkpoint": out / "progress"}
+    options = {"positions": edit_positions, "scale": scale, "seed": seed, "checkpoint": out / "progress"}
     result = mg.steering.in_pass_fragility(model, mg.fit(acts.train), acts.test.stimuli, layers, **options)
 
     print("Critical sigma", result["critical_sigma"].to_pandas().T.round(2).to_string(), sep="\n")

@@ -14,7 +14,7 @@ def main(
     *,
     edit: str = "add",
     layers: Annotated[list[int] | None, SEVERAL] = None,
-    positions: Annotated[str, SIGNED] = "all",
+    edit_positions: Annotated[str, SIGNED] = "all",
     controls: int = 999,
     out: Path = Path("mfgeom-slopes"),
     inputs: Inputs | None = None,
@@ -25,7 +25,7 @@ def main(
     model, acts = inputs.load(columns)
     dirs = mg.fit(acts.train, mg.mean_diff)
     found = mg.steering.slopes(
-        model, dirs, inputs.task(), edit, layers, positions=positions, acts=acts.train, controls=controls
+        model, dirs, inputs.task(), edit, layers, positions=edit_positions, acts=acts.train, controls=controls
     )
     summary = mg.steering.specificity(found)
 

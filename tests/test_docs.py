@@ -2,9 +2,12 @@
 
 import doctest
 import importlib
+import json
 import re
 import shlex
 import shutil
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import nbformat
@@ -16,16 +19,21 @@ from nbclient import NotebookClient
 
 import mfgeom as mg
 from mfgeom.cli import app
+from mfgeom.report.glossary import TERMS
 from tests import tiny
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "hooks" / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [
+    page for pattern in ("*.md", "hooks/*.md", "examples/*.md", "docs/*.md") for page in sorted(ROOT.glob(pattern))
+]
 NOTEBOOKS = sorted(ROOT.glob("examples/*.ipynb"))
 WITH_EXAMPLES = [file for file in sorted(ROOT.glob("mfgeom/**/*.py")) if ">>>" in file.read_text(encoding="utf-8")]
 SMALLER = {
     "steps=50": "steps=2",
     "per_class=144": "per_class=16",
     "mg.data.prompts()": "mg.data.prompts().groupby('concept').head(6)",
+    "max_new_tokens=32": "max_new_tokens=3",
+    "range(40)": "range(3)",
     "import SAE": "import StandardSAE, StandardSAEConfig",
     'SAE.from_pretrained("gpt2-small-res-jb", "blocks.8.hook_resid_pre")': "StandardSAE(StandardSAEConfig(32, 64))",
     # A random model's directions are noise, which a power analysis refuses.
@@ -53,19 +61,48 @@ def on_a_tiny_model(tmp_path_factory):
     def rewrite(code):
         for large, small in SMALLER.items():
             code = code.replace(large, small)
+        code = re.sub(r"mg.judges.classifier\(.*\)", "lambda _, replies: map(len, replies)", code)
         return re.sub(r'"(HuggingFaceTB|EleutherAI|openai-community)/[\w.-]+"', lambda _: repr(str(folder)), code)
 
     return rewrite
 
 
+@pytest.fixture
+def chat_api(monkeypatch):
+    """A local stand-in that cannot rate every fourth reply. It yields the answers that it has given."""
+    answers = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            asked = json.loads(self.rfile.read(int(self.headers["Content-Length"])))["messages"][0]["content"]
+            answers.append("I cannot say." if len(answers) % 4 == 3 else str(len(asked) % 11))
+            self.send_response_only(200 if self.headers["Authorization"] == "Bearer key" else 401)
+            self.end_headers()
+            self.wfile.write(json.dumps({"choices": [{"message": {"content": answers[-1]}}]}).encode())
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        local = {"JUDGE_URL": f"http://127.0.0.1:{server.server_port}", "no_proxy": "127.0.0.1"}
+        for variable, value in (local | {"JUDGE_MODEL": "stand-in", "JUDGE_KEY": "key"}).items():
+            monkeypatch.setenv(variable, value)
+        yield answers
+        server.shutdown()
+
+
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=name)
-def test_python_blocks_run(page, on_a_tiny_model, tmp_path, monkeypatch):
+def test_python_blocks_run(page, on_a_tiny_model, chat_api, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(ROOT / "examples", "examples", ignore=shutil.ignore_patterns("mfgeom-*", "weights"))
     names = {}
     for block in blocks(page, "python"):
         exec(compile(on_a_tiny_model(block), name(page), "exec"), names)
     pyplot.close("all")
+    if page.name == "free-replies.md":
+        given = sorted(float(answer) for answer in chat_api if answer.isdigit())
+        assert len(chat_api) == 16 and names["rated"]["rating"].to_series().dropna().sort_values().tolist() == given
+    if page.name == "steering.md":
+        assert names["under_hooks"] == pytest.approx(names["exported"], rel=1e-3)
+        assert names["under_hooks"] != pytest.approx(names["unedited"], rel=0.1)
 
 
 @pytest.mark.parametrize("notebook", NOTEBOOKS, ids=name)
@@ -120,3 +157,8 @@ def test_links_lead_somewhere(page):
 def test_the_api_page_names_everything_public():
     words = set(re.findall(r"\w+", (ROOT / "docs" / "api.md").read_text(encoding="utf-8")))
     assert {*mg.__all__, *mg.plot.__all__, *mg.steering.__all__} - words == set()
+
+
+def test_the_glossary_page_says_what_reports_say():
+    rows = (ROOT / "docs" / "glossary.md").read_text(encoding="utf-8").partition("|---|---|---|\n")[2]
+    assert rows.splitlines() == [f"| {term} | {own['usually']} | {own['means']} |" for term, own in TERMS.items()]

@@ -1,6 +1,7 @@
 """Saving a long job's partial results, so that it goes on after a kill."""
 
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,7 +14,10 @@ from mfgeom.core.provenance import versions
 from mfgeom.core.storage.files import PathLike, cache_folder, digest
 from mfgeom.core.storage.pruning import prune
 from mfgeom.core.storage.tensors import load_tensors, save_tensors
+from mfgeom.engine.forward import Pass
+from mfgeom.engine.loop import Job, passes
 from mfgeom.models.attached import is_hooked
+from mfgeom.models.config import HookConfig
 from mfgeom.models.identity.fingerprint import checksum, fingerprint
 from mfgeom.models.info import ModelInfo
 
@@ -30,7 +34,7 @@ class Checkpoint:
     def __init__(
         self, info: ModelInfo, folder: PathLike | None, tensors: dict[str, Float[Tensor, "..."]], *inputs: object
     ) -> None:
-        self._tensors, self._saved, self._file = tensors, time.monotonic(), None
+        self._info, self._tensors, self._saved, self._file = info, tensors, time.monotonic(), None
         if folder is None or is_hooked(info):
             return
         key = digest(fingerprint(info.kind.root), versions(), *map(_hashable, inputs))
@@ -40,6 +44,12 @@ class Checkpoint:
             if header.get("checksum") == checksum(stored):
                 for name, tensor in stored.items():
                     tensors[name].copy_(tensor)
+
+    def run(self, config: HookConfig, job: Job, read: Callable[[Pass], None]) -> None:
+        """Run a job whose `read` fills the tensors in. They are saved every few seconds, and at the end."""
+        for _ in passes(self._info, config, job, read):
+            self.save()
+        self.save(now=True)
 
     def save(self, now: bool = False) -> None:
         if self._file is not None and (now or time.monotonic() - self._saved > SAVE_EVERY_SECONDS):

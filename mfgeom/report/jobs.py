@@ -40,7 +40,7 @@ _ONE_AT_A_TIME = threading.Lock()
 
 
 @dataclass(frozen=True)
-class Job:
+class ModelRun:
     name: str
     config: HookConfig
     analyses: tuple[str, ...]
@@ -93,7 +93,7 @@ def run_many(
         except (MfgeomError, OSError) as error:
             outcomes[name] = ("failed", str(error))
         else:
-            jobs.append(Job(name, config, chosen, settings or Settings(), drop_downloads, cache, finished))
+            jobs.append(ModelRun(name, config, chosen, settings or Settings(), drop_downloads, cache, finished))
     with progress("Jobs", len(jobs), "job") as bar:
         results = _on_cluster(jobs, scheduler) if scheduler else ((job, execute(job)) for job in jobs)
         for job, result in results:
@@ -103,7 +103,7 @@ def run_many(
     return pd.DataFrame(rows, columns=["name", "status", "error", "folder"])
 
 
-def execute(job: Job) -> dict[str, bytes] | str | None:
+def execute(job: ModelRun) -> dict[str, bytes] | str | None:
     """The job's files; or None if its results are up to date; or, if it failed, why."""
     try:
         key = _key(job)
@@ -121,7 +121,7 @@ def execute(job: Job) -> dict[str, bytes] | str | None:
         gc.collect()  # Models hold reference cycles, and the next one needs the memory.
 
 
-def _on_cluster(jobs: Sequence[Job], scheduler: str) -> Iterator[tuple[Job, dict[str, bytes] | str | None]]:
+def _on_cluster(jobs: Sequence[ModelRun], scheduler: str) -> Iterator[tuple[ModelRun, dict[str, bytes] | str | None]]:
     distributed = import_extra("distributed", "cluster")
     try:
         client = distributed.Client(scheduler, timeout=CONNECT_SECONDS, set_as_default=False)
@@ -135,7 +135,7 @@ def _on_cluster(jobs: Sequence[Job], scheduler: str) -> Iterator[tuple[Job, dict
             future.release()
 
 
-def _execute_alone(job: Job) -> dict[str, bytes] | str | None:
+def _execute_alone(job: ModelRun) -> dict[str, bytes] | str | None:
     """Model loading and matplotlib's settings are global to a process, so a worker's threads take turns.
 
     The job whose turn it is gets all of the worker's cores, although dask limits PyTorch to one.
@@ -159,7 +159,7 @@ def _store(result: dict[str, bytes] | str | None, folder: Path) -> tuple[str, st
     return "done", ""
 
 
-def _key(job: Job) -> str:
+def _key(job: ModelRun) -> str:
     def stable(value: Any) -> Any:
         table = value.frame if isinstance(value, Stimuli) else value
         return table.to_json() if isinstance(table, pd.DataFrame) else value

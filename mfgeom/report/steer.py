@@ -48,7 +48,8 @@ def run(config: HookConfig, out: PathLike, behaviour: Behaviour, *, cache: bool 
         settings = {name: getattr(behaviour, name) for name in ("toward", "away", "kl", "samples", "tokens", "seed")}
         notes = ["The questions are mfgeom's own. They are model-written."] * (behaviour.questions is None)
         notes += behaviour.stimuli.notes if behaviour.stimuli else []
-        subtitle = f"A vector was learned on {len(study.train.prompts)} prompts, and tested on {len(study.test.prompts)} others."
+        subtitle = f"A vector was learned on {len(study.train.prompts)} prompts, "
+        subtitle += f"and tested on {len(study.test.prompts)} others."
         with staged(out) as staging:
             is_exported = _export(study, use, staging)
             use.code = _loading(Path(), str(identity.model), is_exported)

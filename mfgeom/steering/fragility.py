@@ -24,7 +24,7 @@ from mfgeom.core.storage.files import PathLike
 from mfgeom.core.text.positions import Positions, as_selection, describe_selection
 from mfgeom.engine.checkpoint import Checkpoint
 from mfgeom.engine.forward import Pass
-from mfgeom.engine.loop import Job, passes
+from mfgeom.engine.loop import Job
 from mfgeom.engine.sites import layers_to_read
 from mfgeom.hooks.edits import noise
 from mfgeom.hooks.pooling import Pooler
@@ -144,9 +144,7 @@ def in_pass_fragility(
         "Noise in the pass", [reading.row for reading in readings], spans, [1] * len(readings), conditions,
         results["kl"].isnan().numpy(), precise=True,
     )  # fmt: skip
-    for _ in passes(info, config, job, read):
-        saved.save()
-    saved.save(now=True)
+    saved.run(config, job, read)
     on_grid = "(injection sigma draw) ... -> injection sigma draw ..."
     score, kl = (einops.rearrange(results[name], on_grid, sigma=len(grid), draw=2 * n) for name in ("score", "kl"))
     coords = {"injection": list(injections), "sigma": grid, "draw": list(range(2 * n)), "layer": list(dirs.layers)}

@@ -53,7 +53,8 @@ def test_export_converts_between_formats(cli, dirs, tmp_path, monkeypatch):
         ("dose_response", ["--controls", "0", "--doses", "0.1", "0.2", "--layers", "3"], "on_target", "kl.png"),
         ("in_pass_noise", ["--layers", "2"], "Critical sigma", "in_pass_fragility.png"),
         ("generate", ["Rain", "--tokens", "4"], "perplexity", "generations.csv"),
-        ("slopes", ["--controls", "19", "--positions", "-1"], "no evidence", "slopes.png"),
+        ("slopes", ["--controls", "19", "--edit-positions", "-1"], "no evidence", "slopes.png"),
+        ("learn", ["--toward", "Be sad.", "--questions", "12", "--tokens", "4"], "system prompt", "vector.safetensors"),
         ("components", ["--layer", "2"], "The largest readers", "readers.nc"),
     ],
 )

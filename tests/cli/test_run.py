@@ -42,7 +42,8 @@ def test_help_names_every_analysis(cli):
 def test_the_main_job_matches_the_library(cli, folder, acts, tmp_path):
     status, out, _ = cli("run", "--model", folder, "--out", tmp_path, *QUICK)
     dirs, found = mg.fit(acts.train), summary(tmp_path)["geometry"]
-    assert status == 0 and found["findings"][0] in out
+    assert status == 0 and all(row["verdict"] in out for row in summary(tmp_path)["headlines"])
+    assert found["findings"][0] not in out
     assert found["mean_cosine"] == pytest.approx(mg.mean_cosine(mg.cosine(dirs)).values.tolist(), abs=1e-3)
     assert found["accuracy"] == pytest.approx(mg.accuracy(dirs, acts.test).mean("concept").values.tolist(), abs=0.011)
     assert mg.matched_cosine(mg.Directions.load(tmp_path / "directions.safetensors"), dirs).min() > 0.9999
@@ -63,6 +64,8 @@ def test_every_analysis_runs_and_captures_each_text_once(cli, folder, tmp_path, 
         return real(info, readings, *more)
 
     monkeypatch.setattr(cache, "pooled_pieces", counted)
+    monkeypatch.setattr("mfgeom.studies.behaviour.TOKENS", 4)
+    monkeypatch.setattr("mfgeom.studies.behaviour.BUNDLED", 9)
     pairs().iloc[::4].assign(positive=lambda table: "So " + table["positive"]).to_csv(
         tmp_path / "second.csv", index=False
     )
@@ -76,12 +79,12 @@ def test_every_analysis_runs_and_captures_each_text_once(cli, folder, tmp_path, 
         *["--paper"] * paper,
     ]
     status, _, err = cli("run", "--model", folder, "--analyses", "all", "--out", tmp_path / "out", *QUICK, *options)
-    found = summary(tmp_path / "out")
     assert status == 0, err
+    found = summary(tmp_path / "out")
     assert len(seen) == len(set(seen)) > 2000
-    assert set(found["skipped"]) <= {"power"} and all(
-        found[name]["findings"] for name in set(ANALYSES) - set(found["skipped"])
-    )
+    answered = {row["analysis"] for row in found["headlines"]}
+    assert set(found["skipped"]) <= {"power"}
+    assert all(name in answered or found[name]["findings"] for name in set(ANALYSES) - set(found["skipped"]))
     assert found["settings"]["estimator"] == ("adam_probe(seed=42)" if paper else "adam_probe")
     for file in (tmp_path / "out").glob("*.nc"):
         assert xr.load_dataset(file).attrs["protocol"] == ("paper" if paper else "default"), file.name
@@ -93,9 +96,9 @@ def test_what_one_unpaired_concept_cannot_support_is_skipped_with_a_reason(cli, 
         file := tmp_path / "a.csv", index=False
     )
     options = ["--model", folder, "--stimuli", file, "--out", tmp_path / "out", "--no-in-pass", *QUICK]
-    status, out, _ = cli("run", "--analyses", "all", *options)
+    status = cli("run", "--analyses", "all", *options)[0]
     found = summary(tmp_path / "out")
-    assert status == 0 and "'yes'" in out and found["geometry"]["mean_cosine"] == [None] * 4
+    assert status == 0 and "'yes'" in " ".join(found["notes"]) and found["geometry"]["mean_cosine"] == [None] * 4
     assert set(ANALYSES) - set(found["skipped"]) == {"geometry", "estimators", "lens", "fragility", "components"}
     assert "only one" in found["skipped"]["controls"] and "--prompts" in found["skipped"]["causal"]
     status, _, err = cli("run", "--analyses", "taxonomy", *options)

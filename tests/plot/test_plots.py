@@ -43,10 +43,10 @@ def test_dose_response_shows_each_concept_in_order_of_dose(model, dirs):
     )
     summary = mg.steering.specificity(effects)
     ax = mg.plot.dose_response(summary, layer=2)
-    assert (
-        ax.lines[1].get_ydata().tolist()
-        == summary["specificity"].sel(layer=2, concept="fairness", dose=[0.1, 0.2]).values.tolist()
-    )
+    assert ax.lines[1].get_ydata().tolist() == [
+        0,
+        *summary["specificity"].sel(layer=2, concept="fairness", dose=[0.1, 0.2]).values,
+    ]
 
 
 def test_the_token_view_follows_the_projection_and_escapes_its_text(model, dirs):

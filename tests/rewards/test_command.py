@@ -50,15 +50,19 @@ def test_a_model_that_fails_the_check_is_never_called_trained(cli, naive, tmp_pa
     stories.write_text("emotion,text\nproud,I won.\nsad,I lost.\nafraid,I ran.\nhiraeth,I left home.\n")
     monkeypatch.setattr("mfgeom.rewards.causal.LEAST", 0.0)
     own = ["--trained", tmp_path / "checkpoint", "--stories", stories]
-    status, printed, _ = cli(*command, *own, "--allow-failed")
-    assert "over 3 emotions" in printed and "model-labelled" in printed
+    (tmp_path / "judge.py").write_text("def size(_, replies):\n    return map(len, replies)\n")
+    monkeypatch.setattr("mfgeom.studies.rewards.causal.PROMPTS", 8)
+    monkeypatch.setattr("mfgeom.studies.rewards.causal.TOKENS", 4)
+    status, printed, _ = cli(*command[:-1], f"{tmp_path / 'judge.py'}:size", *own, "--allow-failed")
     page = re.sub(r'src="[^"]*"', "", (tmp_path / "report.html").read_text(encoding="utf-8"))
     summary = (tmp_path / "summary.json").read_text()
+    assert "over 3 emotions" in page and "model-labelled" in page
     assert status == 0 and "FAILED" in printed and "FAILED" in page
     assert not re.search(r"\btrained\b", printed + page + summary, re.I)
     assert not json.loads(summary)["skipped"] and json.loads(summary)["behaviour"]["passed"] is False
 
     assert json.loads(summary)["causal"]["moves"]["gold"] == "untested: too few draws"
+    assert xr.load_dataset(tmp_path / "causal_sentiment.nc")["exact"].notnull().all()
 
     result = xr.load_dataset(tmp_path / "geometry.nc")
     assert result["model"].to_numpy().tolist() == ["failed check", "naive", "change"] and result.sizes["draw"] == 20

@@ -50,7 +50,7 @@ def test_style_alone_is_never_given_as_a_plain_regime(analyse, cue, shared, regi
     section = analyse(with_cue(cue, shared))
     assert section.summary["regime"].item() == regime
     assert "may be no more than" in section.summary["verdict"] and cue in section.summary["verdict"]
-    assert section.summary["verdict"] in section.findings[0]
+    assert section.summary["verdict"] == headline(section, "in common").verdict
     assert headline(section, "just length").verdict.startswith("It may be")
 
 

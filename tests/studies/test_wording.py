@@ -18,7 +18,7 @@ from mfgeom.studies.wording import layer_runs, tally
         (1, 0, "Yes."),
         (1, 2, "Undecided: the lean toward one answer is larger than the effect."),
         (1, None, "Yes, as the answers are worded. It does not do clearly better than"),
-        (0, None, "Yes, as the answers are worded. The effect goes beyond the training words."),
+        (0, None, "Yes, as the answers are worded. It does more than boost the training words."),
     ],
 )
 def test_a_decision_in_one_wording_is_set_beside_the_words_alone(words, lean, verdict):
@@ -41,7 +41,7 @@ def test_a_decision_in_one_wording_is_set_beside_the_words_alone(words, lean, ve
     assert tally(mg.steering.specificity(found)["verdict"]) == "effective"
 
 
-@pytest.mark.parametrize(("alone", "verdict"), [(0.2, "They beat both nulls."), (0.9, "Undecided: layer 0 mlp")])
+@pytest.mark.parametrize(("alone", "verdict"), [(0.2, "Yes."), (0.9, "Undecided: layer 0 mlp")])
 def test_writers_that_all_depend_on_one_are_not_called_a_few_main_ones(alone, verdict):
     coords = {"concept": ["concept"], "layer": [0, 1], "component": ["mlp"]}
     shares = xr.DataArray([[[alone], [0.1]]], coords)

@@ -2,7 +2,7 @@
 
 1. Split the gradient at the edited layer by the component through which it flows back (`paths`).
 2. Take each part's slope as `slopes` takes that of the whole, with the same nulls.
-3. If asked, hide the edit from the top components, exactly (`blinding`).
+3. If asked, hide the edit from the top components, exactly (`hiding`).
 """
 
 from collections.abc import Callable
@@ -33,8 +33,8 @@ from mfgeom.steering.components.anatomy import (
     removable,
     split_at,
 )
-from mfgeom.steering.components.blinding import effects_without
 from mfgeom.steering.components.confirmation import MOST_TESTED, RANDOM_SETS, Flipped, confirmed
+from mfgeom.steering.components.hiding import effects_without
 from mfgeom.steering.components.overlap import KEPT_DRAWS
 from mfgeom.steering.components.paths import Paths
 from mfgeom.steering.effects.experiment import Experiment

@@ -14,7 +14,7 @@ from mfgeom.core.storage.files import PathLike
 from mfgeom.engine.checkpoint import Checkpoint
 from mfgeom.engine.conditions import Hook, fired
 from mfgeom.engine.forward import Pass
-from mfgeom.engine.loop import Job, passes
+from mfgeom.engine.loop import Job
 from mfgeom.engine.rounding import rounding_of
 from mfgeom.hooks.reading import stamp
 from mfgeom.models.config import HookConfig
@@ -169,9 +169,7 @@ def measure(
             results["kl"][cells] = divergence(clean[0], next_token).cpu()[:, found.places]
         results["effect"][cells] = values - results["baseline"][found.rows]
 
-    for _ in passes(info, config, job, read):
-        saved.save()
-    saved.save(now=True)
+    saved.run(config, job, read)
     return Measured(*(results[name].double().numpy() for name in Measured._fields))
 
 

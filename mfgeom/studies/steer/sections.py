@@ -164,7 +164,7 @@ def _against_prompt(section: Section, judge: str, steered: xr.Dataset, told: xr.
 
 def _side_effects(study: SteerStudy, section: Section, cells: xr.Dataset, is_broken: bool) -> None:
     before, after = (_by(DEFAULT_CONCEPT, cells.sel(dose=dose)) for dose in (0, 1.0))
-    right, length = study.general.sum("item").to_numpy(), change_in(after["length_change"])
+    right, length = study.general.sum("item").to_numpy().tolist(), change_in(after["length_change"])
     lost = change_in(study.general[1].astype(float) - study.general[0])
     changes = {
         "replies break": is_broken,

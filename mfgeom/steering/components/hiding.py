@@ -37,7 +37,7 @@ def effects_without(
     kept, task = np.flatnonzero(weights), experiment.task
     task = replace(task, table=task.table.iloc[kept], rows=[task.rows[row] for row in kept])
     conditions = [
-        _blinded(experiment.hook(0, concept, dose, vector), blocks, cells)
+        _hidden_from(experiment.hook(0, concept, dose, vector), blocks, cells)
         for cells, vector in zip_longest(sets, vectors)
     ]
     found = measure(experiment.info, experiment.config, task, conditions, "Patching", copies=2)
@@ -66,7 +66,7 @@ def _second_copy(batch: Batch) -> Bool[Tensor, "batch position"]:
     return chosen
 
 
-def _blinded(edit: Hook, blocks: Sequence[Block], cells: Sequence[Component]) -> list[Hook]:
+def _hidden_from(edit: Hook, blocks: Sequence[Block], cells: Sequence[Component]) -> list[Hook]:
     edited_at, change = edit
     assert isinstance(change, TokenWise)
     moved: list[ByToken] = []
