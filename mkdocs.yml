@@ -15,7 +15,12 @@ plugins:
         python:
           options:
             extensions: [docs/site.py:FencedExamples]
-            docstring_options: {returns_multiple_items: false, returns_named_value: false}
+            docstring_options:
+              returns_multiple_items: false
+              returns_named_value: false
+              # These misread named tuples. tests/test_help.py checks that every argument is explained.
+              warn_unknown_params: false
+              warn_missing_types: false
             docstring_section_style: list
             show_root_heading: true
             show_source: false

@@ -18,7 +18,7 @@ def main(
     layers: Annotated[list[int] | None, SEVERAL] = None,
     edit_positions: Annotated[str, SIGNED] = "all",
     questions: int = 80,
-    tokens: int = 32,
+    tokens: int = 24,
     out: Path = Path("mfgeom-learned"),
 ) -> None:
     """Learn at these layers (default: all but the first) on 60% of the bundled questions, and score on the others."""

@@ -1,5 +1,6 @@
 """Shared fixtures. Everything runs offline on tiny random models, except tests marked `real`."""
 
+import gc
 import json
 import os
 from functools import cache
@@ -15,6 +16,7 @@ from hypothesis import settings
 import mfgeom as mg
 from tests import tiny
 
+gc.set_threshold(50_000)  # The default spends much of a test run in the collector.
 settings.register_profile("quick", derandomize=True, max_examples=20, deadline=None, database=None)
 settings.load_profile("quick")
 
@@ -24,6 +26,13 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("MFGEOM_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def quick_collections():
+    """Loading a model collects garbage, which would otherwise walk through every imported library each time."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

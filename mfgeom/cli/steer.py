@@ -25,7 +25,7 @@ def steer(
     questions: Path | None = None,
     kl: float = 2.0,
     samples: int = 6,
-    tokens: int = 32,
+    tokens: int = 24,
     seed: int = 0,
     cache: bool = True,
     columns: Columns | None = None,

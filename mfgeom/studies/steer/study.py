@@ -38,8 +38,8 @@ from mfgeom.steering.judged.task import Judged
 from mfgeom.studies.judging import judge_from
 
 BUNDLED, FEWEST, TEST_SHARE = 80, 12, 0.4
-TEST_SAMPLES, EXACT_SAMPLES, DOSES, RANDOM = 4, 2, (-1.0, 0.0, 0.5, 1.0, 1.5), 2
-SECOND, PROMPT, MEAN_DIFFERENCE = "second judge", "system prompt", "mean difference"
+TEST_SAMPLES, EXACT_SAMPLES, DOSES = 4, 2, (-1.0, 0.0, 1.0, 1.5)
+SECOND, PROMPT, MEAN_DIFFERENCE, RANDOM = "second judge", "system prompt", "mean difference", "random vector"
 Stored = TypeVar("Stored", xr.Dataset, Vectors)
 
 
@@ -55,7 +55,7 @@ class Behaviour:
     questions: Stimuli | None = None
     kl: float = 2.0
     samples: int = 6
-    tokens: int = 32
+    tokens: int = 24
     seed: int = 0
 
     def __post_init__(self) -> None:
@@ -125,8 +125,8 @@ class SteerStudy:
 
     @cached_property
     def slopes(self) -> xr.Dataset:
-        """Of the whole vector under each judge, and of some random vectors."""
-        topics = dict.fromkeys(self._random.concepts, DEFAULT_CONCEPT)
+        """Of the whole vector under each judge, and of a random vector."""
+        topics = {RANDOM: DEFAULT_CONCEPT}
         vectors = _together(*(replace(self.vector, concepts=(name,)) for name in self.test.judges), self._random)
         test = partial(
             steering.slopes, self.model, vectors, self.test, band=True, topics=topics, seed=self.behaviour.seed
@@ -163,9 +163,7 @@ class SteerStudy:
                 found[PROMPT] = steering.score(self.model, self.exact, system=toward)
             if (usable := self.mean_difference.select(layers=self.layer)).values.isfinite().all():
                 found[MEAN_DIFFERENCE] = scored(usable, MEAN_DIFFERENCE, self.by_layer.sel(layer=self.layer))
-            return stack(
-                "condition", found | {name: scored(self._random, name, self.slopes) for name in self._random.concepts}
-            )
+            return stack("condition", found | {RANDOM: scored(self._random, RANDOM, self.slopes)})
 
         return self._stage("Generating under the system prompt and other vectors", xr.Dataset, compute)
 
@@ -183,9 +181,9 @@ class SteerStudy:
     @cached_property
     def _random(self) -> Vectors:
         """As long as the learned vector at each layer."""
-        lengths, shape = self.vector.values.norm(dim=-1, keepdim=True), self.vector.values.expand(-1, RANDOM, -1).shape
-        values = unit(torch.randn(shape, generator=torch.Generator().manual_seed(self.behaviour.seed))) * lengths
-        return replace(self.vector, values=values, concepts=tuple(f"random vector {n + 1}" for n in range(RANDOM)))
+        noise = torch.randn(self.vector.values.shape, generator=torch.Generator().manual_seed(self.behaviour.seed))
+        values = unit(noise) * self.vector.values.norm(dim=-1, keepdim=True)
+        return replace(self.vector, values=values, concepts=(RANDOM,))
 
     def _judge(self) -> Judge:
         wanted = self.behaviour
