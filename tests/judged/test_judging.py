@@ -215,3 +215,10 @@ def test_the_loss_of_plain_texts(model, folder):
         assert loss == pytest.approx(
             float(torch.nn.functional.cross_entropy(logits[:-1], torch.tensor(ids[1:]))), abs=1e-4
         )
+
+
+def test_no_direction_is_specific_to_one_of_several_equal_judges(terse):
+    """The difference between such judges is rounding alone, and so is its null."""
+    dirs = tiny.random_directions(list("abcdef"))
+    found = specificity(slopes(terse, dirs, mg.Judged(PROMPTS, dict.fromkeys(dirs.concepts, count_the), 4, STEPS)))
+    assert (found["specificity"] == 0).all() and found["p"].min() > 0.05

@@ -18,6 +18,7 @@ from mfgeom.core.choices import TermName
 from mfgeom.core.errors import MfgeomError, listing, require_choice
 from mfgeom.core.stimuli import DEFAULT_CONCEPT
 from mfgeom.stats.intervals import t_interval
+from mfgeom.stats.pvalues import TIE
 from mfgeom.steering.evidence.adjusting import MOST_LEAN, Regression, by_unit
 from mfgeom.steering.evidence.confounds import lean_weights
 
@@ -47,7 +48,9 @@ class Term(NamedTuple):
         """A unit may have a part in both, as a prompt does whose replies two judges rate."""
         errors = xr.DataArray(self.errors - other.errors)
         degrees = xr.ufuncs.minimum(self.degrees, other.degrees)
-        return Term(self.mean - other.mean, (errors**2).sum("unit", skipna=False), degrees, errors)
+        # Two terms that differ only by rounding must tie, however regular that rounding is.
+        mean = xr.where(abs(self.mean - other.mean) <= TIE * abs(self.mean), 0.0, self.mean - other.mean)
+        return Term(mean, (errors**2).sum("unit", skipna=False), degrees, errors)
 
 
 class Mean(NamedTuple):
