@@ -142,7 +142,7 @@ def report(results: pd.DataFrame) -> None:
     cells = results.groupby(["behaviour", "method"], sort=False)
     table = cells[["effect", "kl", "broken"]].mean().assign(error=1.96 * cells["effect"].sem())
     at_equal_kl = table[["effect", "error"]].mul((KL / table["kl"]) ** 0.5, axis=0)
-    print(table.join(at_equal_kl, rsuffix=f" at KL {KL:g}").round(3).to_string())
+    print(table.join(at_equal_kl.add_suffix(f" at KL {KL:g}")).round(3).to_string())
     effects = at_equal_kl["effect"].unstack().clip(lower=0)
     print(
         "The learned vector's KL for the prompt's effect, over the prompt's:",
