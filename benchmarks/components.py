@@ -61,7 +61,7 @@ def readers_row(model: Any, dirs: mg.Directions, other: Any) -> Row:
     table = some_prompts().query("target").drop_duplicates("prompt").reset_index(drop=True)
     ours = timed(partial(mg.steering.readers, model, dirs, table, 0, controls=0), 3)
     (batch,) = peer.scored_batches(other, table, share=False)
-    added = DOSE * per_dose(dirs)[0, [dirs.concepts.index(name) for name in table["concept"]]][batch.carriers()]
+    added = DOSE * per_dose(dirs)[0, [dirs.concepts.index(name) for name in table["concept"]]][batch.row_of_sequence()]
     baseline, moved = patched(other, batch), {layer: heads_after(other, batch, layer, added) for layer, _ in SAMPLE}
     theirs = timed(lambda: [patched(other, batch, layer, head, added, moved[layer]) for layer, head in SAMPLE])
     expected = torch.stack([by_concept((scores - baseline) / DOSE) for scores in theirs.value])

@@ -43,7 +43,7 @@ def rows() -> Iterator[Row]:
     inputs = [ids[:-1] for ids in peer.with_start(other, table["prompt"] + table["continuation"])]
     limit = block_seconds(other, inputs) * (1 + above)
     job = f"Exact sweep, {len(cells)} cells of 24 prompts"
-    yield Row(job, *ours[:2], peer.NAME, whole.seconds, limit, notes[0], 3.8)
+    yield Row(job, *ours[:2], peer.NAME, whole.seconds, limit, notes[0], 4.9)
     yield Row(
         "The same, if the peer skips the blocks below each edit", *ours[:2], peer.NAME, resumed.seconds, None, notes[1]
     )
@@ -57,7 +57,7 @@ def rows() -> Iterator[Row]:
     yield Row("The map with 999 nulls and the summary", *tested[:2], peer.NAME, every_cell, None, "likewise", 25)
     theirs = timed(partial(peer_slopes, other, table, vectors), 2)
     note = require_close("relative error", relative_error(ours.value["effect"].to_numpy(), theirs.value), 1e-3)
-    yield Row("The map, if the peer takes gradients too", *ours[:2], peer.NAME, theirs.seconds, None, note, 1)
+    yield Row("The map, if the peer takes gradients too", *ours[:2], peer.NAME, theirs.seconds, None, note, 2.5)
 
 
 @torch.no_grad()
@@ -92,5 +92,5 @@ def peer_slopes(other: Any, table: pd.DataFrame, vectors: Tensor) -> Tensor:
             total = batch.log_probs(other, other.model.norm.output).sum().save()
             tracer.stop()
         summed = torch.stack([gradient[:, 1:].float().sum(1) for gradient in torch.autograd.grad(total, streams)])
-        slopes[..., batch.carriers()] = vectors @ summed.mT
+        slopes[..., batch.row_of_sequence()] = vectors @ summed.mT
     return slopes

@@ -36,7 +36,7 @@ def population(size: int) -> list[str]:
     return list(texts)
 
 
-def rates(model: object, dirs: mg.Directions) -> mg.Monitor:
+def rates(model: object, dirs: mg.Directions) -> None:
     """Each calibration draws its negatives from one population, and its true rate is measured on all of that."""
     acts, emotions = mg.capture(model, population(6000), layers=LAYER), mg.data.affective().frame.query("positive")
     other = mg.capture(model, emotions["text"].tolist(), layers=LAYER)
@@ -53,7 +53,6 @@ def rates(model: object, dirs: mg.Directions) -> mg.Monitor:
         table = pd.DataFrame(found, columns=["all", "shortest tenth", "longest tenth", "emotional sentences"])
         print(f"Stated {stated:.0%}. The true rate is higher in {share_of(table['all'] > stated)}. Mean rates:")
         print(table.mean().map("{:.1%}".format).to_string())
-    return monitor
 
 
 def planted(model: object, dirs: mg.Directions) -> None:
@@ -70,7 +69,10 @@ def planted(model: object, dirs: mg.Directions) -> None:
         print(f"Window {window}: found {share_of(flags.values)} in texts of {float(flags['length'].mean()):.0f} tokens")
 
 
-def memory(monitor: mg.Monitor) -> None:
+def memory(model: object) -> None:
+    """A monitor at the first layer, since the later blocks add only time."""
+    dirs = mg.fit(mg.capture(model, mg.data.foundations().train, layers=0), mg.mean_diff)
+    monitor = mg.Monitor.fit(dirs, mg.capture(model, population(NEGATIVES), layers=0), 0, "care")
     with tempfile.TemporaryDirectory() as scratch:
         monitor.save(Path(scratch, "monitor.safetensors"))
         for count in (2_000, 20_000):
@@ -84,6 +86,6 @@ def memory(monitor: mg.Monitor) -> None:
 if __name__ == "__main__":
     model = mg.load_model(MODEL)
     dirs = mg.fit(mg.capture(model, mg.data.foundations().train, layers=LAYER), mg.mean_diff)
-    monitor = rates(model, dirs)
+    rates(model, dirs)
     planted(model, dirs)
-    memory(monitor)
+    memory(model)

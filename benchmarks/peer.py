@@ -78,7 +78,7 @@ class Scored(NamedTuple):
         logits = normed[self.sites[:, 0], self.sites[:, 1]] @ peer.lm_head.weight.T
         return logits.float().log_softmax(-1)[self.site_of, self.wanted]
 
-    def carriers(self) -> Tensor:
+    def row_of_sequence(self) -> Tensor:
         """For each sequence, a row of the table that it scores."""
         rows = torch.zeros(len(self.tokens), dtype=torch.long)
         return rows.scatter(0, self.sites[self.site_of, 0], self.table_rows)
@@ -89,19 +89,19 @@ def scored_batches(peer: Any, table: pd.DataFrame, share: bool, size: int = BATC
     heads, tails = with_start(peer, table["prompt"]), peer.tokenizer(table["continuation"].tolist()).input_ids
     inputs = [head + tail[:-1] for head, tail in zip(heads, tails, strict=True)]
     sequences: list[list[int]] = []
-    riders: list[list[int]] = []
+    scored_by: list[list[int]] = []
     for row in sorted(range(len(table)), key=inputs.__getitem__, reverse=True):
         if not (share and sequences and sequences[-1][: len(inputs[row])] == inputs[row]):
             sequences.append(inputs[row])
-            riders.append([])
-        riders[-1].append(row)
+            scored_by.append([])
+        scored_by[-1].append(row)
     batches = []
     for indices, tokens in sorted_batches(sequences, size):
         reads = torch.tensor(
             [
                 (row, place, position, token)
                 for place, index in enumerate(indices)
-                for row in riders[index]
+                for row in scored_by[index]
                 for position, token in enumerate(tails[row], len(heads[row]) - 1)
             ]
         )

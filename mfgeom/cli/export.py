@@ -4,8 +4,8 @@ from pathlib import Path
 from typing import Annotated
 
 from mfgeom.cli.options import SEVERAL, model_for
-from mfgeom.core.choices import DoseScale
 from mfgeom.core.errors import MfgeomError, require_choice
+from mfgeom.core.protocol import DoseScale
 
 
 def export(

@@ -21,7 +21,7 @@ def flag(
     import pandas as pd
 
     import mfgeom as mg
-    from mfgeom.core.progress import progress
+    from mfgeom.core.display import progress
     from mfgeom.data.stimuli.unlabelled import read_texts
     from mfgeom.models.info import info_of
     from mfgeom.report.folder import require_writable

@@ -10,12 +10,11 @@ import xarray as xr
 from jaxtyping import Float
 from torch import Tensor
 
-from mfgeom.core.choices import AblationTarget, DoseScale
 from mfgeom.core.display import card
 from mfgeom.core.errors import MfgeomError, listing, require_choice, unknown
 from mfgeom.core.fitted import Fitted
 from mfgeom.core.layers import Layers, as_layers, choose_layers, describe
-from mfgeom.core.protocol import PROTOCOLS
+from mfgeom.core.protocol import PROTOCOLS, AblationTarget, DoseScale
 from mfgeom.core.provenance import Provenance
 from mfgeom.core.storage.files import PathLike
 from mfgeom.core.storage.tensors import load_tensors, save_tensors, unit

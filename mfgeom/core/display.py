@@ -1,7 +1,11 @@
-"""Short notebook displays."""
+"""What users see as they work: short notebook displays, and progress bars."""
 
+import sys
 from collections.abc import Mapping
 from html import escape
+from typing import Any
+
+from tqdm import tqdm
 
 from mfgeom.core.provenance import Provenance
 
@@ -18,3 +22,9 @@ def card(title: str, facts: Mapping[str, object], provenance: Provenance | None 
     )
     caption = f'<caption style="text-align:left">{escape(title)}</caption>'
     return f'<table class="tex2jax_ignore mathjax_ignore">{caption}{rows}</table>'
+
+
+def progress(description: str, total: int, unit: str, initial: int = 0) -> Any:
+    """A bar appears only for work that lasts, and `TQDM_DISABLE=1` turns it off."""
+    interval = 0.2 if sys.stderr.isatty() else 5.0
+    return tqdm(desc=description, total=total, initial=initial, unit=unit, delay=0.5, mininterval=interval, leave=False)

@@ -1,8 +1,14 @@
 """The protocol: every choice in which the defaults depart from the first paper. docs/methods.md gives the reasons."""
 
 from dataclasses import dataclass
+from typing import Literal
 
-from mfgeom.core.choices import AblationTarget, DoseScale
+# The choices that several packages offer. At run time, `require_choice(kind, value, get_args(Choice))` checks one.
+DoseScale = Literal["relative", "fitted", "raw"]
+NoiseScale = Literal["raw", "rms"]
+AblationTarget = Literal["zero", "mean"]
+EditName = Literal["add", "ablate"]
+TermName = Literal["specificity", "contrast", "on_target", "off_target"]
 
 
 @dataclass(frozen=True)

@@ -17,8 +17,8 @@ from typing import Generic, TypeVar
 import numpy as np
 from jaxtyping import Bool
 
+from mfgeom.core.display import progress
 from mfgeom.core.errors import MfgeomError, excerpt, is_out_of_memory
-from mfgeom.core.progress import progress
 from mfgeom.core.storage.tensors import chunks
 from mfgeom.engine.allocator import freed_memory_kept
 from mfgeom.engine.batch import Batch

@@ -19,11 +19,11 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mfgeom.core.activations import Activations
-from mfgeom.core.choices import AblationTarget, DoseScale, NoiseScale
 from mfgeom.core.directions import Directions
 from mfgeom.core.errors import MfgeomError, excerpt, import_extra, require_choice
 from mfgeom.core.layers import Layers, as_layers
 from mfgeom.core.numerics import in_full_precision
+from mfgeom.core.protocol import AblationTarget, DoseScale, NoiseScale
 from mfgeom.core.provenance import Provenance
 from mfgeom.core.sites import HOOK_NAME, Site
 from mfgeom.core.text.positions import Positions, as_selection

@@ -7,8 +7,8 @@ import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
 
-from mfgeom.core.choices import TermName
 from mfgeom.core.errors import MfgeomError, require_choice
+from mfgeom.core.protocol import TermName
 from mfgeom.plot.curves import lines
 from mfgeom.plot.dots import dots
 from mfgeom.plot.matrices import matrix

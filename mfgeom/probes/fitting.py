@@ -13,10 +13,10 @@ from torch import Tensor
 
 from mfgeom.core.activations import Activations
 from mfgeom.core.directions import Directions
+from mfgeom.core.display import progress
 from mfgeom.core.fitted import Fitted, row_hashes
 from mfgeom.core.limits import MAX_DRAWS, require_count
 from mfgeom.core.numerics import in_full_precision
-from mfgeom.core.progress import progress
 from mfgeom.core.protocol import Protocol
 from mfgeom.core.storage.tensors import allocate
 from mfgeom.probes.adam import adam_probe

@@ -15,11 +15,10 @@ from jaxtyping import Float
 from scipy.special import ndtr
 
 from mfgeom.core.activations import Activations
-from mfgeom.core.choices import NoiseScale
 from mfgeom.core.directions import Directions
 from mfgeom.core.errors import MfgeomError, require_choice
 from mfgeom.core.numerics import in_full_precision
-from mfgeom.core.protocol import PROTOCOLS
+from mfgeom.core.protocol import PROTOCOLS, NoiseScale
 from mfgeom.core.storage.tensors import allocate
 from mfgeom.probes.adam import adam_probe
 from mfgeom.probes.design import Design, designs

@@ -20,9 +20,9 @@ import pandas as pd
 import torch
 
 from mfgeom import studies
+from mfgeom.core.display import progress
 from mfgeom.core.errors import MfgeomError, import_extra
 from mfgeom.core.numerics import in_full_precision
-from mfgeom.core.progress import progress
 from mfgeom.core.provenance import public_name, versions
 from mfgeom.core.stimuli import Stimuli
 from mfgeom.core.storage.files import PathLike, digest

@@ -18,7 +18,7 @@ from matplotlib.figure import Figure as Canvas
 from matplotlib.layout_engine import ConstrainedLayoutEngine
 
 from mfgeom import plot
-from mfgeom.core.progress import progress
+from mfgeom.core.display import progress
 from mfgeom.core.provenance import public_name, versions
 from mfgeom.core.storage.results import save_result
 from mfgeom.data.exchange.tidy import export_csv

@@ -14,11 +14,11 @@ import xarray as xr
 from jaxtyping import Float
 from torch import Tensor
 
-from mfgeom.core.choices import NoiseScale
 from mfgeom.core.directions import Directions
 from mfgeom.core.errors import MfgeomError, require_choice
 from mfgeom.core.layers import Layers, at_depths
 from mfgeom.core.limits import MAX_DRAWS, require_count
+from mfgeom.core.protocol import NoiseScale
 from mfgeom.core.stimuli import Stimuli
 from mfgeom.core.storage.files import PathLike
 from mfgeom.core.text.positions import Positions, as_selection, describe_selection

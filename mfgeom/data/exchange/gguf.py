@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from jaxtyping import Float, Shaped
 
-from mfgeom.core.choices import DoseScale
 from mfgeom.core.directions import Directions
 from mfgeom.core.errors import MfgeomError, import_extra, listing
 from mfgeom.core.layers import Layers
 from mfgeom.core.numerics import in_full_precision
+from mfgeom.core.protocol import DoseScale
 from mfgeom.core.provenance import Provenance
 from mfgeom.core.storage.files import PathLike, atomic, existing_file
 from mfgeom.core.vectors import Vectors

@@ -6,7 +6,7 @@ from typing import Literal
 import xarray as xr
 from matplotlib.axes import Axes
 
-from mfgeom.core.choices import TermName
+from mfgeom.core.protocol import TermName
 from mfgeom.plot.causal import against_controls, dose_response, effect_matrix
 from mfgeom.plot.curves import lines, side_by_side
 from mfgeom.plot.dots import dots

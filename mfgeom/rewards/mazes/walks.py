@@ -15,9 +15,9 @@ from typing import Any, Literal
 import numpy as np
 import pandas as pd
 
+from mfgeom.core.display import progress
 from mfgeom.core.errors import MfgeomError, require_choice
 from mfgeom.core.limits import MAX_ROWS, require_count
-from mfgeom.core.progress import progress
 from mfgeom.core.stimuli import Stimuli
 from mfgeom.rewards.mazes.dialogue import Dialogue
 from mfgeom.rewards.mazes.episode import Episode

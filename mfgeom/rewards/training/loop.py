@@ -19,9 +19,9 @@ import pandas as pd
 import torch
 import xarray as xr
 
+from mfgeom.core.display import progress
 from mfgeom.core.errors import MfgeomError
 from mfgeom.core.numerics import in_full_precision
-from mfgeom.core.progress import progress
 from mfgeom.core.storage.files import PathLike
 from mfgeom.models.config import HookConfig
 from mfgeom.models.identity.source import as_config, resolve_revision

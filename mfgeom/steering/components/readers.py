@@ -17,10 +17,10 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mfgeom.core.activations import Activations
-from mfgeom.core.choices import DoseScale, TermName
 from mfgeom.core.directions import Directions
 from mfgeom.core.errors import MfgeomError
 from mfgeom.core.limits import MAX_ROWS, require_count
+from mfgeom.core.protocol import DoseScale, TermName
 from mfgeom.core.storage.results import stack
 from mfgeom.core.storage.tensors import unit
 from mfgeom.core.text.positions import Positions

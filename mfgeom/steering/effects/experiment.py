@@ -12,12 +12,12 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mfgeom.core.activations import Activations
-from mfgeom.core.choices import AblationTarget, DoseScale
 from mfgeom.core.directions import Directions
 from mfgeom.core.errors import MfgeomError
 from mfgeom.core.fitted import Fitted
 from mfgeom.core.layers import Layers
 from mfgeom.core.limits import MAX_DRAWS, require_count
+from mfgeom.core.protocol import AblationTarget, DoseScale
 from mfgeom.core.storage.tensors import unit
 from mfgeom.core.text.positions import Positions, Selection, as_selection, describe_selection
 from mfgeom.core.vectors import Vectors

@@ -15,10 +15,10 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mfgeom.core.choices import AblationTarget, DoseScale, EditName
 from mfgeom.core.directions import Directions
 from mfgeom.core.errors import MfgeomError, require_choice
 from mfgeom.core.matmul import linear
+from mfgeom.core.protocol import AblationTarget, DoseScale, EditName
 from mfgeom.core.storage.tensors import chunks, unit
 from mfgeom.hooks.arithmetic import Stream, ablated, added
 from mfgeom.hooks.placement import Change, checked, on_device

@@ -6,9 +6,9 @@ from typing import Any
 import xarray as xr
 
 from mfgeom.core.activations import Activations
-from mfgeom.core.choices import AblationTarget, DoseScale
 from mfgeom.core.directions import Directions
 from mfgeom.core.layers import Layers, describe
+from mfgeom.core.protocol import AblationTarget, DoseScale
 from mfgeom.core.text.positions import Positions
 from mfgeom.core.vectors import Vectors
 from mfgeom.hooks.words import word_vectors

@@ -14,10 +14,10 @@ import xarray as xr
 from jaxtyping import Shaped
 from torch import Tensor
 
-from mfgeom.core.choices import AblationTarget, DoseScale
 from mfgeom.core.directions import Directions
 from mfgeom.core.errors import MfgeomError, require_choice
 from mfgeom.core.layers import Layers, at_depths, describe
+from mfgeom.core.protocol import AblationTarget, DoseScale
 from mfgeom.core.storage.files import PathLike
 from mfgeom.core.text.positions import Positions
 from mfgeom.core.vectors import Vectors

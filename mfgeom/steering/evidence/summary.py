@@ -7,7 +7,7 @@ import numpy as np
 import xarray as xr
 from scipy import stats
 
-from mfgeom.core.choices import TermName
+from mfgeom.core.protocol import TermName
 from mfgeom.stats.pvalues import ALPHA, TIE, corrected_p
 from mfgeom.steering.effects.kinds import expected_sign
 from mfgeom.steering.evidence.nulls import ITEM_DRAWS, item_null, run_adjusted_tests, run_tests, units_of

@@ -14,8 +14,8 @@ import pandas as pd
 import xarray as xr
 from jaxtyping import Bool, Float, Shaped
 
-from mfgeom.core.choices import TermName
 from mfgeom.core.errors import MfgeomError, listing, require_choice
+from mfgeom.core.protocol import TermName
 from mfgeom.core.stimuli import DEFAULT_CONCEPT
 from mfgeom.stats.intervals import t_interval
 from mfgeom.stats.pvalues import TIE

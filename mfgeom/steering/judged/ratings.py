@@ -19,8 +19,8 @@ import xxhash
 from jaxtyping import Float
 from torch import Tensor
 
+from mfgeom.core.display import progress
 from mfgeom.core.errors import MfgeomError, excerpt
-from mfgeom.core.progress import progress
 from mfgeom.core.storage.files import PathLike, digest
 from mfgeom.core.storage.tensors import chunks, load_tensors, save_tensors
 from mfgeom.core.text.conversations import Text, as_messages, is_conversation, transcript
