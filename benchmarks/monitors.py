@@ -76,7 +76,8 @@ def memory(model: object) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         monitor.save(Path(scratch, "monitor.safetensors"))
         for count in (2_000, 20_000):
-            Path(scratch, "texts.txt").write_text("\n".join(neutral(12) for _ in range(count)), encoding="utf-8")
+            texts = (f"Note {number}: {neutral(12)}" for number in range(count))  # Equal texts would run only once.
+            Path(scratch, "texts.txt").write_text("\n".join(texts), encoding="utf-8")
             took = timed_command(
                 [sys.executable, "-m", "mfgeom", "flag", "monitor.safetensors", "texts.txt"], cwd=scratch
             )
