@@ -42,13 +42,13 @@ def summary():
     return json.loads(Path("out/summary.json").read_bytes())
 
 
-def test_a_planted_behaviour_is_learned_tested_and_handed_on(steer, folder, tmp_path, monkeypatch):
+def test_a_planted_behaviour_is_learned_tested_and_handed_on(steer, folder, tmp_path, monkeypatch, capsys):
     options = ["--judge", "judges.py:spaces", "--check-with", "judges.py:fewer_spaces", "--samples", 24, "--kl", 1]
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(study.steering, "sweep", Mock(side_effect=KeyboardInterrupt))
         behaviour = study.Behaviour(judge=options[1], check_with=options[3], samples=24, kl=1.0, tokens=6)
         run(mg.HookConfig(model=str(folder)), "out", behaviour)
-    assert not (tmp_path / "out").exists()
+    assert "Learning the vector" in capsys.readouterr().err and not (tmp_path / "out").exists()
     status, printed, progress = steer(*options)
     assert status == 0, progress
     assert "Learning the vector" not in progress and "Generating at several doses" in progress

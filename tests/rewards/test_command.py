@@ -56,7 +56,7 @@ def test_a_model_that_fails_the_check_is_never_called_trained(cli, naive, tmp_pa
     status, printed, _ = cli(*command[:-1], f"{tmp_path / 'judge.py'}:size", *own, "--allow-failed")
     page = re.sub(r'src="[^"]*"', "", (tmp_path / "report.html").read_text(encoding="utf-8"))
     summary = (tmp_path / "summary.json").read_text()
-    assert "over 3 emotions" in page and "model-labelled" in page
+    assert "(n = 3)" in page and "model-labelled" in page
     assert status == 0 and "FAILED" in printed and "FAILED" in page
     assert not re.search(r"\btrained\b", printed + page + summary, re.I)
     assert not json.loads(summary)["skipped"] and json.loads(summary)["behaviour"]["passed"] is False
