@@ -17,11 +17,18 @@ from mfgeom.studies.steer import study
 from tests import tiny
 
 JUDGES = """
-def spaces(prompts, replies):
-    return [reply.count(" ") for reply in replies]
+from safetensors.torch import load_file
+from tokenizers import Tokenizer
 
-def fewer_spaces(prompts, replies):
-    return [-reply.count(" ") for reply in replies]
+words = Tokenizer.from_file({folder!r} + "/tokenizer.json")
+axis = load_file({folder!r} + "/model.safetensors")["lm_head.weight"][:, 0]
+
+def planted(prompts, replies):
+    # The reply's tokens along one axis of the unembedding, which a vector can therefore raise.
+    return [float(axis[words.encode(reply, add_special_tokens=False).ids].sum()) for reply in replies]
+
+def opposite(prompts, replies):
+    return [-rating for rating in planted(prompts, replies)]
 
 def constant(prompts, replies):
     return [1] * len(replies)
@@ -33,7 +40,7 @@ def steer(cli, folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MFGEOM_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(write, "DPI", 30)
-    (tmp_path / "judges.py").write_text(JUDGES)
+    (tmp_path / "judges.py").write_text(JUDGES.format(folder=str(folder)))
     (tmp_path / "few.txt").write_text("\n".join(mg.data.questions()[:12]), encoding="utf-8")
     return lambda *options, model=folder: cli("steer", "--model", model, "--out", "out", "--tokens", 6, *options)
 
@@ -43,7 +50,7 @@ def summary():
 
 
 def test_a_planted_behaviour_is_learned_tested_and_handed_on(steer, folder, tmp_path, monkeypatch, capsys):
-    options = ["--judge", "judges.py:spaces", "--check-with", "judges.py:fewer_spaces", "--samples", 24, "--kl", 1]
+    options = ["--judge", "judges.py:planted", "--check-with", "judges.py:opposite", "--samples", 24, "--kl", 1]
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(study.steering, "sweep", Mock(side_effect=KeyboardInterrupt))
         behaviour = study.Behaviour(judge=options[1], check_with=options[3], samples=24, kl=1.0, tokens=6)
@@ -93,7 +100,7 @@ def test_pairs_can_describe_the_behaviour(steer):
     ("options", "message"),
     [
         ([], "Describe the behaviour in one way"),
-        (["--toward", "Be sad.", "--judge", "judges.py:spaces"], "Describe the behaviour in one way"),
+        (["--toward", "Be sad.", "--judge", "judges.py:planted"], "Describe the behaviour in one way"),
         (["--toward", "Be sad.", "--kl", 0], "--kl must be above 0"),
         (["--judge", "sadness"], "describes no judge"),
         (["--judge", "judges.py:absent"], "has no function 'absent'"),
