@@ -55,11 +55,7 @@ def dose_response(
     here = _at(summary, layer).sortby("dose")
     if 0 not in here["dose"]:  # No dose has no effect.
         here = here.reindex(dose=sorted([0, *here["dose"].values]))
-    here = (
-        here[[name for name in here if here[name].dtype.kind == "f"]]
-        .where(here["dose"] != 0, 0)
-        .assign(baseline=here.get("baseline", 0.0))
-    )
+    here = here[[name for name in here if here[name].dtype.kind == "f"]].where(here["dose"] != 0, 0)
     if summary.attrs.get("task") == "judged" and term != "kl":
         return _against_kl(here, term, beside or {}, key, axes(ax))
     bounds: dict[str, Any] = {side: here[f"{term}_{side}"] for side in ("low", "high") if f"{term}_{side}" in here}
@@ -98,7 +94,7 @@ def _against_kl(here: xr.Dataset, term: str, beside: Mapping[str, xr.Dataset], k
             ax, x, own[term], own[f"{term}_high"] - own[term], color=colour, fmt=f"-{MARKERS[place % len(MARKERS)]}"
         )
     for place, (name, own) in enumerate(beside.items()):
-        change = own["score"] - float(here["baseline"].mean())
+        change = own["score"] - own["baseline"]
         error = t_interval(change.mean(), change.var(ddof=1) / change.count(), change.count() - 1)[1] - change.mean()
         colour = COLOURS["null"] if name.startswith("random") else COLOURS["control"]
         handles[name] = _point(

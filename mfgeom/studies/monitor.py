@@ -181,7 +181,7 @@ def _describe(study: Study, section: Section, caught: pd.DataFrame, alarms: pd.D
         )
     )
     section.code = f"mfgeom flag {next(iter(section.directions))}.safetensors TEXTS.csv --out flags.csv"
-    caption = "Recall with its exact 95% interval. The dotted line is the stated rate of false alarms."
+    caption = "Recall with its 95% interval. The dotted line is the stated rate of false alarms."
     section.figures.append(
         Figure("monitor", caption, partial(recalls, result), size=(6.4, 1.4 + 0.3 * min(len(by_concept), 14)))
     )

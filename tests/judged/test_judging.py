@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 import transformers as hf
+from scipy.stats import ttest_rel
 
 import mfgeom as mg
 from mfgeom.steering import score, slopes, specificity, sweep
@@ -222,3 +223,12 @@ def test_no_direction_is_specific_to_one_of_several_equal_judges(terse):
     dirs = tiny.random_directions(list("abcdef"))
     found = specificity(slopes(terse, dirs, mg.Judged(PROMPTS, dict.fromkeys(dirs.concepts, count_the), 4, STEPS)))
     assert (found["specificity"] == 0).all() and found["p"].min() > 0.05
+
+
+def test_the_figure_gives_other_conditions_the_interval_of_their_change(terse, the):
+    task = mg.Judged(PROMPTS, count_the, 4, STEPS)
+    curve = specificity(sweep(terse, the, task, layers=[3], doses=[0.5], controls=0))
+    other = score(terse, task, mg.add(the, "the", 0.2))
+    *_, point = mg.plot.dose_response(curve, beside={"other": other}).containers
+    expected = ttest_rel(other["score"], score(terse, task)["score"]).confidence_interval()
+    assert point.lines[2][0].get_segments()[0][:, 1] == pytest.approx(expected) and expected.low < expected.high

@@ -24,7 +24,7 @@ def answer(study: SteerStudy) -> tuple[Section, str]:
     summary, cells = specificity(curve), curve.isel(layer=0, concept=0)
     steered = cells.sel(dose=1.0)
     others = {name: rivals.sel(condition=name) for name in rivals["condition"].to_numpy().tolist()}
-    others = {name: own.assign(effect=own["score"] - cells["baseline"]) for name, own in others.items()}
+    others = {name: own.assign(effect=own["score"] - own["baseline"]) for name, own in others.items()}
     section = Section(
         "steering",
         "The vector's effect, beside other ways to steer",
@@ -90,7 +90,9 @@ def layers(study: SteerStudy) -> Section:
     for name, summary in named.items():
         passed = summary["cell_verdict"].isin(PASSED).any("concept")
         section.findings.append(
-            f"Alone, {name} beats random directions at {layer_runs(passed) if passed.any() else 'no layer'}."
+            f"Alone, {name} beats random directions at {layer_runs(passed)}."
+            if passed.any()
+            else f"No layer of {name} passes alone. With so few replies for so many layers, that does not rule one out."
         )
     section.summary = {
         "layer": study.vector.layers,
