@@ -78,8 +78,8 @@ def _export(study: SteerStudy, section: Section, folder: Path) -> bool:
     section.findings.append(
         f"The folder {MODEL}/ holds the steered model, which plain Transformers loads if peft is installed. Its "
         f"log-probabilities match those that were tested to within {float(found['error']):.0e}, except that it also "
-        f"edits the start token. That moves its predictions by a KL of {float(found['start_kl']):.2g} a token, "
-        f"where the vector moves them by {float(found['kl']):.2g}."
+        f"edits the start token. On a few test texts, that moves its predictions by a KL of "
+        f"{float(found['start_kl']):.2g} a token, where the vector moves them by {float(found['kl']):.2g}."
     )
     return True
 

@@ -16,7 +16,7 @@ from mfgeom.steering.effects.experiment import DRAWS
 from mfgeom.steering.evidence.verdicts import PASSED
 from mfgeom.studies.section import Figure, Headline, Section
 from mfgeom.studies.study import Study
-from mfgeom.studies.wording import bounded, explained, for_concepts, layer_runs, number, span
+from mfgeom.studies.wording import bounded, explained, for_concepts, joined, layer_runs, number, span
 
 MEANINGS = {
     "specificity": "its own targets more than the others'",
@@ -56,17 +56,16 @@ def analyse(study: Study) -> Section:
     section.findings.append(
         f"At each {study.noun}'s clearest layer, {span(best['wrong_way'], '.0%')} of its own items move the wrong way."
     )
+    on_unseen = _unseen(study, section) if task.is_bundled else ""
     section.headlines.append(
         Headline(
             f"Does adding a direction steer the model toward its {study.noun}?",
             at_best_layer(best),
             NULLS,
-            f"{explained(summary)}. {beyond_words(summary)}",
+            f"{explained(summary)}. {beyond_words(summary)}{on_unseen}",
         )
     )
     section.tables[f"Each {study.noun} at its clearest layer, which the result chose"] = table_of(study, best, term)
-    if task.is_bundled:
-        _unseen(study, section)
     _figure(study, section, summary)
     return section
 
@@ -138,13 +137,18 @@ def table_of(study: Study, best: xr.Dataset, term: str) -> pd.DataFrame:
     return pd.DataFrame(table | {"verdict": best["verdict"]})
 
 
-def _unseen(study: Study, section: Section) -> None:
+def _unseen(study: Study, section: Section) -> str:
+    """A harder test. Returns a sentence for the verdict, which would flatter the directions without it."""
     with section.part("Unseen targets"), study.on_own_prompts():
         summary = _summary(study, study.renamed(data.prompts(unseen=True)))
         section.results["slopes_unseen"] = summary
         section.summary["unseen"] = {key: summary[key] for key in ("verdict", "p")}
         found = f"{explained(summary)}. {beyond_words(summary)}"
         section.findings.append(f"On prompts whose targets occur in no training sentence: {found}")
+        if passing := _specific(summary):
+            return f" In a harder test, on words that no training sentence holds, it passes for {joined(passing)}."
+        return " A harder test, on words that no training sentence holds, is not passed."
+    return ""
 
 
 def _figure(study: Study, section: Section, summary: xr.Dataset) -> None:

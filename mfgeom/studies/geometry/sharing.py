@@ -158,7 +158,8 @@ def _cues(study: Study, section: Section, cues: xr.Dataset, shared: bool) -> Non
     found, against = f"The classes can be told apart by {cue} alone.", "None is possible: no rows are alike in it."
     if worst["after"].notnull():
         found = f"With {cue} held equal, the mean differences' cosine is {number(worst['after'])}."
-        against = f"As they are: {number(worst['before'])}. Against flipped labels, p = {number(worst['p'], '.3f')}."
+        against = f"Without that: {number(worst['before'])}. Neither is corrected for sampling noise. "
+        against += f"Against flipped labels, p = {number(worst['p'], '.3f')}."
     verdict = (
         f"It may be {joined(suspects)}. If that marks style or source, match the classes on it."
         if suspects

@@ -129,7 +129,7 @@ def _headline(study: SteerStudy, section: Section, judge: str, steered: xr.Datas
         verdict = "Undecided: the rating rises, but its slope does not clearly beat random directions"
     question = "Does a second judge see the change too?" if judge == SECOND else "Does the vector steer new replies?"
     before, unrated = float(_by(judge, steered["baseline"]).mean()), float(_by(judge, steered["unrated"]).mean())
-    found = f"The mean rating was {number(before)}. It changes by {bounded(*change, '+.2f')}, "
+    found = f"Unedited, the mean rating is {number(before)}. The vector changes it by {bounded(*change, '+.2f')}, "
     found += f"at a KL of {number(steered['kl'].mean(), '.1f')}"
     found += f". The judge could not rate {unrated:.0%} of the replies" * (unrated > 0)
     control = f"{DRAWS} random directions of equal KL, and reassigned items: p = {number(tested['p'].item(), '.3f')}"
