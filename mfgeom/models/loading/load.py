@@ -3,10 +3,11 @@
 import copy
 from typing import Any
 
+import torch
 from torch import nn
 
 from mfgeom.core.errors import MfgeomError, listing
-from mfgeom.core.numerics import in_full_precision
+from mfgeom.core.numerics import in_full_precision, set_inference_mode
 from mfgeom.core.storage.files import PathLike
 from mfgeom.models.config import HookConfig
 from mfgeom.models.identity.origin import revision_of
@@ -36,6 +37,8 @@ def load_model(source: PathLike | HookConfig | nn.Module, *, tokenizer: Any = No
     >>> mg.load_model(name, device="cpu").cfg.n_layers == model.cfg.n_layers
     True
     """
+    if torch.is_inference_mode_enabled():
+        set_inference_mode(False)  # Weights that are made in that mode can never take part in a backward pass.
     if isinstance(source, nn.Module) and not hasattr(source, "hook_dict"):
         return _from_transformers(source, tokenizer, settings)
     if tokenizer is not None:
