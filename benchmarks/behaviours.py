@@ -131,9 +131,8 @@ def run(seed: int) -> pd.DataFrame:
         vectors = {"learned": learned, "mean difference": difference, "trained": by_adam}
         scores = {method: mg.steering.score(model, task, mg.add(own, name, 1.0)) for method, own in vectors.items()}
         scores["prompt"] = mg.steering.score(model, task, system=PROMPTS[name][0])
-        before = mg.steering.score(model, task)["score"]
         for method, found in scores.items():
-            measured = {"effect": found["score"] - before, "kl": found["kl"], "broken": found["broken"]}
+            measured = {"effect": found["effect"], "kl": found["kl"], "broken": found["broken"]}
             rows.append(pd.DataFrame(measured).assign(behaviour=name, method=method, seconds=seconds[method]))
     return pd.concat(rows).assign(seed=seed)
 

@@ -94,7 +94,7 @@ def _against_kl(here: xr.Dataset, term: str, beside: Mapping[str, xr.Dataset], k
             ax, x, own[term], own[f"{term}_high"] - own[term], color=colour, fmt=f"-{MARKERS[place % len(MARKERS)]}"
         )
     for place, (name, own) in enumerate(beside.items()):
-        change = own["score"] - own["baseline"]
+        change = own["effect"]
         error = t_interval(change.mean(), change.var(ddof=1) / change.count(), change.count() - 1)[1] - change.mean()
         colour = COLOURS["null"] if name.startswith("random") else COLOURS["control"]
         handles[name] = _point(

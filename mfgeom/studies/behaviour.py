@@ -208,6 +208,5 @@ def _confirm(
 
 def _rows(study: Study, name: str, effects: xr.Dataset, beside: dict[str, xr.Dataset]) -> list[dict[str, str]]:
     effects = effects.isel(layer=0, concept=0)
-    edits = {"added": effects.isel(dose=2), "subtracted": effects.isel(dose=0)}
-    edits |= {label: own.assign(effect=own["score"] - own["baseline"]) for label, own in beside.items()}
+    edits = {"added": effects.isel(dose=2), "subtracted": effects.isel(dose=0), **beside}
     return [{study.noun: name, "edit": label, **row_of(own, effects)} for label, own in edits.items()]

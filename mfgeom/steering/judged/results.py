@@ -40,7 +40,8 @@ def blank(task: Judged, fitted: Fitted | None = None) -> xr.Dataset:
 def scored(sampled: Sampled, hooks: Sequence[Hook], system: str | None) -> xr.Dataset:
     """What `score` returns."""
     replies = sampled.under([hooks], system)[0] if hooks or system is not None else with_perplexity(sampled)
-    found = described(sampled, [replies]).isel(condition=0).assign(baseline=unedited_ratings(sampled).mean("sample"))
+    found, baseline = described(sampled, [replies]).isel(condition=0), unedited_ratings(sampled).mean("sample")
+    found = found.assign(baseline=baseline, effect=found["score"] - baseline)
     return found.merge(blank(sampled.task), combine_attrs="no_conflicts")
 
 

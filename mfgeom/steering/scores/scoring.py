@@ -65,7 +65,7 @@ def score(
         For a `Judged` task, each prompt's mean rating, `score`, and these means over its replies: `kl`, of the edited
         model from the unedited one, summed over the reply; `perplexity` under the unedited model; `repetition`;
         `length` in tokens; and the shares that are `empty`, `broken` or `unrated`. `text` and `rating` are over
-        `(item, sample)`. `baseline` is the unedited model's `score`.
+        `(item, sample)`. `baseline` is the unedited model's `score`, and `effect` is the change from it.
 
         For plain texts, `loss`: the mean negative log-probability of a text's tokens. `score` is their sum, negated.
 

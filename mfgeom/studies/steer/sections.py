@@ -24,7 +24,6 @@ def answer(study: SteerStudy) -> tuple[Section, str]:
     summary, cells = specificity(curve), curve.isel(layer=0, concept=0)
     steered = cells.sel(dose=1.0)
     others = {name: rivals.sel(condition=name) for name in rivals["condition"].to_numpy().tolist()}
-    others = {name: own.assign(effect=own["score"] - own["baseline"]) for name, own in others.items()}
     section = Section(
         "steering",
         "The vector's effect, beside other ways to steer",
