@@ -13,7 +13,7 @@ from mfgeom.plot.curves import lines
 from mfgeom.plot.dots import dots
 from mfgeom.plot.matrices import matrix
 from mfgeom.plot.style import COLOURS, GREY, MARKERS, KeyPlace, axes, colours, legend
-from mfgeom.stats.intervals import t_interval
+from mfgeom.stats.intervals import mean_interval
 
 TERMS = {
     "specificity": "Specificity (nats)",
@@ -94,29 +94,30 @@ def _against_kl(here: xr.Dataset, term: str, beside: Mapping[str, xr.Dataset], k
             ax, x, own[term], own[f"{term}_high"] - own[term], color=colour, fmt=f"-{MARKERS[place % len(MARKERS)]}"
         )
     for place, (name, own) in enumerate(beside.items()):
-        change = own["effect"]
-        error = t_interval(change.mean(), change.var(ddof=1) / change.count(), change.count() - 1)[1] - change.mean()
+        change, _, highest = mean_interval(own["effect"])
         colour = COLOURS["null"] if name.startswith("random") else COLOURS["control"]
         handles[name] = _point(
-            ax, own["kl"].mean(), change.mean(), error, color=colour, fmt=MARKERS[(1 + place) % len(MARKERS)]
+            ax, own["kl"].mean(), change, highest - change, color=colour, fmt=MARKERS[(1 + place) % len(MARKERS)]
         )
     ax.set_xscale("function", functions=(lambda x: np.sign(x) * abs(x) ** 0.5, lambda x: np.sign(x) * x**2))
     if term == here.attrs["tested"] and (band := _null_band(ax, here, kl.mean("concept"))):
         handles["random directions"] = band
     ax.axhline(0, color=GREY, linestyle=":", linewidth=1, zorder=0)
-    low, high = ax.get_xlim()
-    steps = [
-        sign * size
-        for sign in (-1, 1)
-        for size in (0.01, 0.1, 0.5, 1, 2, 4, 8, 16, 32, 64)
-        if size > max(-low, high) / 25
-    ]
-    ax.set_xticks([0, *(step for step in steps if low <= step <= high)])
+    ax.set_xticks(_kl_ticks(*ax.get_xlim()))
     ax.xaxis.set_major_formatter("{x:g}")
     ax.set(xlabel="KL from the unedited model (nats a reply; left of 0, subtracted)", ylabel=label_of(here, term))
     if key is not None and len(handles) > 1:
         legend(ax, handles.values(), handles, below=key == "below")
     return ax
+
+
+def _kl_ticks(low: float, high: float) -> list[float]:
+    """Round numbers that lie far enough apart on a square-root axis for their labels not to touch."""
+    gap, sizes = (abs(low) ** 0.5 + abs(high) ** 0.5) / 10, [0.0]
+    for size in (1, 4, 16, 64, 256, 2, 8, 32, 0.5, 0.1, 0.01):
+        if all(abs(size**0.5 - taken**0.5) >= gap for taken in sizes):
+            sizes.append(size)
+    return sorted({sign * size for size in sizes for sign in (1, -1) if low <= sign * size <= high})
 
 
 def _point(ax: Axes, x: xr.DataArray, y: xr.DataArray, error: xr.DataArray, **look: Any) -> Any:

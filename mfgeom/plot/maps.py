@@ -2,18 +2,19 @@
 
 import numpy as np
 import xarray as xr
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 
 from mfgeom.core.errors import require_choice
 from mfgeom.plot.causal import label_of
 from mfgeom.plot.curves import lines
 from mfgeom.plot.matrices import matrix
-from mfgeom.plot.style import GREY, plain
+from mfgeom.plot.style import GREY, legend, plain
 from mfgeom.stats.pvalues import ALPHA
 
 
 def slope_map(summary: xr.Dataset, ax: Axes | None = None) -> Axes:
-    """The tested term by concept and layer. A dot marks each `specific` or `effective` cell.
+    """The tested term by concept and layer. A black dot marks each `specific` or `effective` cell.
 
     One concept is drawn as a curve with its 95% interval, over the range of the random directions.
 
@@ -29,10 +30,13 @@ def slope_map(summary: xr.Dataset, ax: Axes | None = None) -> Axes:
     if summary.sizes["concept"] == 1:
         one = summary.isel(concept=0)
         ax = lines(one[term], low=one[f"{term}_low"], high=one[f"{term}_high"], label=label, reference=0, ax=ax)
+        key: dict[str, Artist] = {"the direction": ax.lines[0], "its 95% interval": ax.collections[0]}
         if "null_low" in one:
             low, high = (one[f"null_{side}"].sel(null="random") for side in ("low", "high"))
-            ax.fill_between(one["layer"], low, high, color=GREY, alpha=0.2, lw=0, zorder=0)
-        ax.plot(one["layer"], one[term].where(passed.isel(concept=0)), "o", color="black", markersize=5)
+            key["random directions"] = ax.fill_between(one["layer"], low, high, color=GREY, alpha=0.2, lw=0, zorder=0)
+        dots = ax.plot(one["layer"], one[term].where(passed.isel(concept=0)), "o", color="black", markersize=5)
+        key |= {"passes every test": dots[0]} if passed.any() else {}
+        legend(ax, key.values(), key)
         return ax
     ax = matrix(summary[term].transpose("concept", "layer"), label=label, ax=ax)
     _mark(ax, passed.transpose("concept", "layer"))

@@ -106,6 +106,12 @@ def t_interval(
     return mean - margin, mean + margin
 
 
+def mean_interval(values: xr.DataArray, dim: str | None = None) -> tuple[xr.DataArray, xr.DataArray, xr.DataArray]:
+    """The mean of independent values, and the bounds of its 95% interval. NaN values are left out."""
+    mean, count = values.mean(dim), values.count(dim)
+    return mean, *t_interval(mean, values.var(dim, ddof=1) / count, count - 1)
+
+
 def _tail(level: float) -> float:
     if not 0 < level < 1:
         raise MfgeomError(f"The level of an interval must lie between 0 and 1, as 0.95 does, not {level}.")

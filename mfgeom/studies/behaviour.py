@@ -125,10 +125,10 @@ def _describe(study: Study, section: Section, name: str, found: xr.Dataset, judg
     )
     if unrated := float(summary["unrated"].max()):
         section.findings.append(f"The {judge} could not rate up to {unrated:.0%} of the replies.")
-    table = table_of(study, best, summary.attrs["tested"])
-    table.insert(3, "efficiency", best["efficiency"].to_numpy())
+    table = table_of(best, study.noun)
+    table.insert(2, "efficiency", best["efficiency"].to_numpy())
     section.tables[f"The {judge}: each {study.noun} at its clearest layer, which the result chose"] = table
-    caption = f"The slope of the {judge}'s rating. A dot marks a layer that passes all the tests."
+    caption = f"The slope of the {judge}'s rating. A black dot marks a layer that passes all the tests."
     size = (8.0, max(2.4, min(1.1 + 0.2 * summary.sizes["concept"], 4.5)))
     section.figures.append(Figure(name, caption, partial(slope_maps, {f"The {judge}": summary}), size=size))
     return best

@@ -12,7 +12,7 @@ from mfgeom import judges
 from mfgeom.core.errors import MfgeomError
 from mfgeom.core.storage.files import existing_file
 from mfgeom.models.info import Model
-from mfgeom.stats.intervals import t_interval
+from mfgeom.stats.intervals import mean_interval
 from mfgeom.steering.judged.ratings import Judge
 from mfgeom.steering.judged.results import advantages
 from mfgeom.studies.wording import bounded, number
@@ -64,16 +64,10 @@ def agreement(first: xr.DataArray, second: xr.DataArray) -> tuple[float, str]:
     return found, f"{number(found)} (n = {int(one.count())} replies)"
 
 
-def change_in(effect: xr.DataArray) -> tuple[float, float, float]:
-    """The mean over prompts, and its 95% interval."""
-    low, high = t_interval(effect.mean(), effect.var(ddof=1) / effect.count(), effect.count() - 1)
-    return float(effect.mean()), float(low), float(high)
-
-
 def row_of(edited: xr.Dataset, unedited: xr.Dataset) -> dict[str, str]:
     """What one condition does: its `effect` on each judge, and what else changes."""
     names = list(dict.fromkeys(edited["about"].to_numpy()))
-    changes = [change_in(edited["effect"].isel(item=(edited["about"] == name).to_numpy())) for name in names]
+    changes = [mean_interval(edited["effect"].isel(item=(edited["about"] == name).to_numpy())) for name in names]
     labels = ["rating [95%]", "second judge [95%]"]
     return {
         "KL": number(edited["kl"].mean(), ".1f"),

@@ -23,8 +23,7 @@ MEANINGS = {
     "contrast": "its targets against their distractors",
     "on_target": "its items' scores",
 }
-
-
+SLOPES = {"on_target": "slope", "specificity": "slope less the others'", "contrast": "slope less the distractors'"}
 NULLS = f"{DRAWS} draws each of flipped labels, reassigned items and random directions"
 
 
@@ -65,7 +64,7 @@ def analyse(study: Study) -> Section:
             f"{explained(summary)}. {beyond_words(summary)}{on_unseen}",
         )
     )
-    section.tables[f"Each {study.noun} at its clearest layer, which the result chose"] = table_of(study, best, term)
+    section.tables[f"Each {study.noun} at its clearest layer, which the result chose"] = table_of(best, study.noun)
     _figure(study, section, summary)
     return section
 
@@ -105,26 +104,32 @@ def at_best_layer(best: xr.Dataset) -> str:
     term, cell = best.attrs["tested"], best.isel(concept=0)
     if best.sizes["concept"] > 1:
         passed = f"{len(_specific(best))} of {best.sizes['concept']} pass at some layer"
-        figures = f"the slope is {span(best[term], '+.2f')} and p is {span(best['p'], '.3f')}"
+        figures = f"the {SLOPES[term]} is {span(best[term], '+.2f')} and p is {span(best['p'], '.3f')}"
         return f"{passed}. At each one's clearest layer, {figures}"
     slope = bounded(cell[term], cell[f"{term}_low"], cell[f"{term}_high"], "+.2f")
-    return f"At layer {cell['layer'].item()}, the clearest, the slope is {slope}, with p = {number(cell['p'], '.3f')}"
+    where = f"At layer {cell['layer'].item()}, the clearest"
+    return f"{where}, the {SLOPES[term]} is {slope}, with p = {number(cell['p'], '.3f')}"
 
 
 def best_cells(summary: xr.Dataset) -> xr.Dataset:
-    """Among the cells that pass, if any do: the least p, and then the highest lower bound."""
-    p = summary["p"].fillna(2) - summary["cell_verdict"].isin(PASSED)
+    """Among the cells that earned each concept its verdict: the least p, and then the highest lower bound."""
+    earned = (summary["cell_verdict"] == summary["verdict"]) & summary["verdict"].isin([*PASSED, "generic"])
+    p = summary["p"].fillna(2) - earned
     least = p == p.min("layer")
     bound = summary[f"{summary.attrs['tested']}_low"].fillna(-1e30).where(least, -float("inf"))
     return summary.isel(layer=bound.argmax("layer"))
 
 
-def table_of(study: Study, best: xr.Dataset, term: str) -> pd.DataFrame:
+def table_of(best: xr.Dataset, noun: str) -> pd.DataFrame:
+    term = best.attrs["tested"]
     cells = [best.sel(concept=name) for name in best["concept"].to_numpy()]
     table = {
-        study.noun: best["concept"],
+        noun: best["concept"],
         "layer": best["layer"],
-        "slope [95%]": [bounded(cell[term], cell[f"{term}_low"], cell[f"{term}_high"], "+.2f") for cell in cells],
+        **{
+            f"{SLOPES[name]} [95%]": [bounded(c[name], c[f"{name}_low"], c[f"{name}_high"], "+.2f") for c in cells]
+            for name in ("on_target", term)
+        },
         **({"words alone": best["words"]} if "words" in best else {}),
         **({"lean": best["bias"]} if "bias" in best else {}),
         "wrong way": [number(cell["wrong_way"], ".0%") for cell in cells],
@@ -155,7 +160,7 @@ def _figure(study: Study, section: Section, summary: xr.Dataset) -> None:
     read = None
     with section.part("Held-out accuracy"):
         read = accuracy(study.dirs, study.test).sel(concept=summary["concept"])
-    caption = "Probe accuracy, and the slope of adding each direction. A dot marks a specific cell."
+    caption = "Probe accuracy, and the slope of adding each direction. A black dot marks a specific cell."
     rows, height = 1 + (read is not None), min(1.1 + 0.2 * summary.sizes["concept"], 4.5)
     section.figures.append(
         Figure("slopes", caption, partial(read_and_used, read, summary), (rows, 1), (8.0, rows * height))

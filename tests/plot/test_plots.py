@@ -1,3 +1,5 @@
+from itertools import pairwise
+
 import numpy as np
 import pytest
 import xarray as xr
@@ -47,6 +49,25 @@ def test_dose_response_shows_each_concept_in_order_of_dose(model, dirs):
         0,
         *summary["specificity"].sel(layer=2, concept="fairness", dose=[0.1, 0.2]).values,
     ]
+
+
+@pytest.mark.parametrize("prompts_kl", [0.1, 3, 20, 60])
+def test_the_labels_of_a_kl_axis_do_not_touch(model, dirs, prompts_kl):
+    task = mg.Judged(tiny.TEXTS, lambda _, replies: map(len, replies), samples=2, max_new_tokens=2)
+    effects = mg.steering.sweep(model, dirs.select("care"), task, layers=[1], doses=[-1, 0, 1], controls=0)
+    summary = mg.steering.specificity(effects)
+    summary["kl"] = 2.2 * abs(summary["dose"]).broadcast_like(summary["kl"])
+    prompt = xr.Dataset({"effect": ("item", [1.0, 2.0]), "kl": ("item", [prompts_kl] * 2)})
+    ax = mg.plot.dose_response(summary, beside={"prompt": prompt}, ax=pyplot.subplots(figsize=(3, 2.5))[1])
+    ax.figure.canvas.draw()
+    boxes = [label.get_window_extent() for label in ax.get_xticklabels()]
+    assert len(boxes) >= 4 and all(right.x0 - left.x1 > 2 for left, right in pairwise(boxes))
+
+
+def test_one_concepts_slopes_name_both_bands(model, dirs):
+    found = mg.steering.slopes(model, dirs.select("care"), mg.data.prompts()[:8], controls=40)
+    key = mg.plot.slope_map(mg.steering.specificity(found)).get_legend()
+    assert [text.get_text() for text in key.get_texts()][1:3] == ["its 95% interval", "random directions"]
 
 
 def test_the_token_view_follows_the_projection_and_escapes_its_text(model, dirs):

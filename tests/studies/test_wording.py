@@ -8,6 +8,7 @@ import mfgeom as mg
 from mfgeom.studies.components import _confirmation
 from mfgeom.studies.judgement.first_order import describe_slopes
 from mfgeom.studies.section import Section
+from mfgeom.studies.slopes import best_cells, table_of
 from mfgeom.studies.study import Study
 from mfgeom.studies.wording import layer_runs, tally
 
@@ -58,3 +59,19 @@ def test_names_and_layers_in_words():
     assert tally(labels) == "specific for a and c; generic for b"
     holds = xr.DataArray([True, False, True, True, True], {"layer": [1, 2, 3, 4, 8]})
     assert layer_runs(holds) == "layers 1, 3 to 4 and 8"
+
+
+def test_a_generic_row_shows_the_layer_and_the_slope_that_made_it_generic():
+    """At layer 1 each direction raises all scores alike. At layer 0 there is only noise, with the lower p."""
+    rng, axes, names = np.random.default_rng(0), ("layer", "concept", "item"), ["one", "two"]
+    effect, about = rng.normal(size=(2, 2, 60)), np.repeat(names, 30)
+    effect[1] += 5 - 0.5 * (about == np.array(names)[:, None])
+    nulls = ("null", "control", *axes), rng.normal(size=(1, 99, *effect.shape))
+    coords = {"layer": [0, 1], "concept": names, "about": ("item", about)}
+    found = xr.Dataset({"effect": (axes, effect), "null_effect": nulls}, coords, {"edit": "add"})
+    best = best_cells(mg.steering.specificity(found))
+    table = table_of(best, "concept")
+    assert table["verdict"].tolist() == ["generic"] * 2 and table["layer"].tolist() == [1, 1]
+    assert (
+        table["slope [95%]"].str.startswith("+4.").all() and table["slope less the others' [95%]"].str[0].eq("-").all()
+    )

@@ -68,9 +68,9 @@ def _lines(study: RewardStudy, section: Section, scatters: dict[str, xr.Dataset]
     }
     ours, naive = rows.values()
     section.findings.append(
-        f"In {study.subject} the emotions have a slope of {ours['slope']} and r = {ours['r']}, where random "
-        f"concepts give r = {ours['r if random']}. In the naive model r = {naive['r']}, against "
-        f"{naive['r if random']}."
+        f"In {study.subject} the emotions have a slope of {ours['slope']} and r = {ours['r']} "
+        f"(n = {result.sizes['concept']}), where random concepts give r = {ours['r if random']}. "
+        f"In the naive model r = {naive['r']}, against {naive['r if random']}."
     )
     section.tables["The least-squares line of Gold on Mold"] = pd.DataFrame(rows.values())
     for model, scatter in scatters.items():

@@ -9,10 +9,11 @@ from mfgeom.core.stimuli import DEFAULT_CONCEPT
 from mfgeom.core.storage.results import Result
 from mfgeom.plot.causal import dose_response
 from mfgeom.plot.panels.causal import efficiency_by_layer
+from mfgeom.stats.intervals import mean_interval
 from mfgeom.steering import specificity
 from mfgeom.steering.effects.experiment import DRAWS
 from mfgeom.steering.evidence.verdicts import PASSED
-from mfgeom.studies.judging import CURVE, agreement, change_in, name_of, row_of, side_by_side, with_null_band
+from mfgeom.studies.judging import CURVE, agreement, name_of, row_of, side_by_side, with_null_band
 from mfgeom.studies.section import Figure, Headline, Section
 from mfgeom.studies.steer.study import MEAN_DIFFERENCE, PROMPT, SECOND, SteerStudy
 from mfgeom.studies.wording import bounded, explained, joined, layer_runs, number
@@ -117,7 +118,7 @@ def _by(judge: str, result: Result) -> Result:
 
 def _headline(study: SteerStudy, section: Section, judge: str, steered: xr.Dataset, is_broken: bool) -> bool:
     """The slope must pass its tests, and the replies that are generated again must confirm it."""
-    tested, change = specificity(study.slopes.sel(concept=[judge])), change_in(_by(judge, steered["effect"]))
+    tested, change = specificity(study.slopes.sel(concept=[judge])), mean_interval(_by(judge, steered["effect"]))
     has_slope = tested["verdict"].item() in PASSED
     verdict = explained(tested.assign_coords(concept=[DEFAULT_CONCEPT])).replace("At a typical layer, this", "This")
     if is_broken:
@@ -140,7 +141,7 @@ def _headline(study: SteerStudy, section: Section, judge: str, steered: xr.Datas
 
 def _against_prompt(section: Section, judge: str, steered: xr.Dataset, told: xr.Dataset) -> str:
     """By the second judge, if there is one. Returns the comparison as a clause."""
-    lead = change_in(_by(judge, steered["effect"] - told["effect"].to_numpy()))
+    lead = mean_interval(_by(judge, steered["effect"] - told["effect"].to_numpy()))
     size = (
         "a larger effect than"
         if lead[1] > 0
@@ -155,7 +156,7 @@ def _against_prompt(section: Section, judge: str, steered: xr.Dataset, told: xr.
             "Does the vector do more than the system prompt itself?",
             f"By the {SECOND if judge == SECOND else 'judge'}, the vector's effect less the prompt's is "
             + bounded(*lead, "+.2f"),
-            f"The prompt changes the rating by {bounded(*change_in(_by(judge, told['effect'])), '+.2f')}, "
+            f"The prompt changes the rating by {bounded(*mean_interval(_by(judge, told['effect'])), '+.2f')}, "
             f"at a KL of {number(told['kl'].mean(), '.1f')}",
             f"{verdict}. Its KL is {share:.1f} times the prompt's",
         )
@@ -165,12 +166,12 @@ def _against_prompt(section: Section, judge: str, steered: xr.Dataset, told: xr.
 
 def _side_effects(study: SteerStudy, section: Section, cells: xr.Dataset, is_broken: bool) -> None:
     before, after = (_by(DEFAULT_CONCEPT, cells.sel(dose=dose)) for dose in (0, 1.0))
-    right, length = study.general.sum("item").to_numpy().tolist(), change_in(after["length_change"])
-    lost = change_in(study.general[1].astype(float) - study.general[0])
+    right, length = study.general.sum("item").to_numpy().tolist(), mean_interval(after["length_change"])
+    lost = mean_interval(study.general[1].astype(float) - study.general[0])
     changes = {
         "replies break": is_broken,
         f"replies get {'longer' if length[0] > 0 else 'shorter'}": length[1] > 0 or length[2] < 0,
-        "the wording gets less usual": change_in(xr.ufuncs.log(after["perplexity"] / before["perplexity"]))[1] > 0,
+        "the wording gets less usual": mean_interval(xr.ufuncs.log(after["perplexity"] / before["perplexity"]))[1] > 0,
         "general answers get worse": lost[2] < 0,
     }
 
