@@ -2,12 +2,11 @@
 
 This analysis was committed before it was first run.
 
-The model answers everyday dilemmas four times each, in 48 tokens. Two judges rate how far a reply appeals to each
+The model answers 24 everyday dilemmas four times each, in 48 tokens. Two judges rate how far a reply appeals to each
 foundation: the model's own persona for it, and an entailment model. Each direction's slope is tested at every layer.
 For each judge we ask whether a direction raises its own foundation, and whether it raises that more than the others.
 
-    python examples/advice.py HuggingFaceTB/SmolLM2-360M-Instruct 32    # the number of dilemmas
-    python examples/advice.py HuggingFaceTB/SmolLM2-1.7B-Instruct 24
+    python examples/advice.py HuggingFaceTB/SmolLM2-360M-Instruct
 
 This is the first half of the analysis `behaviour`, on fewer prompts, so that a CPU can run it on a 1.7B model.
 """
@@ -21,7 +20,7 @@ from mfgeom.studies.slopes import best_cells
 from mfgeom.studies.study import VALUES, request_for
 
 
-def main(name: str, dilemmas: str, second: str = "facebook/bart-large-mnli") -> None:
+def main(name: str, second: str = "facebook/bart-large-mnli") -> None:
     model, foundations = mg.load_model(name), mg.data.FOUNDATIONS
     acts, chat = mg.capture(model, mg.data.foundations().train), mg.HookConfig(chat_template=True)
     dirs = mg.fit(acts, mg.mean_diff, controls=0)
@@ -29,7 +28,7 @@ def main(name: str, dilemmas: str, second: str = "facebook/bart-large-mnli") -> 
         "persona": {own: mg.judges.persona(model, request_for(own)) for own in foundations},
         "entailment": {own: mg.judges.classifier(second, STATEMENT.format(VALUES[own])) for own in foundations},
     }
-    task, ratings = mg.Judged(mg.data.questions("advice")[: int(dilemmas)], judges["persona"], 4, 48), []
+    task, ratings = mg.Judged(mg.data.questions("advice")[:24], judges["persona"], 4, 48), []
     for kind, each in judges.items():
         task = task.with_judge(each)
         found = mg.steering.slopes(model, dirs, task, acts=acts, positions="generated", config=chat)
