@@ -120,7 +120,7 @@ def _kl_ticks(low: float, high: float) -> list[float]:
     return sorted({sign * size for size in sizes for sign in (1, -1) if low <= sign * size <= high})
 
 
-def _point(ax: Axes, x: xr.DataArray, y: xr.DataArray, error: xr.DataArray, **look: Any) -> Any:
+def _point(ax: Axes, x: xr.DataArray, y: xr.DataArray | float, error: xr.DataArray | float, **look: Any) -> Any:
     return ax.errorbar(np.atleast_1d(x), np.atleast_1d(y), np.atleast_1d(error), markersize=5, elinewidth=0.9, **look)
 
 

@@ -29,7 +29,7 @@ from mfgeom.probes.metrics import area_under_roc
 from mfgeom.rewards.mazes.maze import TILES
 from mfgeom.rewards.tasks import Checked
 from mfgeom.rewards.vectors.cosines import reward_vectors
-from mfgeom.stats.intervals import mean_interval
+from mfgeom.stats.intervals import t_interval
 from mfgeom.stats.pvalues import ALPHA, corrected_p
 from mfgeom.steering.evidence.replies import is_damaged
 from mfgeom.steering.judged.task import Judged
@@ -153,5 +153,6 @@ def _best_layer(result: xr.Dataset) -> xr.DataArray:
 
 
 def _mean_over_items(name: str, effect: xr.DataArray) -> xr.Dataset:
-    mean, low, high = mean_interval(effect, "item")
+    count, mean = effect.count("item"), effect.mean("item")
+    low, high = t_interval(mean, effect.var("item", ddof=1) / count, count - 1)
     return xr.Dataset({name: mean, f"{name}_low": low, f"{name}_high": high})

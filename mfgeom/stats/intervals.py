@@ -106,10 +106,10 @@ def t_interval(
     return mean - margin, mean + margin
 
 
-def mean_interval(values: xr.DataArray, dim: str | None = None) -> tuple[xr.DataArray, xr.DataArray, xr.DataArray]:
+def mean_interval(values: xr.DataArray) -> tuple[float, float, float]:
     """The mean of independent values, and the bounds of its 95% interval. NaN values are left out."""
-    mean, count = values.mean(dim), values.count(dim)
-    return mean, *t_interval(mean, values.var(dim, ddof=1) / count, count - 1)
+    low, high = t_interval(values.mean(), values.var(ddof=1) / values.count(), values.count() - 1)
+    return float(values.mean()), float(low), float(high)
 
 
 def _tail(level: float) -> float:
