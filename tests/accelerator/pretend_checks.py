@@ -1,11 +1,10 @@
 """Every feature gives the CPU's numbers on one pretend device, and across two.
 
-`test_accelerator.py` runs this file in a process of its own. To run it by hand: `pytest -n0 tests/pretend/checks.py`.
+`test_pretend.py` runs this file in a process of its own. By hand: `pytest -n0 tests/accelerator/pretend_checks.py`.
 """
 
 from functools import cache, partial
 
-import numpy as np
 import pytest
 import torch
 from accelerate import dispatch_model
@@ -13,16 +12,15 @@ from accelerate import dispatch_model
 import mfgeom as mg
 from mfgeom.models.info import info_of
 from mfgeom.models.loading import load, pretrained, reference
-from mfgeom.steering import generate, in_pass_fragility, patch_twins, readers, slopes, sweep, writers
+from mfgeom.steering import generate, readers, slopes
 from tests import tiny
-from tests.pretend import device
+from tests.accelerator import pretend
+from tests.accelerator.features import FEATURES, PROMPTS, edits, lens, require_same
 
 FIRST, SECOND = torch.device("sim:0"), torch.device("sim:1")
 HALVES = {"model.embed_tokens": FIRST, "model.rotary_emb": FIRST, "model.norm": SECOND, "lm_head": SECOND}
 HALVES |= {f"model.layers.{layer}": FIRST if layer < 2 else SECOND for layer in range(tiny.LAYERS)}
 PLACES = {"one": {FIRST}, "two": {FIRST, SECOND}}
-PROMPTS = mg.data.prompts().query("concept in ['care', 'fairness']").groupby("concept").head(6)
-OPENING = " ".join(tiny.TEXTS[:3])
 
 
 def load_onto(place, config, **options):
@@ -43,94 +41,13 @@ def placed(folder):
     return call
 
 
-@pytest.fixture(scope="module")
-def few(acts):
-    frame = acts.stimuli.frame
-    return acts.select((frame["concept"].isin(["care", "fairness"]) & (frame.index % 80 < 12)).to_numpy())
-
-
-@pytest.fixture(scope="module")
-def two(few):
-    return mg.fit(few, mg.mean_diff)
-
-
-def edits(dirs, acts):
-    hooks = mg.add(dirs, "care", 0.3, [0], positions="prompt") + mg.ablate(dirs, ["care", "fairness"], [1, 2])
-    return hooks + mg.noise(0.2, [1, 3]) + mg.clamp(dirs, "care", acts, [3], cap=0.5)
-
-
-def captures(model, dirs, acts):
-    texts = [f"{OPENING} {word}" for word in "abcdef"]
-    configs = [mg.HookConfig(pooling=kind) for kind in ("mean", "last", "none")] + [mg.HookConfig(site="mlp_out")]
-    found = [mg.capture(model, tiny.TEXTS, config).values for config in configs]
-    return [*found, mg.capture(model, texts, positions=-1).values]
-
-
-def edited_captures(model, dirs, acts):
-    with model.hooks(fwd_hooks=edits(dirs, acts)):
-        return [mg.capture(model, tiny.TEXTS).values]
-
-
-def own_calls(model, dirs, acts):
-    tokens = torch.tensor([tiny.ids(tiny.TEXTS[0])], device=info_of(model).device)
-    with model.hooks(fwd_hooks=edits(dirs, acts)), torch.no_grad():
-        return [model(tokens).cpu()]
-
-
-def sweeps(model, dirs, acts):
-    doses = torch.tensor([0.25], device=info_of(model).device)
-    found = [sweep(model, dirs, PROMPTS, edit, [1, 2], doses, controls=1) for edit in ("add", "ablate")]
-    return [part[name] for part in found for name in ("effect", "kl", "null_effect")]
-
-
-def gradients(model, dirs, acts):
-    found = [slopes(model, dirs, PROMPTS, edit, acts=acts, controls=5) for edit in ("add", "ablate")]
-    return [part[name] for part in found for name in ("effect", "null_term", "words")]
-
-
-def written(model, dirs, acts):
-    found = writers(model, dirs.select("care"), acts.stimuli, 3, controls=5, confirm=1)
-    return [found["share"], found["carried"]]
-
-
-def read(model, dirs, acts):
-    found = readers(model, dirs.select("care"), PROMPTS, 0, controls=5, confirm=1)
-    return [found["share"], found["carried"]]
-
-
-def patched(model, dirs, acts):
-    return [patch_twins(model, dirs, acts.stimuli, PROMPTS, [1, 2])["effect"]]
-
-
-def noisy(model, dirs, acts):
-    return [in_pass_fragility(model, dirs, acts.stimuli, [1], [1.0])["score"]]
-
-
-def generated(model, dirs, acts):
-    conditions = {"plain": [], "edited": edits(dirs, acts)}
-    found = generate(model, tiny.TEXTS[:3], conditions=conditions, monitor=dirs, max_new_tokens=3, top_p=0.9)
-    return [*found["token_ids"], found["perplexity"], *found["projection"]]
-
-
-def lens(model, dirs, acts):
-    return [mg.logit_lens(model, dirs, 3, scaled=scaled)["score"] for scaled in (False, True)]
-
-
-FEATURES = [captures, edited_captures, own_calls, sweeps, gradients, written, read, patched, noisy, generated, lens]
-
-
-def require_same(found, expected):
-    for ours, theirs in zip(found, expected, strict=True):
-        np.testing.assert_allclose(np.asarray(ours), np.asarray(theirs), atol=2e-3, rtol=2e-3)
-
-
 @pytest.mark.parametrize("place", PLACES)
 @pytest.mark.parametrize("feature", FEATURES)
 def test_a_feature_gives_the_cpus_numbers(placed, model, two, few, place, feature):
     there = placed(place)
-    device.used.clear()
+    pretend.used.clear()
     require_same(feature(there, two, few), feature(model, two, few))
-    assert device.used == PLACES[place] or (feature is lens and device.used)
+    assert pretend.used == PLACES[place] or (feature is lens and pretend.used)
     assert all(info_of(there).fast_paths.values()), "a fast path failed on the device, and was dropped"
 
 
@@ -144,9 +61,9 @@ def test_half_precision_is_scored_in_float32_on_the_device(placed, folder, two, 
 def test_the_check_passes(folder, place, monkeypatch):
     for module in (load, reference):
         monkeypatch.setattr(module, "load_pretrained", partial(load_onto, place))
-    device.used.clear()
+    pretend.used.clear()
     table = mg.check_model(mg.HookConfig(str(folder), device="cpu"))
-    assert table["passed"].dropna().all() and device.used == PLACES[place]
+    assert table["passed"].dropna().all() and pretend.used == PLACES[place]
 
 
 @pytest.mark.parametrize("estimator", [mg.adam_probe, mg.mean_diff, mg.paired_pca])
@@ -155,11 +72,11 @@ def test_probes_and_resampling_follow_the_models_device(placed, few, estimator):
         return [mg.fit(acts.train, estimator).values, mg.bootstrap(acts.at([1]), estimator, 3).values]
 
     there = mg.capture(placed("one"), few.stimuli)
-    device.used.clear()
+    pretend.used.clear()
     expected = fits(few)
-    assert not device.used
+    assert not pretend.used
     require_same(fits(there), expected)
-    assert device.used == {FIRST}
+    assert pretend.used == {FIRST}
 
 
 def test_tensors_from_the_device_become_directions(two):
@@ -214,9 +131,9 @@ def sized(tmp_path_factory):
 def waits(work):
     """Once the trials are over."""
     work()
-    device.waits.clear()
+    pretend.waits.clear()
     work()
-    return len(device.waits)
+    return len(pretend.waits)
 
 
 def test_a_generated_token_costs_as_many_transfers_with_more_layers_and_conditions(sized):
