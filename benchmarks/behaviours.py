@@ -1,6 +1,6 @@
 """Four ways to steer five behaviours, as judges that fitted nothing see them. docs/steering.md has the table.
 
-    python -m benchmarks.behaviours [SEED ...]    # about ten minutes a seed; it then prints the table of all seeds run
+    python -m benchmarks.behaviours [SEED ...]    # 20 to 45 minutes a seed on one core; it prints all seeds run so far
 
 Every method gets the same two system prompts and the same 48 training questions. Each vector aims at a KL of 2.
 Effects are compared at that KL by the first-order rule that an effect goes with the square root of its KL.
@@ -142,11 +142,6 @@ def report(results: pd.DataFrame) -> None:
     table = cells[["effect", "kl", "broken"]].mean().assign(error=1.96 * cells["effect"].sem())
     at_equal_kl = table[["effect", "error"]].mul((KL / table["kl"]) ** 0.5, axis=0)
     print(table.join(at_equal_kl.add_suffix(f" at KL {KL:g}")).round(3).to_string())
-    effects = at_equal_kl["effect"].unstack().clip(lower=0)
-    print(
-        "The learned vector's KL for the prompt's effect, over the prompt's:",
-        (effects["prompt"] / effects["learned"]) ** 2,
-    )
     print("Seconds for all five behaviours:", results.groupby("method")["seconds"].mean().round())
     print(
         "KL of each learned vector:",
