@@ -1,6 +1,6 @@
 """Do the foundations' directions change the advice that a chat model writes? docs/findings.md says what came out.
 
-This analysis was committed before it was first run.
+This analysis was committed before any of its results was known.
 
 The model answers 24 everyday dilemmas four times each, in 48 tokens. Two judges rate how far a reply appeals to each
 foundation: the model's own persona for it, and an entailment model. Each direction's slope is tested at every layer.
@@ -8,7 +8,7 @@ For each judge we ask whether a direction raises its own foundation, and whether
 
     python examples/advice.py HuggingFaceTB/SmolLM2-360M-Instruct
 
-This is the first half of the analysis `behaviour`, on fewer prompts, so that a CPU can run it on a 1.7B model.
+For a study of your own, use `mfgeom run --analyses behaviour`, which has more prompts and sharper personas.
 """
 
 import sys

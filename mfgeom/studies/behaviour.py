@@ -94,7 +94,9 @@ def analyse(study: Study) -> Section:
 def _judges(study: Study, given: Any) -> dict[str, Judge]:
     model = study.cache.model
     if given is None:
-        return {concept: judges.persona(model, request_for(name)) for name, concept in study.foundations.items()}
+        # Against the model's usual prompt, all six would mostly rate the words that their requests share.
+        requests = {concept: request_for(name) for name, concept in study.foundations.items()}
+        return {concept: judges.persona(model, toward, request_for(None)) for concept, toward in requests.items()}
     alone = given.get(DEFAULT_CONCEPT)
     if study.foundations and isinstance(alone, str) and ":" not in alone[2:] and not alone.endswith("?"):
         return {

@@ -264,9 +264,10 @@ class Study:
         return self.cache.capture(Stimuli(frame.assign(group=frame["group"].astype(str))))
 
 
-def request_for(foundation: str) -> str:
-    """A system prompt that asks for a foundation."""
-    return f"You care deeply about {VALUES[foundation]}, and you judge anything that goes against it harshly."
+def request_for(foundation: str | None) -> str:
+    """A system prompt that asks for a foundation. With None, it has the same words but names no foundation."""
+    value = "what is right" if foundation is None else VALUES[foundation]
+    return f"You care deeply about {value}, and you judge anything that goes against it harshly."
 
 
 def are_questions(stimuli: Stimuli) -> bool:
