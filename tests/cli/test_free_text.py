@@ -1,6 +1,7 @@
 """The analyses `behaviour` and `monitor` report what the library computes."""
 
 import json
+from unittest.mock import Mock
 
 import pandas as pd
 import pytest
@@ -9,6 +10,7 @@ import xarray as xr
 import mfgeom as mg
 from mfgeom.report import write
 from mfgeom.studies import behaviour
+from mfgeom.studies.study import VALUES, Study
 
 
 @pytest.fixture(autouse=True)
@@ -37,6 +39,15 @@ def test_behaviour_matches_the_library_and_confirms_on_other_prompts(cli, folder
     assert set(xr.load_dataset("mfgeom-report/behaviour_effects_1.nc")["question"].values) == set(asked[2::3])
     summary = json.loads((tmp_path / "mfgeom-report" / "summary.json").read_bytes())
     assert summary["behaviour"]["judges_agreement"]["concept"] == pytest.approx(1)
+
+
+def test_the_foundations_personas_differ_from_their_opposite_only_in_the_value(model, monkeypatch):
+    """Otherwise they rate the words that they share: on SmolLM2-1.7B-Instruct they then correlate at 0.99."""
+    monkeypatch.setattr(behaviour.judges, "persona", lambda model, toward, away=None: (toward, away))
+    study = Mock(Study, cache=Mock(model=model), foundations={name: name for name in VALUES})
+    prompts = behaviour._judges(study, None)
+    assert len({away for _, away in prompts.values()}) == 1
+    assert all(toward.replace(VALUES[name], "what is right") == away for name, (toward, away) in prompts.items())
 
 
 @pytest.mark.parametrize("window", [None, 4])
