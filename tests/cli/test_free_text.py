@@ -43,9 +43,9 @@ def test_behaviour_matches_the_library_and_confirms_on_other_prompts(cli, folder
 
 def test_the_foundations_personas_differ_from_their_opposite_only_in_the_value(model, monkeypatch):
     """Otherwise they rate the words that they share: on SmolLM2-1.7B-Instruct they then correlate at 0.99."""
-    monkeypatch.setattr(behaviour.judges, "persona", lambda model, toward, away=None: (toward, away))
+    monkeypatch.setattr(behaviour.judges, "persona", lambda model, toward, away=None: Mock(prompts=(toward, away)))
     study = Mock(Study, cache=Mock(model=model), foundations={name: name for name in VALUES})
-    prompts = behaviour._judges(study, None)
+    prompts = {name: judge.prompts for name, judge in behaviour._judges(study, None).items()}
     assert len({away for _, away in prompts.values()}) == 1
     assert all(toward.replace(VALUES[name], "what is right") == away for name, (toward, away) in prompts.items())
 
